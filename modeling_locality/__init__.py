@@ -1,0 +1,63 @@
+"""See where a vision transformer looks, and make it look locally.
+
+Importing the package registers its models with transformers' Auto classes. Only the names in `__all__` are public.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .models import (
+    LocalityImageProcessor,
+    LocalityViTBackbone,
+    LocalityViTConfig,
+    LocalityViTForImageClassification,
+    LocalityViTForSemanticSegmentation,
+    LocalityViTModel,
+)
+
+if TYPE_CHECKING:
+    from .analysis.analyzer import analyze
+    from .analysis.registers import add_test_time_registers
+    from .conversion.converter import convert
+    from .data.cutmix import CutMixCollator
+    from .metrics import metric_path
+    from .training.callback import LocalityCallback
+    from .training.trainer import LocalityTrainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CutMixCollator",
+    "LocalityCallback",
+    "LocalityImageProcessor",
+    "LocalityTrainer",
+    "LocalityViTBackbone",
+    "LocalityViTConfig",
+    "LocalityViTForImageClassification",
+    "LocalityViTForSemanticSegmentation",
+    "LocalityViTModel",
+    "add_test_time_registers",
+    "analyze",
+    "convert",
+    "metric_path",
+]
+
+_LAZY_MODULES = {
+    "CutMixCollator": ".data.cutmix",
+    "LocalityCallback": ".training.callback",
+    "LocalityTrainer": ".training.trainer",
+    "add_test_time_registers": ".analysis.registers",
+    "analyze": ".analysis.analyzer",
+    "convert": ".conversion.converter",
+    "metric_path": ".metrics",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY_MODULES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

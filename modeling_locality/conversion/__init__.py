@@ -1,0 +1,1 @@
+"""Other checkpoints to ours, one file per source family."""

@@ -1,0 +1,117 @@
+"""timm's `VisionTransformer`, and its tensor layout, which the LocAt authors' checkpoints share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..errors import UserError
+from .imported import Imported, label_fields, rename, square_side
+
+_RULES = [
+    (r"^blocks\.", "layers."),
+    (r"^patch_embed\.proj", "embeddings.projection"),
+    (r"^cls_token", "embeddings.cls_token"),
+    (r"^reg_token", "embeddings.register_tokens"),
+    (r"^pos_embed", "embeddings.position_embeddings"),
+    (r"^norm_pre", "embeddings.layernorm"),
+    (r"^norm\.", "layernorm."),
+    (r"^head\.", "classifier."),
+    (r"\.norm1", ".layernorm_before"),
+    (r"\.norm2", ".layernorm_after"),
+    (r"\.attn\.proj", ".attn.o_proj"),
+    (r"\.attn\.", ".attention."),
+    (r"\.ls1\.gamma", ".attention_scale.scale"),
+    (r"\.ls2\.gamma", ".mlp_scale.scale"),
+    (r"gaug\.log_var", "gaussian.variance"),
+    (r"gaug\.log_alpha", "gaussian.strength"),
+]
+_ACTIVATIONS = {
+    "GELU": "gelu",
+    "GELUTanh": "gelu_pytorch_tanh",
+    "QuickGELU": "quick_gelu",
+    "SiLU": "silu",
+    "ReLU": "relu",
+}
+
+
+def split_packed(tensors: dict[str, Tensor], packed: str, parts: tuple[str, ...]) -> None:
+    """Cut each tensor of a fused linear layer into those of its parts."""
+    for name in [name for name in tensors if f".{packed}." in name]:
+        for part, tensor in zip(parts, tensors.pop(name).chunk(len(parts)), strict=True):
+            tensors[name.replace(f".{packed}.", f".{part}.")] = tensor
+
+
+def class_names(pretrained_cfg: Mapping[str, Any], count: int) -> list[str]:
+    """The names stored with a timm checkpoint, or those of the ImageNet subset of that size, as timm infers them."""
+    from timm.data import ImageNetInfo, infer_imagenet_subset
+
+    if len(names := pretrained_cfg.get("label_names") or ()) == count:
+        descriptions = pretrained_cfg.get("label_descriptions") or {}
+        return [str(descriptions.get(name, name)) for name in names]
+    if pretrained_cfg.get("num_classes") == count and (subset := infer_imagenet_subset({"num_classes": count})):
+        return ImageNetInfo(subset).label_descriptions(detailed=False)
+    return [f"LABEL_{index}" for index in range(count)]
+
+
+def import_timm_tensors(state: Mapping[str, Tensor], fields: dict[str, Any], cfg: Mapping[str, Any]) -> Imported:
+    """`fields` holds what the tensors cannot tell: heads, image size, pooling and the like."""
+    tensors = rename(state, _RULES)
+    split_packed(tensors, "qkv", ("q_proj", "k_proj", "v_proj"))
+    if fields.get("use_swiglu_ffn"):
+        split_packed(tensors, "fc1", ("gate", "fc1"))
+    projection = tensors["embeddings.projection.weight"]
+    tensors.setdefault("embeddings.projection.bias", torch.zeros(len(projection)))
+    registers = tensors.get("embeddings.register_tokens")
+    fields = {
+        "hidden_size": len(projection),
+        "num_channels": projection.shape[1],
+        "patch_size": square_side(projection.shape[2:]),
+        "num_hidden_layers": sum(name.endswith(".q_proj.weight") for name in tensors),
+        "intermediate_size": len(tensors["layers.0.mlp.fc1.weight"]),
+        "qkv_bias": "layers.0.attention.q_proj.bias" in tensors,
+        "num_register_tokens": 0 if registers is None else registers.shape[1],
+        "use_gaussian_bias": "layers.0.attention.gaussian.variance.weight" in tensors,
+        "use_pre_layernorm": "embeddings.layernorm.weight" in tensors,
+        "layerscale_value": 1e-5 if "layers.0.mlp_scale.scale" in tensors else None,
+        "position_embedding_type": "learned" if "embeddings.position_embeddings" in tensors else "none",
+        "register_position_embeddings": True,
+        "interpolate_antialias": True,
+    } | fields
+    if "classifier.weight" not in tensors:
+        return Imported(fields=fields, tensors=tensors)
+    fields |= label_fields(class_names(cfg, len(tensors["classifier.weight"])))
+    return Imported(fields=fields, tensors=tensors, task="classification")
+
+
+def import_timm(model: Any, cfg: Mapping[str, Any]) -> Imported:
+    from timm.layers import PatchEmbed
+    from timm.models.vision_transformer import Block, VisionTransformer
+
+    if hasattr(model, "dist_token"):
+        raise UserError("Cannot convert a distilled DeiT, which has a second class token. `analyze` takes it.")
+    if (
+        type(model) is not VisionTransformer
+        or type(model.blocks[0]) is not Block
+        or type(model.patch_embed) is not PatchEmbed
+    ):
+        raise UserError(f"Cannot convert timm's {type(model).__name__} with these blocks; only its plain ViT.")
+    pooling = {"token": "cls", "": "cls", "avg": "mean", "prr": "prr"}.get(model.global_pool)
+    if model.cls_token is None or pooling is None or not isinstance(model.fc_norm, nn.Identity):
+        raise UserError("Cannot convert a timm ViT without a class token, or one that normalises after pooling.")
+    block = model.blocks[0]
+    fields = {
+        "num_attention_heads": block.attn.num_heads,
+        "image_size": list(model.patch_embed.img_size),
+        "layer_norm_eps": block.norm1.eps,
+        "hidden_act": _ACTIVATIONS.get(type(block.mlp.act).__name__, "gelu"),
+        "use_swiglu_ffn": type(block.mlp).__name__ == "GluMlp",
+        "pooling": pooling,
+    }
+    state = dict(model.state_dict())
+    if model.no_embed_class and "pos_embed" in state:
+        state["pos_embed"] = F.pad(state["pos_embed"], (0, 0, 1, 0))
+        fields["register_position_embeddings"] = False
+    return import_timm_tensors(state, fields, cfg)

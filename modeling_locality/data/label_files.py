@@ -1,0 +1,192 @@
+"""Labels from `metadata.csv`, `metadata.jsonl` or Tiny-ImageNet's `val_annotations.txt`."""
+
+import csv
+import io
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..errors import UserError, as_user_error, some
+from ..storage import read_text
+from .folders import Listing, Parts, read_class_folders, wrapper_depth
+from .options import DataOptions
+from .records import Record, Source, clean_name, labelled_source, split_role
+
+METADATA_FILES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
+TINY_IMAGENET_FILE = "val_annotations.txt"
+LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "class_name", "category", "target")
+_FILE_COLUMNS = ("file_name", "filename", "file", "image", "image_path", "path", "file_path", "filepath")
+
+Row = tuple[int, dict[str, str]]  # the line number, and the cells by column
+
+
+def _column(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", clean_name(name).lower())
+
+
+def _csv_rows(path: Path, file_columns: Sequence[str]) -> Iterator[Row]:
+    lines = io.StringIO(read_text(path), newline="").readlines()
+    # The header is the first line that names the file column, and it settles the delimiter.
+    headers = (
+        (start, delimiter, cells)
+        for start, line in enumerate(lines[:50])
+        for delimiter in ",;\t|"
+        if len(
+            cells := [
+                _column(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            ]
+        )
+        > 1
+        and set(cells) & set(file_columns)
+    )
+    start, delimiter, header = next(headers, (0, "", []))
+    if not header:
+        raise UserError(f"{path} needs a header with a `{file_columns[0]}` column and a label column.")
+    if repeated := [name for name in header if name and header.count(name) > 1]:
+        raise UserError(f"{path} has two columns named `{repeated[0]}`. Keep one.")
+    reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
+    for cells in reader:
+        number = start + 1 + reader.line_num
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise UserError(
+                f"{path}, line {number}, has more cells than the header. Quote any `{delimiter}` in a cell."
+            )
+        if any("\n" in cell.strip() and delimiter in cell.partition("\n")[2] for cell in cells):
+            raise UserError(f"{path} has a quote that is not closed, in the row that ends on line {number}.")
+        if any(cell.strip() for cell in cells) and [_column(cell) for cell in cells] != header:
+            yield (
+                number,
+                {name: cell for name, cell in zip(header, [*cells, *[""] * len(header)], strict=False) if name},
+            )
+
+
+def _jsonl_rows(path: Path) -> Iterator[Row]:
+    for number, line in enumerate(io.StringIO(read_text(path), newline=None), 1):
+        if not line.strip():
+            continue
+        with as_user_error(f"{path}, line {number}, is not JSON"):
+            row = json.loads(line)
+        if not isinstance(row, dict):
+            raise UserError(f"{path}, line {number}: each line must be one JSON object.")
+        cells = {}
+        for key, value in row.items():
+            if isinstance(value, list | dict):
+                continue  # never a file name or a single label
+            value = int(value) if isinstance(value, float) and value.is_integer() else value
+            cells[_column(key)] = "" if value is None else str(value)
+        yield number, cells
+
+
+def _choose(path: Path, columns: Sequence[str], wanted: Sequence[str], fallback: Sequence[str], flag: str) -> str:
+    chosen = next((name for name in wanted if name in columns), fallback[0] if len(fallback) == 1 else None)
+    if chosen is None:
+        raise UserError(f"{path} has no `{wanted[0]}` column; it has {some(columns, 10)}. Name one with `{flag}`.")
+    return chosen
+
+
+def _entries(path: Path, options: DataOptions) -> Iterator[tuple[int, str, str, str]]:
+    """(line, file, label, split) for each row."""
+    file_columns = [_column(options.image_column)] if options.image_column else list(_FILE_COLUMNS)
+    with as_user_error(f"{path} is not a valid table", csv.Error):
+        rows = list(_jsonl_rows(path) if path.suffix.lower() == ".jsonl" else _csv_rows(path, file_columns))
+    if not rows:
+        raise UserError(f"{path} has no rows.")
+    columns = list(dict.fromkeys(name for _, cells in rows for name in cells))
+    file = _choose(path, columns, file_columns, [], "--image_column")
+    if options.label_column:
+        label = _choose(path, columns, [_column(options.label_column)], [], "--label_column")
+    else:
+        label = _choose(
+            path, columns, LABEL_COLUMNS, [c for c in columns if c not in (file, "split")], "--label_column"
+        )
+    for number, cells in rows:
+        yield number, *(clean_name(cells.get(name, "")) for name in (file, label, "split"))  # type: ignore[misc]
+
+
+class _ImageFinder:
+    """Finds the image that a row means, whatever its slashes and letter case, or by its bare name if that is unique."""
+
+    def __init__(self, images: list[Parts], folder: Parts) -> None:
+        self.matches: dict[tuple[int, str], list[Parts]] = defaultdict(list)
+        for parts in images:
+            if parts[: len(folder)] == folder:
+                path, name = clean_name("/".join(parts[len(folder) :])), clean_name(parts[-1]).casefold()
+                for key in enumerate((path, path.casefold(), name, name.rpartition(".")[0])):
+                    self.matches[key].append(parts)
+
+    def find(self, name: str) -> list[Parts]:
+        name = name.replace("\\", "/").removeprefix("./")
+        keys = enumerate((name, *[name.casefold()] * 3))
+        return next((self.matches[key] for key in keys if key in self.matches), [])
+
+
+def read_metadata(listing: Listing, options: DataOptions) -> Source:
+    """Labels from metadata files, at the top or in each split's folder. A `split` column also works."""
+    images, files = listing.images(), listing.named(METADATA_FILES)
+    depth = wrapper_depth([*images, *files])
+    if len({parts[:-1] for parts in files}) < len(files):
+        raise UserError(f"A folder has several metadata files ({some(['/'.join(f) for f in files])}). Keep one.")
+    listed: dict[Parts, tuple[str, str]] = {}
+    bad_files = []
+    for file in files:
+        path, finder = Path(listing.path(file)), _ImageFinder(images, file[:-1])
+        for number, name, label, split in _entries(path, options):
+            found = finder.find(name)
+            if len(found) != 1:
+                fault = "several images match" if found else "there is no image"
+                bad_files.append(f"{path}, line {number}: {fault} {name!r}")
+            elif listed.setdefault(found[0], (label, split)) != (label, split):
+                raise UserError(f"{path}, line {number}: {name} is listed again with another label or split.")
+
+    _require_one_spelling({label for label, _ in listed.values()})
+    top_folders = {parts[depth] if len(parts) > depth + 1 else "" for parts in listed}
+    has_split_folders = any(len(file) > depth + 1 and split_role(file[depth]) for file in files) or all(
+        map(split_role, top_folders)
+    )
+    has_split_column = any(split for _, split in listed.values())
+    splits: dict[str, list[Record]] = defaultdict(list)
+    for parts in images:
+        label, split = listed.get(parts, ("", ""))
+        folder = parts[depth] if len(parts) > depth + 1 else ""
+        if has_split_column and not split and not split_role(folder):
+            bad_files.append(f"{'/'.join(parts)} has no split in the metadata")
+            continue
+        in_own_split = has_split_folders or has_split_column or (parts not in listed and split_role(folder))
+        splits[split.lower() or (folder if folder and in_own_split else "train")].append(
+            listing.record(parts, label or None)
+        )
+    source = labelled_source("images with a metadata file", splits)
+    source.bad_files = bad_files
+    return source
+
+
+def _require_one_spelling(labels: set[str]) -> None:
+    seen: dict[str, str] = {}
+    for label in sorted(labels):
+        # Single letters are classes in both cases in character recognition.
+        if len(label) > 1 and (other := seen.setdefault(" ".join(label.casefold().split()), label)) != label:
+            raise UserError(
+                f"The labels {other!r} and {label!r} differ only in case or spacing. Spell them alike if they are "
+                "one class, or rename one if they are two."
+            )
+
+
+def read_tiny_imagenet(listing: Listing) -> Source:
+    """Class folders for training, and one tab-separated file for the validation labels."""
+    path = Path(listing.path(listing.named([TINY_IMAGENET_FILE])[0]))
+    labels = {cells[0]: cells[1] for line in read_text(path).splitlines() if len(cells := line.split()) > 1}
+    found = read_class_folders(listing)
+    splits = {
+        name: [
+            record._replace(label=labels.get(record.name.rpartition("/")[2], record.label))
+            if split_role(name) == "validation"
+            else record
+            for record in records
+        ]
+        for name, records in found.splits.items()
+    }
+    source = labelled_source("Tiny-ImageNet's layout", splits)
+    source.bad_files = found.bad_files
+    return source

@@ -1,0 +1,89 @@
+"""The segmentation collator: one random view of each photo and its mask."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..errors import UserError
+from ..models.losses import IGNORE
+from .collation import checked_size, normalize, require_between, require_range
+from .crops import resize
+from .images import as_rgb_tensor
+from .policies import apply_operations, draw_operations
+from .randomness import RowRandom
+
+
+@dataclass(kw_only=True)
+class MaskCollator:
+    """Turns rows of `{"image", "mask"}` into `pixel_values` and `labels`, with -100 where nothing is labelled.
+
+    Args:
+        image_processor: Sets the scale that the model sees photos at, and the mean and std.
+        crop_size: The size to train on. A view smaller than this is padded with ignored pixels.
+        rescale_range: The (low, high) factor on that scale.
+        max_class_share: Crop again, up to ten times, while one class fills more than this.
+        flip_prob: The chance of a horizontal flip.
+        auto_augment: `"jitter"` for brightness, contrast and saturation within 0.4.
+    """
+
+    image_processor: Any
+    crop_size: int | Sequence[int] = 512
+    rescale_range: Sequence[float] = (0.5, 2.0)
+    max_class_share: float = 0.75
+    flip_prob: float = 0.5
+    auto_augment: str | None = "jitter"
+
+    def __post_init__(self) -> None:
+        self._size = checked_size("crop_size", self.crop_size)
+        require_range("rescale_range", self.rescale_range, 16)
+        require_between(self, 0, 1, "max_class_share", "flip_prob")
+        if self.auto_augment not in (None, "jitter"):
+            raise UserError(f"With masks, `auto_augment` must be jitter or none; got {self.auto_augment!r}.")
+
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+        random = RowRandom(rows)
+        stages = draw_operations(self.auto_augment, random, self._size) if self.auto_augment else []
+        pixel_values = torch.zeros(len(rows), 3, *self._size)
+        labels = torch.full((len(rows), *self._size), IGNORE)
+        for index, (row, rng) in enumerate(zip(rows, random.per_row(), strict=True)):
+            image, mask = self._view(as_rgb_tensor(row["image"]), torch.as_tensor(row["mask"]), rng)
+            apply_operations(image[None], [[stage[index]] for stage in stages])
+            height, width = mask.shape
+            pixel_values[index, :, :height, :width] = normalize(image, self.image_processor)
+            labels[index, :height, :width] = mask
+        return {"pixel_values": pixel_values, "labels": labels}
+
+    @property
+    def processor(self) -> Any:
+        return self.image_processor
+
+    def evaluation_batch(self, rows: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+        """The rows as they are: each is scored at its mask's own size."""
+        return list(rows)
+
+    def _scaled_size(self, height: int, width: int, factor: float) -> tuple[int, int]:
+        size = dict(self.image_processor.size) if self.image_processor.do_resize else {}
+        if size.get("shortest_edge"):
+            factor *= size["shortest_edge"] / min(height, width)
+        elif size:
+            height, width = size["height"], size["width"]
+        return max(1, round(height * factor)), max(1, round(width * factor))
+
+    def _view(self, image: Tensor, mask: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        size = self._scaled_size(mask.shape[0], mask.shape[1], rng.uniform(*self.rescale_range))
+        # Plain `nearest` would shift the mask half a pixel against the photo.
+        mask = F.interpolate(mask[None, None].float(), size, mode="nearest-exact")[0, 0]
+        for _ in range(10):
+            starts = [rng.integers(max(whole - part, 0) + 1) for whole, part in zip(size, self._size, strict=True)]
+            box = [slice(start, start + part) for start, part in zip(starts, self._size, strict=True)]
+            crop = mask[*box].long()
+            counts = torch.bincount(crop[crop != IGNORE], minlength=1)
+            if 0 < counts.max() <= self.max_class_share * counts.sum():
+                break
+        image = resize(image, size)[:, *box]
+        return (image.flip(-1), crop.flip(-1)) if rng.random() < self.flip_prob else (image.clone(), crop)

@@ -1,0 +1,76 @@
+"""The options that say how to read a data set. Recipes and commands share them."""
+
+from dataclasses import dataclass
+
+from ..errors import UserError
+
+LABEL_MAPS = ("threshold", "compact", "coco_stuff")
+
+
+@dataclass(kw_only=True, frozen=True)
+class DataOptions:
+    """Where the data is and which part of it to use.
+
+    Attributes:
+        data: A Hub id, a folder, a zip, one image or parquet file, `demo:digits` or `demo:photos`.
+        data_config: The subset of a Hub data set.
+        streaming: Stream a Hub or parquet data set instead of storing it.
+        train_split: The split to train on. By default, the one named like `train`.
+        eval_split: The split to score. By default validation, else a labelled test split, else a held-out tenth.
+        holdout_fraction: Score this share of the training split instead, as when tuning.
+        image_column: The column of the images.
+        label_column: The column of the labels or masks.
+        class_names: Names in id order, or a file that lists them.
+        max_train_samples: Use a fixed random subset of this size.
+        max_eval_samples: Score a fixed random subset of this size.
+        check_data: Decode every image before starting.
+        skip_bad_files: Leave out unreadable, unlabelled and unpaired files instead of stopping.
+        ignore_exif: Read photos as stored, not turned upright.
+    """
+
+    data: str
+    data_config: str | None = None
+    streaming: bool = False
+    train_split: str | None = None
+    eval_split: str | None = None
+    holdout_fraction: float | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    class_names: list[str] | None = None
+    max_train_samples: int | None = None
+    max_eval_samples: int | None = None
+    check_data: bool = True
+    skip_bad_files: bool = False
+    ignore_exif: bool = False
+
+    def __post_init__(self) -> None:
+        if self.holdout_fraction is not None and not 0 < self.holdout_fraction < 1:
+            raise UserError(f"`holdout_fraction` must be between 0 and 1; got {self.holdout_fraction}.")
+        if self.holdout_fraction and self.eval_split:
+            raise UserError("`holdout_fraction` and `eval_split` both choose what is scored. Give one of them.")
+        for name in ("max_train_samples", "max_eval_samples"):
+            if getattr(self, name) is not None and getattr(self, name) < 1:
+                raise UserError(f"`{name}` must be at least 1; got {getattr(self, name)}.")
+
+
+@dataclass(kw_only=True, frozen=True)
+class MaskOptions:
+    """How mask values become class ids.
+
+    Attributes:
+        ignore_index: The mask value (with a colour map, the class id) that is neither trained on nor scored.
+        reduce_labels: Ignore 0 and subtract 1 from the other values, as ADE20K needs.
+        color_map: A file with one class per line, its name and its colour; or `voc`.
+        label_map: `threshold` (two classes, split at 128), `compact` (renumber the values found) or `coco_stuff`.
+    """
+
+    ignore_index: int | None = None
+    reduce_labels: bool = False
+    color_map: str | None = None
+    label_map: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.label_map not in (None, *LABEL_MAPS):
+            raise UserError(f"`label_map` must be one of {', '.join(LABEL_MAPS)}; got {self.label_map!r}.")
+        if sum(map(bool, (self.reduce_labels, self.color_map, self.label_map))) > 1:
+            raise UserError("`reduce_labels`, `color_map` and `label_map` each renumber the masks. Give one of them.")

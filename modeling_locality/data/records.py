@@ -1,0 +1,98 @@
+"""What every kind of data source is reduced to: named splits of undecoded records."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+Encoded = str | bytes | Image.Image  # a path, a file's contents, or an image already open
+
+
+class Record(NamedTuple):
+    name: str  # for messages and output files
+    image: Encoded
+    label: str | None = None  # the class's name, so that ids never depend on which split holds which classes
+    mask: Encoded | None = None
+
+
+class LazyRecords(Sequence[Record]):
+    """Records fetched on demand by their keys."""
+
+    def __init__(self, fetch: Callable[[int], Record], keys: Sequence[int]) -> None:
+        self.fetch, self.keys = fetch, keys
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return LazyRecords(self.fetch, self.keys[index])
+        return self.fetch(int(self.keys[index]))
+
+
+@dataclass
+class RecordStream:
+    """Records of a `datasets.IterableDataset`."""
+
+    rows: Any
+    to_record: Callable[[dict[str, Any], int], Record]
+
+    def __iter__(self) -> Iterator[Record]:
+        return (self.to_record(row, index) for index, row in enumerate(self.rows))
+
+
+Records = Sequence[Record] | RecordStream
+
+
+@dataclass(kw_only=True)
+class Source:
+    """A data set as it was found.
+
+    Attributes:
+        layout: How it is arranged, in words.
+        unlabelled: The splits without any labels or masks.
+        notices: What the user should know.
+        bad_files: Files that are left out of `splits`, each with its fault.
+    """
+
+    layout: str
+    splits: dict[str, Records]
+    class_names: list[str] | None = None
+    has_masks: bool = False
+    unlabelled: set[str] = field(default_factory=set)
+    notices: list[str] = field(default_factory=list)
+    bad_files: list[str] = field(default_factory=list)
+
+
+_ROLES = {
+    "train": ("train", "training"),
+    "validation": ("validation", "val", "valid", "validate", "dev", "eval", "evaluation"),
+    "test": ("test", "testing"),
+}
+
+
+def split_role(name: str) -> str | None:
+    """`train`, `validation` or `test` for any usual spelling (`Val`, `train2017`, `test_set`), else None."""
+    word = re.sub(r"[-_ ]?(\d{4}|set|data)$", "", name.lower())
+    return next((role for role, words in _ROLES.items() if word in words), None)
+
+
+def clean_name(name: str) -> str:
+    """One spelling per name: macOS stores accents apart from their letters."""
+    return unicodedata.normalize("NFC", name.strip())
+
+
+def sort_names(names: Iterable[str]) -> list[str]:
+    """Distinct class names in id order: by value if all are whole numbers, otherwise as text."""
+    distinct = sorted(set(names))
+    return sorted(distinct, key=int) if all(name.isdecimal() for name in distinct) else distinct
+
+
+def labelled_source(layout: str, splits: dict[str, list[Record]]) -> Source:
+    """A source whose classes are the labels found in any split."""
+    names = sort_names(record.label for records in splits.values() for record in records if record.label is not None)
+    unlabelled = {name for name, records in splits.items() if all(record.label is None for record in records)}
+    return Source(layout=layout, splits=dict(splits), class_names=names or None, unlabelled=unlabelled)

@@ -1,0 +1,64 @@
+"""Recognising what kind of data a name points to."""
+
+import re
+from pathlib import Path
+
+from ..errors import UserError
+from .archives import unpack
+from .class_files import CLASS_FILES, read_class_names
+from .demo import read_demo
+from .folders import Listing, read_class_folders, wrapper_depth
+from .label_files import METADATA_FILES, TINY_IMAGENET_FILE, read_metadata, read_tiny_imagenet
+from .mask_folders import read_mask_folders
+from .options import DataOptions
+from .records import Source
+
+
+def is_hub_id(name: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) is not None and not Path(name).exists()
+
+
+def find_source(options: DataOptions) -> Source:
+    name = options.data
+    if name.startswith("demo:"):
+        return read_demo(name)
+    path = Path(name).expanduser()
+    if not name or not path.exists():
+        if not is_hub_id(name) or path.suffix.lower() in (".zip", ".parquet", ".jpg", ".png"):
+            raise UserError(f"There is no file or folder {name!r}. Give a folder, a zip or a Hub id.")
+        from .tables import read_hub  # `datasets` takes seconds to import
+
+        return read_hub(options)
+    if path.is_file() and path.suffix.lower() == ".zip":
+        path = unpack(path)
+    return _read_listing(Listing.of(path) if path.is_dir() else Listing(path.parent, [(path.name,)]), options)
+
+
+def _read_listing(listing: Listing, options: DataOptions) -> Source:
+    images = listing.images()
+    saved = listing.named(["dataset_dict.json"]) or (listing.with_suffix([".arrow"]) and listing.named(["state.json"]))
+    if saved:
+        from .tables import read_saved
+
+        return read_saved(Path(listing.path(saved[0])).parent, options)
+    # A data set's repository may hold a picture or two for its card.
+    if listing.with_suffix([".parquet"]) and len(images) < 10:
+        from .tables import read_parquet
+
+        return read_parquet(listing, options)
+    if not images:
+        raise UserError(f"Found no images or parquet files in {options.data}.")
+    if options.streaming:
+        raise UserError("`streaming` is for Hub and parquet data. Image files are read one at a time anyway.")
+
+    if (source := read_mask_folders(listing)) is not None:
+        top = wrapper_depth(images) + 1
+        if lists := [parts for parts in listing.named(CLASS_FILES) if len(parts) <= top and not options.class_names]:
+            source.class_names = read_class_names([listing.path(lists[0])])
+            source.notices.append(f"Class names come from {'/'.join(lists[0])}.")
+        return source
+    if listing.named(METADATA_FILES):
+        return read_metadata(listing, options)
+    if listing.named([TINY_IMAGENET_FILE]):
+        return read_tiny_imagenet(listing)
+    return read_class_folders(listing)

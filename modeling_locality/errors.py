@@ -1,0 +1,47 @@
+"""The errors that the command line prints as one message, without a traceback."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+from huggingface_hub.errors import StrictDataclassError
+
+
+class UserError(ValueError):
+    """A mistake in what the user gave. The message names the cause and the cure. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A failure that is nobody's mistake, such as a full disk or a diverged loss. Exit status 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training stopped on a signal, after saving. Exit status 128 + the signal's number."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+@contextmanager
+def as_user_error(context: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Report another library's refusal of user input (`ValueError` or any of `kinds`) as a `UserError`."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (ValueError, StrictDataclassError, *kinds) as error:
+        cause = error.__cause__ if isinstance(error, StrictDataclassError) and error.__cause__ else error
+        raise UserError(f"{context}: {' '.join(str(cause).split())}") from error
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `choices`, or nothing when none is near."""
+    nearest = get_close_matches(word.lower(), list(choices), n=1)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def some(items: Sequence[object], limit: int = 5, separator: str = ", ") -> str:
+    """The first few items, and how many more there are."""
+    shown = separator.join(str(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown}{separator}and {len(items) - limit} more"

@@ -1,0 +1,1 @@
+"""Batched and tiled forward passes, shared by predict, evaluate and training."""

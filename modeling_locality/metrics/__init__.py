@@ -1,0 +1,14 @@
+"""Streaming accumulators, and the `evaluate` modules over them."""
+
+from pathlib import Path
+
+from ..errors import UserError
+
+_MODULES = ("attention_locality", "segmentation_iou")
+
+
+def metric_path(name: str) -> str:
+    """The local folder for `evaluate.load`: `"attention_locality"` or `"segmentation_iou"`."""
+    if name not in _MODULES:
+        raise UserError(f"There is no metric {name!r}; choose from {', '.join(_MODULES)}.")
+    return str(Path(__file__).parent / name)

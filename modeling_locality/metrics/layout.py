@@ -1,0 +1,67 @@
+"""Where a layer's tokens sit in the image."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenLayout:
+    """Prefix tokens, then a grid of patches in row order.
+
+    Attributes:
+        grid: (rows, columns).
+        patch_size: The (height, width) in input pixels between neighbouring patch centres.
+        num_prefix: CLS, distillation, register and Jumbo tokens.
+        has_cls: Whether the first prefix token is CLS.
+        window: The side of Swin's attention windows; None when every token attends to every other.
+        shift: How far Swin rolls the grid before cutting windows.
+    """
+
+    grid: tuple[int, int]
+    patch_size: tuple[int, int]
+    num_prefix: int = 0
+    has_cls: bool = False
+    window: int | None = None
+    shift: int = 0
+
+    @property
+    def num_patches(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def diagonal(self) -> float:
+        """The distance in pixels between opposite corner patches."""
+        return math.hypot((self.grid[0] - 1) * self.patch_size[0], (self.grid[1] - 1) * self.patch_size[1])
+
+    @cached_property
+    def members(self) -> Tensor:
+        """(windows, tokens): the patch at each place of each window, or -1 for padding."""
+        patches = torch.arange(self.num_patches).view(self.grid)
+        if self.window is None:
+            return patches.view(1, -1)
+        side = self.window
+        patches = F.pad(patches, (0, -self.grid[1] % side, 0, -self.grid[0] % side), value=-1)
+        patches = patches.roll((-self.shift, -self.shift), (0, 1))
+        return patches.unfold(0, side, side).unfold(1, side, side).reshape(-1, side * side)
+
+    @cached_property
+    def distances(self) -> Tensor:
+        """(windows, tokens, tokens): pixels between patch centres, with any shift undone."""
+        rows, columns = self.members // self.grid[1], self.members % self.grid[1]
+        centres = torch.stack([rows * self.patch_size[0], columns * self.patch_size[1]], dim=-1).float()
+        return torch.cdist(centres, centres, compute_mode="donot_use_mm_for_euclid_dist")
+
+    def require_tokens(self, count: int, per_window: bool = False) -> None:
+        expected = self.num_prefix + (self.members.shape[1] if per_window else self.num_patches)
+        if count != expected:
+            raise UserError(
+                f"Got {count} tokens, but a {self.grid[0]}x{self.grid[1]} grid with {self.num_prefix} prefix tokens "
+                f"has {expected}. The token layout is not the one given or detected."
+            )

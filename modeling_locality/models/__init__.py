@@ -1,0 +1,37 @@
+"""Configs, models and the image processor, registered with the Auto classes.
+
+The other files here are copied into every saved checkpoint as remote code. They must stay flat siblings, joined by
+`from .name import X`, and import only torch, torchvision, transformers and what those require.
+"""
+
+import transformers
+
+from .configuration_locality_vit import LocalityViTConfig
+from .image_processing_locality import LocalityImageProcessor
+from .modeling_locality_vit import (
+    LocalityViTBackbone,
+    LocalityViTForImageClassification,
+    LocalityViTForSemanticSegmentation,
+    LocalityViTModel,
+)
+
+__all__ = [
+    "LocalityImageProcessor",
+    "LocalityViTBackbone",
+    "LocalityViTConfig",
+    "LocalityViTForImageClassification",
+    "LocalityViTForSemanticSegmentation",
+    "LocalityViTModel",
+]
+
+
+def _register(config: type[transformers.PreTrainedConfig]) -> None:
+    transformers.AutoConfig.register(config.model_type, config, exist_ok=True)
+    transformers.AutoImageProcessor.register(
+        config, image_processor_classes={"torchvision": LocalityImageProcessor}, exist_ok=True
+    )
+    for auto_class, name in config.auto_classes.items():
+        getattr(transformers, auto_class).register(config, globals()[name], exist_ok=True)
+
+
+_register(LocalityViTConfig)

@@ -1,0 +1,80 @@
+"""Self-attention, with or without the Gaussian bias."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from .configuration_locality_vit import LocalityViTConfig
+from .gaussian_bias import Gaussian, GaussianBias
+from .lean_attention import LeanGaussianAttention
+
+
+def eager_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float, dropout: float
+) -> tuple[Tensor, Tensor]:
+    scores = (query * scaling) @ key.mT
+    if mask is not None:
+        scores = scores + mask
+    probabilities = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(value.dtype)
+    probabilities = F.dropout(probabilities, dropout, module.training)
+    return (probabilities @ value).transpose(1, 2), probabilities
+
+
+def attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    gaussian: Gaussian | None,
+    mask: Tensor | None = None,
+    output_attentions: bool | None = False,
+) -> tuple[Tensor, Tensor | None]:
+    """softmax(q k^T / sqrt(d) + S + mask) v, from (batch, heads, tokens, d) to (batch, tokens, heads, d).
+
+    S takes one of two paths. Plain SDPA on the CPU uses its factors directly. Everything else (other devices, eager
+    or custom attention, dropout, compiling and export) gets it as an additive mask.
+    """
+    # SDPA cannot return probabilities, and an empty `attentions` tuple helps nobody.
+    implementation = "eager" if output_attentions else module.config._attn_implementation
+    dropout = module.attention_dropout if module.training else 0.0
+    if gaussian is not None:
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if implementation == "sdpa" and query.is_cpu and mask is None and not dropout and not is_traced:
+            with torch.autocast("cpu", enabled=False):
+                return LeanGaussianAttention.apply(query, key, value, module.scaling, *gaussian), None
+        bias = gaussian.mask(query.dtype)
+        mask = bias if mask is None else bias + mask
+    function = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager_attention)
+    return function(module, query, key, value, mask, scaling=module.scaling, dropout=dropout)
+
+
+class LocalityViTAttention(nn.Module):
+    def __init__(self, config: LocalityViTConfig) -> None:
+        super().__init__()
+        self.config = config
+        width, heads = config.hidden_size, config.num_attention_heads
+        self.head_dim = width // heads
+        self.scaling = self.head_dim**-0.5
+        self.attention_dropout = config.attention_probs_dropout_prob
+        self.is_causal = False  # transformers' SDPA function assumes causal attention unless told otherwise
+        self.q_proj = nn.Linear(width, width, bias=config.qkv_bias)
+        self.k_proj = nn.Linear(width, width, bias=config.qkv_bias)
+        self.v_proj = nn.Linear(width, width, bias=config.qkv_bias)
+        self.o_proj = nn.Linear(width, width)
+        self.gaussian = None
+        if config.use_gaussian_bias:
+            self.gaussian = GaussianBias(self.head_dim, heads, config.grid, config.gaussian_bias_gate)
+
+    def forward(
+        self, hidden_states: Tensor, grid: tuple[int, int], output_attentions: bool | None = False
+    ) -> tuple[Tensor, Tensor | None]:
+        query, key, value = (
+            projection(hidden_states).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        gaussian = None if self.gaussian is None else self.gaussian(query, grid)
+        output, probabilities = attend(self, query, key, value, gaussian, output_attentions=output_attentions)
+        return self.o_proj(output.flatten(2)), probabilities

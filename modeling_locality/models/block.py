@@ -1,0 +1,75 @@
+"""One transformer block."""
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops import stochastic_depth
+from transformers.activations import ACT2FN
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from .attention import LocalityViTAttention
+from .configuration_locality_vit import LocalityViTConfig
+
+
+class LayerScale(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.empty(width))
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return hidden_states * self.scale
+
+
+def move_peaks_to_register(activations: Tensor, neurons: list[int], num_prefix: int) -> Tensor:
+    """Test-time registers (arXiv 2506.08010), on (batch, tokens, neurons) activations.
+
+    In each listed neuron the last prefix token takes the image's activation of largest magnitude, and patches get 0.
+    """
+    chosen = activations[..., neurons]
+    peak = chosen.gather(1, chosen.abs().argmax(1, keepdim=True))
+    moved = torch.cat([chosen[:, : num_prefix - 1], peak, torch.zeros_like(chosen[:, num_prefix:])], dim=1)
+    return activations.index_copy(2, torch.tensor(neurons, device=activations.device), moved)
+
+
+class LocalityViTMLP(nn.Module):
+    """fc2(act(fc1 x)), or with SwiGLU fc2(silu(gate x) * fc1 x)."""
+
+    def __init__(self, config: LocalityViTConfig, index: int) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(config.hidden_size, config.intermediate_size)
+        self.gate = nn.Linear(config.hidden_size, config.intermediate_size) if config.use_swiglu_ffn else None
+        self.activation = ACT2FN["silu" if config.use_swiglu_ffn else config.hidden_act]
+        self.fc2 = nn.Linear(config.intermediate_size, config.hidden_size)
+        self.register_neurons = sorted({neuron for block, neuron in config.register_neurons or () if block == index})
+        self.num_prefix = config.num_prefix_tokens
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        if self.gate is None:
+            activations = self.activation(self.fc1(hidden_states))
+        else:
+            activations = self.activation(self.gate(hidden_states)) * self.fc1(hidden_states)
+        if self.register_neurons:
+            activations = move_peaks_to_register(activations, self.register_neurons, self.num_prefix)
+        return self.fc2(activations)
+
+
+class LocalityViTLayer(GradientCheckpointingLayer):
+    def __init__(self, config: LocalityViTConfig, index: int) -> None:
+        super().__init__()
+        width = config.hidden_size
+        scale = nn.Identity if config.layerscale_value is None else LayerScale
+        self.layernorm_before = nn.LayerNorm(width, eps=config.layer_norm_eps)
+        self.attention = LocalityViTAttention(config)
+        self.attention_scale = scale(width)
+        self.layernorm_after = nn.LayerNorm(width, eps=config.layer_norm_eps)
+        self.mlp = LocalityViTMLP(config, index)
+        self.mlp_scale = scale(width)
+        self.dropout = nn.Dropout(config.hidden_dropout_prob)
+        self.drop_path_rate = config.drop_path_rate * index / max(config.num_hidden_layers - 1, 1)
+
+    def _add(self, residual: Tensor, branch: Tensor) -> Tensor:
+        return residual + stochastic_depth(self.dropout(branch), self.drop_path_rate, "row", self.training)
+
+    def forward(self, hidden_states: Tensor, grid: tuple[int, int], output_attentions: bool | None = False) -> Tensor:
+        attended, _ = self.attention(self.layernorm_before(hidden_states), grid, output_attentions)
+        hidden_states = self._add(hidden_states, self.attention_scale(attended))
+        return self._add(hidden_states, self.mlp_scale(self.mlp(self.layernorm_after(hidden_states))))

@@ -1,0 +1,106 @@
+"""The config of the one ViT."""
+
+from typing import Any
+
+from huggingface_hub.dataclasses import strict
+from transformers.activations import ACT2CLS
+
+from .configuration_base import FORMAT_VERSION, LocalityConfig, as_pair
+
+
+@strict
+class LocalityViTConfig(LocalityConfig):
+    """A ViT with optional locality. The defaults make a plain ViT-Base, and shared fields mean what ViTConfig's do.
+
+    Args:
+        image_size: The size that the model is built for, as one number or (height, width). It runs at any other.
+        use_gaussian_bias: Add LocAt's learned Gaussian to the attention logits of every block.
+        pooling: `"cls"`; `"mean"` of the patches; `"prr"`, LocAt's parameter-free attention read at CLS; or
+            `"cls_mean"`, the first two joined.
+        num_register_tokens: Learned tokens after CLS, left out of every dense output.
+        position_embedding_type: `"learned"` or `"none"`.
+        drop_path_rate: Stochastic depth of the last block. It rises linearly from 0 at the first.
+        layerscale_value: The starting value of LayerScale, or None for no LayerScale.
+        use_swiglu_ffn: Use a SwiGLU MLP of width `intermediate_size`.
+        use_pre_layernorm: Normalise the embeddings before the first block, as CLIP does.
+        interpolate_antialias: Antialias when resizing the position table, as timm does.
+        register_position_embeddings: Give the registers rows in the position table, as timm does.
+        gaussian_bias_gate: Scale the Gaussian by a learned gate per head that starts at 0.
+        register_neurons: (block, neuron) pairs whose peak activation moves to the last register token.
+        segmentation_head: `"linear"`, `"mlp"` or `"multiscale"`.
+        semantic_loss_ignore_index: The mask value that the segmentation loss skips, besides -100.
+        out_indices: The stages that the backbone returns; 0 is the embedding.
+    """
+
+    model_type = "locality_vit"
+    auto_classes = {
+        "AutoModel": "LocalityViTModel",
+        "AutoModelForImageClassification": "LocalityViTForImageClassification",
+        "AutoModelForSemanticSegmentation": "LocalityViTForSemanticSegmentation",
+        "AutoBackbone": "LocalityViTBackbone",
+    }
+
+    hidden_size: int = 768
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 12
+    intermediate_size: int = 3072
+    hidden_act: str = "gelu"
+    hidden_dropout_prob: float | int = 0.0
+    attention_probs_dropout_prob: float | int = 0.0
+    initializer_range: float | int = 0.02
+    layer_norm_eps: float | int = 1e-6
+    image_size: int | list[int] | tuple[int, int] = 224
+    patch_size: int = 16
+    num_channels: int = 3
+    qkv_bias: bool = True
+
+    use_gaussian_bias: bool = False
+    pooling: str = "cls"
+    num_register_tokens: int = 0
+    position_embedding_type: str = "learned"
+    drop_path_rate: float | int = 0.0
+
+    layerscale_value: float | int | None = None
+    use_swiglu_ffn: bool = False
+    use_pre_layernorm: bool = False
+    interpolate_antialias: bool = False
+    register_position_embeddings: bool = False
+    gaussian_bias_gate: bool = False
+    register_neurons: list[list[int]] | None = None
+    segmentation_head: str = "linear"
+    semantic_loss_ignore_index: int = 255
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        self._finish(self.num_hidden_layers, kwargs)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The (rows, columns) of patches that the model is built for."""
+        height, width = as_pair(self.image_size)
+        return height // self.patch_size, width // self.patch_size
+
+    @property
+    def num_prefix_tokens(self) -> int:
+        """How many tokens come before the patches."""
+        return 1 + self.num_register_tokens
+
+    def validate_options(self) -> None:
+        self._check_shared_fields()
+        self._require_at_least(1, "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
+        self._require_at_least(0, "num_register_tokens")
+        self._require_choice("pooling", ("cls", "mean", "prr", "cls_mean"))
+        self._require_choice("position_embedding_type", ("learned", "none"))
+        self._require_choice("hidden_act", list(ACT2CLS))
+        if self.hidden_size % self.num_attention_heads:
+            raise ValueError(
+                f"`hidden_size` ({self.hidden_size}) must be a multiple of `num_attention_heads` "
+                f"({self.num_attention_heads})."
+            )
+
+    def validate_register_neurons(self) -> None:
+        if self.register_neurons and not self.num_register_tokens:
+            raise ValueError("`register_neurons` needs a register token to move their activations to.")
+        for pair in self.register_neurons or ():
+            if len(pair) != 2 or not (0 <= pair[0] < self.num_hidden_layers and 0 <= pair[1] < self.intermediate_size):
+                raise ValueError(f"`register_neurons` holds {pair}, which is not a (block, neuron) of this model.")

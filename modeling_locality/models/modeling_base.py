@@ -1,0 +1,133 @@
+"""What all locality models share: initialisation, strict loading, and the three task heads' forward passes.
+
+A task class here expects its `base_model` to offer `pooled_width`, `stage_widths` and `feature_maps`.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import PreTrainedModel
+from transformers import initialization as init
+from transformers.backbone_utils import BackboneMixin
+from transformers.modeling_outputs import BackboneOutput, ImageClassifierOutput, SemanticSegmenterOutput
+from transformers.utils.generic import can_return_tuple
+
+from .gaussian_bias import GaussianBias
+from .losses import cross_entropy
+from .segmentation_heads import HEADS, resize
+
+HEAD_PREFIXES = ("classifier.", "segmentation_head.")
+
+
+class LocalityPreTrainedModel(PreTrainedModel):
+    main_input_name = "pixel_values"
+    input_modalities = ("image",)
+    supports_gradient_checkpointing = True
+    accepts_loss_kwargs = True
+    _supports_sdpa = True
+    _supports_attention_backend = True
+    _can_compile_fullgraph = True
+
+    def __init__(self, config: Any) -> None:
+        config.validate()  # overrides given to `from_pretrained` skip the config's own checks
+        super().__init__(config)
+
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, GaussianBias) and module.gate is not None:
+            init.zeros_(module.gate)
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+        """As in transformers, except that only a task head may be left at random values."""
+        model, info = super().from_pretrained(*args, output_loading_info=True, **kwargs)
+        unloaded = [*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])]
+        random = sorted(name for name in unloaded if not name.startswith(HEAD_PREFIXES))
+        if random:
+            raise ValueError(
+                f"The checkpoint has no fitting weights for {len(random)} backbone tensors, such as {random[0]}. "
+                "To add the Gaussian bias or registers, change the image size or read another architecture, use "
+                "`modeling_locality.convert`."
+            )
+        return (model, info) if output_loading_info else model
+
+    def _encode(self, pixel_values: Tensor, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Run the encoder for a dense task: its outputs, and the optional ones that the caller asked for."""
+        wanted = kwargs.pop("output_hidden_states", None)
+        outputs = self.base_model(pixel_values, output_hidden_states=True, return_dict=True, **kwargs)
+        keep = self.config.output_hidden_states if wanted is None else wanted
+        return outputs, {"hidden_states": outputs.hidden_states if keep else None, "attentions": outputs.attentions}
+
+
+class ClassificationModel(LocalityPreTrainedModel):
+    _auto_class = "AutoModelForImageClassification"
+
+    def _add_head(self) -> None:
+        self.classifier = nn.Linear(self.base_model.pooled_width, self.config.num_labels)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        pixel_values: Tensor,
+        labels: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        **kwargs: Any,
+    ) -> ImageClassifierOutput:
+        """`labels` are (batch,) class ids or (batch, classes) soft targets. Both get softmax cross-entropy."""
+        outputs = self.base_model(pixel_values, return_dict=True, **kwargs)
+        logits = self.classifier(outputs.pooler_output)
+        loss = None if labels is None else cross_entropy(logits, labels, num_items_in_batch)
+        return ImageClassifierOutput(
+            loss=loss, logits=logits, hidden_states=outputs.hidden_states, attentions=outputs.attentions
+        )
+
+
+class SegmentationModel(LocalityPreTrainedModel):
+    _auto_class = "AutoModelForSemanticSegmentation"
+
+    def _add_head(self) -> None:
+        config = self.config
+        widths = [self.base_model.stage_widths[index] for index in config.head_indices]
+        self.segmentation_head = HEADS[config.segmentation_head](widths, config.num_labels, config.num_channels)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        pixel_values: Tensor,
+        labels: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        **kwargs: Any,
+    ) -> SemanticSegmenterOutput:
+        """`logits` are (batch, classes, height, width), at the input's size. `labels` are masks of any size."""
+        height, width = pixel_values.shape[-2:]
+        # The encoder drops what does not fill a patch. Padding first and cropping last keeps the edges aligned.
+        stride = self.base_model.stride
+        padded = F.pad(pixel_values, (0, -width % stride, 0, -height % stride))
+        outputs, extras = self._encode(padded, kwargs)
+        head = self.segmentation_head
+        features = self.base_model.feature_maps(outputs, padded.shape, self.config.head_indices, head.reads_normalized)
+        # Channels-last is the faster layout for the head, and the slower one for upsampling and the loss.
+        logits = resize(head(features, padded).contiguous(), padded.shape[-2:])[..., :height, :width]
+        loss = None
+        if labels is not None:
+            ignore_index = self.config.semantic_loss_ignore_index
+            loss = cross_entropy(resize(logits, labels.shape[-2:]), labels, num_items_in_batch, ignore_index)
+        return SemanticSegmenterOutput(loss=loss, logits=logits, **extras)
+
+
+class BackboneModel(BackboneMixin, LocalityPreTrainedModel):
+    _auto_class = "AutoBackbone"
+
+    def _add_head(self) -> None:
+        self.num_features = self.base_model.stage_widths
+        self.post_init()
+
+    @can_return_tuple
+    def forward(self, pixel_values: Tensor, **kwargs: Any) -> BackboneOutput:
+        """`feature_maps` holds the normalised patch tokens of `out_indices`, as (batch, width, rows, columns)."""
+        outputs, extras = self._encode(pixel_values, kwargs)
+        features = self.base_model.feature_maps(outputs, pixel_values.shape, self.out_indices, True)
+        return BackboneOutput(feature_maps=tuple(maps.contiguous() for maps in features), **extras)

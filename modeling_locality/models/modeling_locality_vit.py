@@ -1,0 +1,98 @@
+"""The one ViT, and its task heads."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import initialization as init
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.utils.output_capturing import capture_outputs
+
+from .attention import LocalityViTAttention
+from .block import LayerScale, LocalityViTLayer
+from .configuration_locality_vit import LocalityViTConfig
+from .embeddings import LocalityViTEmbeddings
+from .modeling_base import BackboneModel, ClassificationModel, LocalityPreTrainedModel, SegmentationModel
+from .pooling import pool
+
+
+class LocalityViTPreTrainedModel(LocalityPreTrainedModel):
+    config: LocalityViTConfig
+    config_class = LocalityViTConfig
+    base_model_prefix = "vit"
+    _no_split_modules = ["LocalityViTEmbeddings", "LocalityViTLayer"]
+    _can_record_outputs = {"hidden_states": LocalityViTLayer, "attentions": LocalityViTAttention}
+
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, LocalityViTEmbeddings):
+            for parameter in module.parameters(recurse=False):
+                init.trunc_normal_(parameter, std=self.config.initializer_range)
+        elif isinstance(module, LayerScale):
+            init.constant_(module.scale, self.config.layerscale_value)
+
+
+class LocalityViTModel(LocalityViTPreTrainedModel):
+    """The encoder. It takes any height and width, and drops what does not fill a patch.
+
+    `last_hidden_state` is after the final LayerNorm and before PRR, ordered CLS, registers, patches. `hidden_states`
+    holds the embedding and then each block's output, before the final LayerNorm.
+    """
+
+    _auto_class = "AutoModel"
+
+    def __init__(self, config: LocalityViTConfig) -> None:
+        super().__init__(config)
+        self.embeddings = LocalityViTEmbeddings(config)
+        self.layers = nn.ModuleList(LocalityViTLayer(config, index) for index in range(config.num_hidden_layers))
+        self.layernorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
+        self.stride = config.patch_size
+        self.stage_widths = [config.hidden_size] * (config.num_hidden_layers + 1)
+        self.pooled_width = config.hidden_size * (2 if config.pooling == "cls_mean" else 1)
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.embeddings.projection
+
+    @capture_outputs(tie_last_hidden_states=False)
+    def forward(self, pixel_values: Tensor, **kwargs: Any) -> BaseModelOutputWithPooling:
+        config = self.config
+        hidden_states, grid = self.embeddings(pixel_values)
+        for layer in self.layers:
+            hidden_states = layer(hidden_states, grid, kwargs.get("output_attentions"))
+        hidden_states = self.layernorm(hidden_states)
+        pooled = pool(hidden_states, config.pooling, config.num_attention_heads, config.num_prefix_tokens)
+        return BaseModelOutputWithPooling(last_hidden_state=hidden_states, pooler_output=pooled)
+
+    def feature_maps(self, outputs: Any, shape: Sequence[int], indices: Sequence[int], normalize: bool) -> list[Tensor]:
+        """The patch tokens of some stages as (batch, width, rows, columns), for an input of `shape`."""
+        grid = (shape[-2] // self.stride, shape[-1] // self.stride)
+        stages = (outputs.hidden_states[index][:, self.config.num_prefix_tokens :] for index in indices)
+        return [(self.layernorm(stage) if normalize else stage).mT.unflatten(2, grid) for stage in stages]
+
+
+class LocalityViTForImageClassification(ClassificationModel, LocalityViTPreTrainedModel):
+    """A linear classifier on the pooled vector."""
+
+    def __init__(self, config: LocalityViTConfig) -> None:
+        super().__init__(config)
+        self.vit = LocalityViTModel(config)
+        self._add_head()
+
+
+class LocalityViTForSemanticSegmentation(SegmentationModel, LocalityViTPreTrainedModel):
+    """The head that `config.segmentation_head` names, on the patch tokens."""
+
+    def __init__(self, config: LocalityViTConfig) -> None:
+        super().__init__(config)
+        self.vit = LocalityViTModel(config)
+        self._add_head()
+
+
+class LocalityViTBackbone(BackboneModel, LocalityViTPreTrainedModel):
+    """Feature maps for transformers' own decoders, such as UperNet."""
+
+    def __init__(self, config: LocalityViTConfig) -> None:
+        super().__init__(config)
+        self.vit = LocalityViTModel(config)
+        self._add_head()
