@@ -1,0 +1,8 @@
+"""The same as `locality analyze`."""
+
+import sys
+
+from modeling_locality.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["analyze", *sys.argv[1:]]))

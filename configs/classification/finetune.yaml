@@ -1,0 +1,17 @@
+# locality train classification/finetune --model facebook/dinov2-small --data DATA
+# A starting point for fine-tuning any checkpoint that `convert` reads on your own classes. Its settings are untuned.
+crop_scale: [0.35, 1.0]
+auto_augment: rand
+mix_prob: 0.5
+label_smoothing_factor: 0.1
+
+learning_rate: 5e-5
+head_learning_rate: 1e-3
+layer_decay: 0.8
+weight_decay: 0.05
+lr_scheduler_type: cosine
+warmup_steps: 0.1
+per_device_train_batch_size: 32
+num_train_epochs: 10
+bf16: auto
+locality_images: 32

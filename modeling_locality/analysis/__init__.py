@@ -1,0 +1,1 @@
+"""Observing any ViT; test-time registers; probes; plots and the report."""

@@ -1,0 +1,133 @@
+"""Watchers that keep what the report shows. What they keep does not grow with the number of images."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..data.collation import mean_and_std
+from ..metrics.layout import TokenLayout
+from ..metrics.locality import LocalityAccumulator
+from ..metrics.tokens import OutlierRule, token_norms
+from .inputs import Batch
+from .observer import AttentionCall, Watcher
+
+NORM_EDGES = np.logspace(-3, 6, 9 * 24 + 1)
+
+
+class MetricsRecorder(Watcher):
+    def __init__(self, accumulator: LocalityAccumulator) -> None:
+        self.accumulator = accumulator
+
+    def on_attention(self, layer: int, call: AttentionCall) -> None:
+        self.accumulator.add_attention(layer, call.logits, call.num_images, call.query.shape[1], call.layout)
+
+    def on_block(self, layer: int, hidden_states: Tensor, layout: TokenLayout) -> None:
+        self.accumulator.add_tokens(layer, hidden_states, layout)
+
+
+class NormRecorder(Watcher):
+    """By layer: a histogram of patch norms over `NORM_EDGES`, and how often each grid place holds an outlier."""
+
+    def __init__(self, rule: OutlierRule) -> None:
+        self.rule = rule
+        self.histograms: dict[int, Any] = defaultdict(int)
+        self.places: dict[int, Any] = defaultdict(int)
+
+    def on_block(self, layer: int, hidden_states: Tensor, layout: TokenLayout) -> None:
+        norms = token_norms(hidden_states)[:, layout.num_prefix :].cpu()
+        self.histograms[layer] += np.histogram(norms.numpy().clip(NORM_EDGES[0], NORM_EDGES[-1]), NORM_EDGES)[0]
+        self.places[layer] += self.rule(norms).sum(0).view(layout.grid).numpy()
+
+
+@dataclass
+class Sample:
+    """One photo exactly as the model saw it, and its (rows, columns) maps by layer. Attention is averaged over heads."""
+
+    name: str
+    photo: np.ndarray
+    cls_attention: dict[int, np.ndarray] = field(default_factory=dict)
+    patch_attention: dict[int, np.ndarray] = field(default_factory=dict)
+    norms: dict[int, np.ndarray] = field(default_factory=dict)
+
+
+def centre_patch(layout: TokenLayout) -> tuple[int, int]:
+    return layout.grid[0] // 2, layout.grid[1] // 2
+
+
+class SampleRecorder(Watcher):
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.samples: list[Sample] = []
+        self._current: list[Sample] = []
+
+    def start(self, batch: Batch, processor: Any) -> None:
+        """Undo the normalisation of the input itself, so that the maps line up with the photo whatever was cropped."""
+        pixels = batch.pixel_values[: self.count - len(self.samples)].detach().float().cpu()
+        self._current = []
+        for name, image in zip(batch.names, pixels, strict=False):
+            if processor is None or len(image) != 3:
+                image = (image - image.min()) / (image.max() - image.min()).clamp_min(1e-12) * 255
+            else:
+                mean, std = mean_and_std(processor)
+                image = image * std + mean
+            photo = image[torch.arange(3) % len(image)].round().clamp(0, 255).byte().permute(1, 2, 0).numpy()
+            self._current.append(Sample(name, photo))
+        self.samples += self._current
+
+    def on_attention(self, layer: int, call: AttentionCall) -> None:
+        if not self._current:
+            return
+        layout = call.layout
+        row, column = centre_patch(layout)
+        window, place = (layout.members == row * layout.grid[1] + column).nonzero()[0].tolist()
+
+        def maps(token: int) -> Tensor:
+            logits = call.logits(slice(len(self._current)), slice(token, token + 1))[:, window, :, 0]
+            weights = logits.softmax(-1).mean(1)[:, layout.num_prefix :].cpu()
+            spread = torch.zeros(len(weights), layout.num_patches + 1)  # padding, at -1, lands in the spare column
+            spread[:, layout.members[window]] = weights
+            return spread[:, :-1].unflatten(1, layout.grid)
+
+        for sample, values in zip(self._current, maps(layout.num_prefix + place), strict=True):
+            sample.patch_attention[layer] = values.numpy()
+        for sample, values in zip(self._current, maps(0) if layout.has_cls else (), strict=False):
+            sample.cls_attention[layer] = values.numpy()
+
+    def on_block(self, layer: int, hidden_states: Tensor, layout: TokenLayout) -> None:
+        for sample, states in zip(self._current, hidden_states, strict=False):
+            sample.norms[layer] = token_norms(states[layout.num_prefix :]).view(layout.grid).cpu().numpy()
+
+
+class GaussianRecorder:
+    """By layer and head, the mean width (standard deviation, in patches) and strength of the learned Gaussians."""
+
+    def __init__(self) -> None:
+        self._sums: dict[int, Any] = defaultdict(int)
+        self._counts: dict[int, int] = defaultdict(int)
+
+    @contextmanager
+    def attached(self, encoder: nn.Module) -> Iterator[None]:
+        modules = [module for module in encoder.modules() if type(module).__name__ == "GaussianBias"]
+        with ExitStack() as stack:
+            for layer, module in enumerate(modules):
+                stack.enter_context(module.register_forward_hook(partial(self._record, layer)))
+            yield
+
+    def _record(self, layer: int, module: nn.Module, inputs: Any, gaussian: Any) -> None:
+        patches = len(gaussian.row_offsets) * len(gaussian.column_offsets)
+        width = ((-0.5 / gaussian.row_rate).sqrt() + (-0.5 / gaussian.column_rate).sqrt()) / 2
+        values = torch.cat([width, gaussian.strength], dim=2)[..., -patches:]
+        self._sums[layer] += values.mean(-1).sum(0).double().cpu().numpy()
+        self._counts[layer] += len(values)
+
+    def summary(self) -> dict[str, list[list[float]]]:
+        means = [self._sums[layer] / self._counts[layer] for layer in sorted(self._sums)]
+        names = ("gaussian_width", "gaussian_strength") if means else ()
+        return {name: [mean[:, index].tolist() for mean in means] for index, name in enumerate(names)}

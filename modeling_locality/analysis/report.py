@@ -1,0 +1,175 @@
+"""Writing `report.html` and the files beside it."""
+
+import base64
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+from matplotlib.figure import Figure
+
+from ..metrics.attention import HEAD_METRICS
+from ..storage import write_csv, write_record, write_text
+from . import plots
+from .findings import findings, headline
+from .gallery import gallery
+from .result import AnalysisResult
+
+_PROBE_ROWS = {
+    "neighbour_cosine": "Cosine with the 4 neighbours, after the patch embedding",
+    "position_accuracy": "Grid position from the token (top-1)",
+    "pixel_error": "Pixels from the token (L2 error)",
+    "class_accuracy": "Image class from one token (top-1)",
+}
+
+
+@dataclass
+class Section:
+    """A part of the page: a title, a caption, and pictures (by their captions) or a table."""
+
+    title: str
+    text: str = ""
+    pictures: list[tuple[str, str]] = field(default_factory=list)
+    table: Sequence[Sequence[str]] = ()
+
+
+@contextmanager
+def drawing() -> Iterator[None]:
+    with matplotlib.rc_context(plots.STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")  # the HTML gives such names in full
+        yield
+
+
+def picture(folder: Path, name: str, draw: Callable[[], Figure | None], caption: str = "") -> list[tuple[str, str]]:
+    """Save a figure as `name.png`, and return it ready for embedding. Nothing, if there is nothing to draw."""
+    path = folder / f"{name}.png"
+    with drawing():
+        figure = draw()
+        if figure is None:
+            return []
+        folder.mkdir(parents=True, exist_ok=True)
+        plots.save_figure(figure, path)
+    return [(caption, base64.b64encode(path.read_bytes()).decode())]
+
+
+def write_page(
+    folder: Path, title: str, summaries: Sequence[tuple[str, str]], notices: Sequence[str], sections: Sequence[Section]
+) -> Path:
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    shown = [section for section in sections if section.pictures or section.table]
+    page = environment.get_template("report.html.jinja").render(
+        title=title, summaries=summaries, notices=notices, sections=shown
+    )
+    write_text(folder / "report.html", page)
+    return folder / "report.html"
+
+
+def write_report(results: Sequence[AnalysisResult], folder: Path) -> Path:
+    """With several models, `metrics.json` lists under `models` what it holds for one."""
+    records = [result.to_dict() for result in results]
+    write_record(folder / "metrics.json", records[0] if len(records) == 1 else {"models": records})
+    write_csv(
+        folder / "heads.csv",
+        ("model", "layer", "head", *HEAD_METRICS),
+        (
+            (record["model"], layer, head, *(record[name][layer][head] for name in HEAD_METRICS))
+            for record in records
+            for layer, heads in enumerate(record["mad"])
+            for head in range(len(heads))
+        ),
+    )
+    summaries = [(result.name, " ".join(findings(result))) for result in results]
+    notices = list(dict.fromkeys(notice for result in results for notice in result.notices))
+    return write_page(folder, "Attention locality", summaries, notices, _sections(results, folder))
+
+
+def _sections(results: Sequence[AnalysisResult], folder: Path) -> list[Section]:
+    def heads(name: str, *metrics: str) -> list[tuple[str, str]]:
+        return picture(folder, name, lambda: plots.by_head(results, metrics))
+
+    def chart(draw: Callable[[plots.Results], Figure | None]) -> list[tuple[str, str]]:
+        return picture(folder, draw.__name__, lambda: draw(results))
+
+    settings = results[0].settings
+    threshold = settings["outlier_threshold"]
+    rule = f"{threshold:g}" if threshold else f"{settings['outlier_ratio']:g} times its image's median"
+    galleries = [
+        shown
+        for index, result in enumerate(results, 1)
+        for shown in picture(folder, f"samples_{index}", lambda result=result: gallery(result), result.name)  # type: ignore[misc]
+    ]
+    return [
+        Section(
+            "Headline figures",
+            f"Measured on {settings['data']}. Brackets give 95% bootstrap intervals over images.",
+            table=_headline_table(results),
+        ),
+        Section(
+            "How far and how widely each head looks",
+            "MAD is the mean distance from a patch to the patches that it attends to; uniform attention gives about "
+            "0.4. Low entropy means that a few patches get most of the attention. Each dot is a head. "
+            + ("Attention is" if settings["renormalize"] else "Attention is not")
+            + " renormalised over the patches.",
+            heads("mad_and_entropy", "mad", "entropy"),
+        ),
+        Section(
+            "The MAD-entropy plane",
+            "Heads at the bottom left are local and sharp, like a convolution. Those at the top right average the "
+            "whole image.",
+            chart(plots.plane),
+        ),
+        Section(
+            "Self and prefix attention",
+            "A head that attends to its own patch also has a low MAD. Attention on CLS and registers is not part of "
+            "MAD or entropy.",
+            heads("self_and_prefix", "self_attention", "prefix_attention"),
+        ),
+        Section(
+            "Token norms and outliers",
+            f"A patch is an outlier when its norm after a block is over {rule}. The headline figure covers the second "
+            "half of the blocks, since bright patches can pass in the first ones.",
+            chart(plots.outliers),
+        ),
+        Section("Where outliers sit", "For the later block that has the most.", chart(plots.outlier_places)),
+        Section(
+            "What outliers hold",
+            "Linear probes with equally many outlier and normal tokens, scored on images that they were not fitted on.",
+            table=_probe_table(results),
+        ),
+        Section(
+            "Sample photos", "Each photo is shown as the model saw it. Attention is the mean over heads.", galleries
+        ),
+        Section(
+            "The learned Gaussians",
+            "Each patch predicts a bell over its neighbours, which is added to its attention logits.",
+            heads("gaussians", "gaussian_width", "gaussian_strength"),
+        ),
+        Section("Locality during training", "At each evaluation, on a fixed sample.", chart(plots.history)),
+    ]
+
+
+def _headline_table(results: Sequence[AnalysisResult]) -> list[list[str]]:
+    rows = [["Model", "Images", "Input", "Grid + prefix", *headline(results[0])]]
+    for result in results:
+        layout = result.layouts[0]
+        size, grid = ("{}x{}".format(*pair) for pair in (result.settings["image_size"], layout.grid))
+        shape = [str(result.summary["num_images"]), size, f"{grid} + {layout.num_prefix}"]
+        rows.append([result.name, *shape, *headline(result).values()])
+    return rows
+
+
+def _probe_table(results: Sequence[AnalysisResult]) -> list[list[str]]:
+    def cells(scores: Mapping[str, float]) -> list[str]:
+        return [f"{scores[kind]:.3f}" if kind in scores else "" for kind in ("normal", "outlier", "cls")]
+
+    rows: list[Any] = [
+        [result.name, title, *cells(result.probes[key])]
+        for result in results
+        for key, title in _PROBE_ROWS.items()
+        if result.probes and result.probes.get(key)
+    ]
+    return [["Model", "Test", "Normal", "Outlier", "CLS"], *rows] if rows else []

@@ -1,0 +1,65 @@
+"""The `locality` command. Each subcommand is one file that parses, calls and prints."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from .. import __version__
+from ..errors import Interrupted, RunError, UserError, suggest
+
+COMMANDS = {
+    "train": "Train a classifier or a segmenter from a recipe.",
+    "analyze": "Report where vision transformers look, and their outlier tokens.",
+    "convert": "Import a checkpoint, and add the Gaussian bias, PRR or registers.",
+    "evaluate": "Score a model, or its frozen features.",
+    "predict": "Write labels or masks for photos.",
+    "check": "Say what a data set holds, and what would go wrong.",
+    "push": "Upload a finished run with its card.",
+}
+
+
+def _usage() -> str:
+    listed = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    return f"usage: locality COMMAND ...\n\n{listed}\n\n`locality COMMAND --help` gives a command's options."
+
+
+def _show_messages() -> None:
+    import transformers
+
+    logger = logging.getLogger("modeling_locality")
+    logger.setLevel(logging.INFO)
+    logger.handlers = [logging.StreamHandler()]
+    # Keep download bars, and drop the one that every load and save of a model would draw.
+    transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
+
+
+def _fail(error: BaseException, status: int) -> int:
+    message = str(error)
+    if message.startswith("Caught "):  # a data loader worker's error arrives wrapped in its traceback
+        message = message.rpartition(f"{type(error).__name__}: ")[2].strip()
+    if status != 2 or os.environ.get("RANK", "0") == "0":
+        print(message if isinstance(error, KeyboardInterrupt) else f"error: {message}", file=sys.stderr)
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help", "--version"):
+        print(__version__ if name == "--version" else _usage())
+        return 0
+    try:
+        if name not in COMMANDS:
+            raise UserError(f"There is no command {name!r}.{suggest(name, COMMANDS)} See `locality --help`.")
+        _show_messages()
+        import_module(f".{name}", __name__).run(arguments)
+    except UserError as error:
+        return _fail(error, 2)
+    except (RunError, OSError) as error:
+        return _fail(error, 1)
+    except Interrupted as error:
+        return _fail(error, 128 + error.signal_number)
+    except KeyboardInterrupt:
+        return _fail(KeyboardInterrupt("Interrupted."), 130)
+    return 0

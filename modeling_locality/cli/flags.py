@@ -1,0 +1,82 @@
+"""Parsing flags. They take the same spellings and values as recipe keys."""
+
+import argparse
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from ..errors import UserError, suggest
+from ..training.values import coerce
+from . import COMMANDS
+
+
+def _underscored(argument: str) -> str:
+    if not argument.startswith("--"):
+        return argument
+    name, equals, value = argument[2:].partition("=")
+    return f"--{name.replace('-', '_')}{equals}{value}"
+
+
+def _one_value(words: Sequence[str]) -> Any:
+    """A bare flag is true, and several words are a list."""
+    return "true" if not words else words[0] if len(words) == 1 else list(words)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, epilog: str | None = None) -> None:
+        super().__init__(f"locality {command}", description=COMMANDS[command], epilog=epilog, allow_abbrev=False)
+        self._types: dict[str, Any] = {}
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+    def flag(self, name: str, kind: Any, help: str, default: Any = None, required: bool = False) -> None:
+        self._types[name] = (kind, default)
+        takes_list = any(word in str(kind) for word in ("list", "Sequence"))
+        words: dict[str, Any] = (
+            {"nargs": "?", "const": "true"} if kind is bool else {"nargs": "+" if takes_list else None}
+        )
+        shown = "" if default in (None, False) else f" Default: {default}."
+        help = (help + shown).replace("%", "%%")
+        self.add_argument(f"--{name}", help=help, required=required, metavar="BOOL" if kind is bool else "X", **words)
+
+    def flags_of(self, options: type, omit: Sequence[str] = (), required: Sequence[str] = ()) -> None:
+        """One flag per field of a dataclass, described by its docstring."""
+        described = dict(re.findall(r"^\s+(\w+): (.+)$", options.__doc__ or "", re.MULTILINE))
+        for field in dataclasses.fields(options):
+            if field.name not in omit:
+                default = None if field.default is dataclasses.MISSING else field.default
+                self.flag(field.name, field.type, described[field.name], default, field.name in required)
+
+    def parse_with_extras(self, arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
+        """The declared arguments, and any other `--key value` pairs as text."""
+        declared, extras = [], {}
+        words: list[str] | None = None
+        for argument in map(_underscored, arguments):
+            name, equals, value = argument[2:].partition("=")
+            if argument.startswith("--") and f"--{name}" not in self._option_string_actions:
+                words = extras[name] = [value] * bool(equals)
+                words = None if equals else words
+            elif words is None or argument.startswith("--"):
+                declared.append(argument)
+                words = None
+            else:
+                words.append(argument)
+        if extras and not self.epilog:
+            name = next(iter(extras))
+            raise UserError(f"Unknown flag `--{name}`.{suggest(name, self._types)}")
+        parsed = self.parse_args(declared)
+        for name, (kind, default) in self._types.items():
+            given = getattr(parsed, name)
+            value = _one_value(given) if isinstance(given, list) else given
+            setattr(parsed, name, default if given is None else coerce(name, value, kind))
+        return parsed, {name: _one_value(words) for name, words in extras.items()}
+
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        return self.parse_with_extras(arguments)[0]
+
+
+def options_from(parsed: argparse.Namespace, options: type, **overrides: Any) -> Any:
+    given: Mapping[str, Any] = vars(parsed)
+    return options(**{f.name: given[f.name] for f in dataclasses.fields(options) if f.name in given} | overrides)

@@ -1,0 +1,1 @@
+"""Recipes, the Trainer subclass, tasks, checkpoints and studies."""

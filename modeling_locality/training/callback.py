@@ -1,0 +1,75 @@
+"""Measuring locality at each evaluation, under any Trainer."""
+
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import IterableDataset
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from ..analysis.analyzer import analyze
+from ..analysis.inputs import Images, find_images
+from ..analysis.result import HISTORY_FILE, AnalysisResult
+from ..storage import read_record, write_record
+from .sharding import whole_model
+
+_KEPT = ("min_mad", "max_outlier_fraction", "mad", "entropy", "outlier_fraction")
+
+
+class LocalityCallback(TrainerCallback):
+    """Adds `min_mad`, `mean_mad`, `mean_entropy` and `max_outlier_fraction` to each evaluation's metrics.
+
+    It makes its own pass over a fixed sample, the same on every process, and keeps the per-head figures in `history`
+    and in `locality_history.json`.
+
+    Args:
+        images: Anything that `analyze` takes as data. By default, the evaluation set.
+        num_images: The size of the sample.
+        batch_size: For its own pass.
+    """
+
+    def __init__(self, images: Any = None, *, num_images: int = 256, batch_size: int = 16) -> None:
+        self.images = None if images is None else find_images(images, num_images)
+        self.num_images, self.batch_size = num_images, batch_size
+        self.history: list[dict[str, Any]] = []
+        self.result: AnalysisResult | None = None
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        path = Path(args.output_dir, HISTORY_FILE)
+        earlier = read_record(path)["evaluations"] if state.global_step and path.exists() else []
+        self.history = [entry for entry in earlier if entry["step"] <= state.global_step]
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **kwargs: Any
+    ) -> None:
+        # `on_evaluate` comes after the loggers. These `logs` are the very metrics that `evaluate` then returns.
+        prefix = next((key.removesuffix("_runtime") for key in logs if key.endswith("_runtime")), "train")
+        if prefix == "train":
+            return
+        images = self.images or Images(_rows_of(kwargs["eval_dataloader"]), "the evaluation sample", self.num_images)
+        processor = kwargs.get("processing_class")
+        self.result = analyze(
+            whole_model(kwargs["model"]), images, image_processor=processor, batch_size=self.batch_size
+        )
+        summary = self.result.summary
+        heads = [value for layer in summary["mad"] for value in layer]
+        figures = {
+            "min_mad": summary["min_mad"],
+            "mean_mad": sum(heads) / len(heads),
+            "mean_entropy": self.result.mean_entropy,
+            "max_outlier_fraction": summary["max_outlier_fraction"],
+        }
+        for record in (logs, state.log_history[-1]):
+            record.update({f"{prefix}_{name}": value for name, value in figures.items()})
+
+        scores = {name: logs[key] for name in ("accuracy", "mean_iou") if (key := f"{prefix}_{name}") in logs}
+        entry = {"step": state.global_step, "epoch": state.epoch, **scores, **{name: summary[name] for name in _KEPT}}
+        self.history = [*(earlier for earlier in self.history if earlier["step"] != state.global_step), entry]
+        self.result.history = self.history
+        if state.is_world_process_zero and state.max_steps:  # a lone `evaluate` must not replace a run's history
+            write_record(Path(args.output_dir, HISTORY_FILE), {"evaluations": self.history})
+
+
+def _rows_of(loader: Any) -> Any:
+    """The whole evaluation set, not one process's share of it."""
+    rows = getattr(loader, "whole_dataset", loader.dataset)
+    return getattr(rows, "dataset", rows) if isinstance(rows, IterableDataset) else rows

@@ -1,0 +1,134 @@
+"""Every recipe key, with its one owner, its type and its default."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from transformers import CONFIG_MAPPING, TrainingArguments
+
+from ..conversion.additions import option_types
+from ..data.cutmix import CutMixCollator
+from ..data.mask_collator import MaskCollator
+from ..data.options import DataOptions, MaskOptions
+from ..errors import UserError
+from .optimizers import OptimizerOptions
+
+TRAINABLE = ("all", "head", "head_and_bias")
+
+
+@dataclasses.dataclass(kw_only=True, frozen=True)
+class RunOptions:
+    """What to train, and from where.
+
+    Attributes:
+        task: `classification` or `segmentation`.
+        model: A checkpoint to start from. It passes through `convert`.
+        trainable: `all`, `head` or `head_and_bias`.
+        locality_images: How many evaluation images the locality metrics use; 0 turns them off.
+        license: The licence for the model card. None is claimed without it.
+        overwrite: Start again in a folder that holds a finished or different run.
+    """
+
+    task: str = "classification"
+    model: str | None = None
+    trainable: str = "all"
+    locality_images: int = 256
+    license: str | None = None
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        if self.trainable not in TRAINABLE:
+            raise UserError(f"`trainable` must be one of {', '.join(TRAINABLE)}; got {self.trainable!r}.")
+        if self.locality_images < 0:
+            raise UserError(f"`locality_images` must be at least 0; got {self.locality_images}.")
+
+
+@dataclasses.dataclass(kw_only=True, frozen=True)
+class CropFraming:
+    """Attributes:
+    eval_crop_ratio: The share of the shorter side that evaluation keeps. By default all of it, or what `model` did.
+    """
+
+    eval_crop_ratio: float | None = None
+
+
+@dataclasses.dataclass(kw_only=True, frozen=True)
+class PhotoScale:
+    """Attributes:
+    input_size: The shorter side, or (height, width), that photos are resized to. By default they keep their size.
+    """
+
+    input_size: int | Sequence[int] | None = None
+
+
+TASK_OWNERS: dict[str, tuple[type, ...]] = {
+    "classification": (CutMixCollator, CropFraming),
+    "segmentation": (MaskCollator, MaskOptions, PhotoScale),
+}
+_SUPPLIED_BY_THE_RUN = {"num_labels", "image_processor", "semantic_loss_ignore_index"}
+_SEGMENTATION_FIELDS = {"segmentation_head", "out_indices"}
+WITHHELD = {
+    "hub_token": "It would be saved with the run. Use `hf auth login` or the HF_TOKEN variable.",
+    "remove_unused_columns": "The run's own loader picks the columns.",
+    "num_labels": "The data decides it; `class_names` fixes the classes.",
+    "semantic_loss_ignore_index": "Use `ignore_index`.",
+    "resume_from_checkpoint": "Running the same command again resumes; `model` starts from a checkpoint's weights.",
+    "warmup_ratio": "Give `warmup_steps` a fraction, such as 0.05.",
+}
+# Where a run differs from the Trainer's own defaults.
+TRAINER_DEFAULTS: dict[str, Any] = {
+    "eval_strategy": "epoch",
+    "save_strategy": "epoch",
+    "save_total_limit": 2,
+    "logging_steps": 50,
+    "logging_nan_inf_filter": False,
+    "per_device_eval_batch_size": 64,
+}
+# Keys that leave the trained weights alone, and so may change when a run resumes.
+_HARMLESS_PREFIXES = ("dataloader_", "logging_", "log_", "hub_", "save_", "trackio_", "ddp_timeout")
+_HARMLESS = {
+    *("output_dir", "overwrite", "license", "push_to_hub", "report_to", "run_name", "project", "disable_tqdm"),
+    *("check_data", "per_device_eval_batch_size", "eval_strategy", "eval_steps", "eval_delay", "eval_on_start"),
+}
+
+
+class Key(NamedTuple):
+    owner: Any  # a dataclass, or "config"
+    type: Any
+    default: Any
+
+
+def is_harmless(key: str, streaming: bool = False) -> bool:
+    if key == "dataloader_drop_last" or (streaming and key == "dataloader_num_workers"):
+        return False  # a stream's order depends on how many workers share it
+    return key in _HARMLESS or key.startswith(_HARMLESS_PREFIXES)
+
+
+def _keys_of(owner: type) -> dict[str, Key]:
+    return {
+        field.name: Key(owner, field.type, None if field.default is dataclasses.MISSING else field.default)
+        for field in dataclasses.fields(owner)
+        if field.init and not field.name.startswith("_")
+    }
+
+
+def keys_by_owner(task: str, model_type: str = "locality_vit") -> list[dict[str, Key]]:
+    config_class = CONFIG_MAPPING[model_type]
+    config = {
+        name: Key("config", kind, getattr(config_class, name) if name != "out_indices" else None)
+        for name, kind in option_types(config_class).items()
+        if task == "segmentation" or name not in _SEGMENTATION_FIELDS
+    }
+    trainer = _keys_of(TrainingArguments)
+    del trainer["label_smoothing_factor"]  # the collator smooths, so that it happens once
+    trainer |= {name: trainer[name]._replace(default=value) for name, value in TRAINER_DEFAULTS.items()}
+    trainer["bf16"] = trainer["bf16"]._replace(type=bool | str)  # also `auto`
+    groups = [*map(_keys_of, (RunOptions, DataOptions, OptimizerOptions, *TASK_OWNERS[task])), config, trainer]
+    hidden = _SUPPLIED_BY_THE_RUN | WITHHELD.keys()
+    return [{name: key for name, key in group.items() if name not in hidden} for group in groups]
+
+
+@cache
+def recipe_keys(task: str, model_type: str = "locality_vit") -> dict[str, Key]:
+    return {name: key for group in keys_by_owner(task, model_type) for name, key in group.items()}

@@ -1,0 +1,85 @@
+"""Deciding what a run may do in its folder: start, resume, or leave a finished run alone."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ..analysis.result import HISTORY_FILE
+from ..errors import UserError, as_user_error, some
+from ..hub.card import CARD_FILE, PLOT_FILE, RESULTS_FILE, RUN_FILE
+from ..storage import read_record, write_record, write_text
+from .checkpoints import STAGING, list_checkpoints
+from .recipe import Recipe
+from .recipe_files import read_recipe_file
+
+RECIPE_FILE, REPORT_FOLDER = "recipe.yaml", "report"
+_OUTPUTS = (RESULTS_FILE, HISTORY_FILE, PLOT_FILE, "model*.safetensors*", "config.json", "trainer_state.json")
+_ASK = "Give another `--output_dir`, or `--overwrite` to discard that run."
+
+
+class RunFolder:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.path = Path(recipe["output_dir"]).expanduser()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with as_user_error(f"Cannot use {self.path} as the run's folder", OSError):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock", blocking=False)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise UserError(f"Another run is using {self.path} right now. Give another `--output_dir`.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.path / RESULTS_FILE).exists() and not self.recipe["overwrite"]
+
+    @property
+    def holds_work(self) -> bool:
+        return (self.path / RESULTS_FILE).exists() or bool(list_checkpoints(self.path))
+
+    def require_usable(self) -> None:
+        """Refuse a folder that holds something else, or a different run's work. Nothing is written."""
+        if not (self.path / RUN_FILE).exists():
+            names = [path.name for path in self.path.iterdir()] if self.path.is_dir() else []
+            harmless = (".log", ".out", ".err", ".txt", ".yaml", ".yml", CARD_FILE)
+            if foreign := sorted(name for name in names if not name.startswith(".") and not name.endswith(harmless)):
+                raise UserError(f"{self.path} holds other files ({some(foreign, 3)}). Give an empty `--output_dir`.")
+        elif self.holds_work and not self.recipe["overwrite"]:
+            self._refuse(self.recipe.differences(Recipe.of(read_recipe_file(self.path / RECIPE_FILE))))
+        model = self.recipe["model"]
+        if self.recipe["overwrite"] and model and Path(model).resolve().is_relative_to(self.path.resolve()):
+            raise UserError("`--overwrite` would delete the checkpoint that `model` starts from. Use another folder.")
+
+    def require_same_conditions(self, conditions: Mapping[str, Any]) -> None:
+        """The same recipe can still meet other data, or another number of processes."""
+        if self.holds_work and not self.recipe["overwrite"]:
+            earlier = read_record(self.path / RUN_FILE)["conditions"]
+            changed = [name for name in earlier if earlier[name] != conditions.get(name)]
+            self._refuse([f"{name}: {earlier[name]} -> {conditions.get(name)}" for name in changed])
+
+    def _refuse(self, changes: list[str]) -> None:
+        if changes:
+            raise UserError(f"{self.path} holds a different run:\n  " + "\n  ".join(changes) + f"\n{_ASK}")
+
+    def begin(self, description: Mapping[str, Any]) -> None:
+        """Record the run. Only now, when everything has been checked, does `overwrite` delete anything."""
+        if self.recipe["overwrite"] and (self.path / RUN_FILE).exists():
+            for pattern in _OUTPUTS:
+                for path in self.path.glob(pattern):
+                    path.unlink()
+            for folder in (*list_checkpoints(self.path), self.path / REPORT_FOLDER, self.path / STAGING):
+                shutil.rmtree(folder, ignore_errors=True)
+        write_record(self.path / RUN_FILE, dict(description))
+        saved = Recipe({name: value for name, value in self.recipe.values.items() if name != "overwrite"})
+        write_text(self.path / RECIPE_FILE, saved.to_yaml())
