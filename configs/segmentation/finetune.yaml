@@ -9,6 +9,6 @@ learning_rate: 5e-5
 head_learning_rate: 1e-3
 layer_decay: 0.85
 weight_decay: 0.05
-max_steps: 1000
+max_steps: 600
 eval_strategy: steps
 eval_steps: 0.5

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..training.allocator import keep_freed_memory
 from ..training.recipe_files import shipped_names
 from .flags import Parser
 from .printing import print_figures
@@ -20,6 +21,7 @@ def run(arguments: Sequence[str]) -> None:
     from ..training.run import run_recipe
 
     recipe = Recipe.load(parsed.recipe, overrides)
+    keep_freed_memory()
     results = run_recipe(recipe)
     if results is not None:
         print_figures({name: results[name] for name in _SHOWN if name in results})

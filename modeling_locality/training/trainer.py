@@ -64,6 +64,7 @@ class LocalityTrainer(SurvivingTrainer):
             if self.args.label_smoothing_factor:
                 raise UserError("Give `label_smoothing_factor` to the collator; the Trainer's fails on soft labels.")
             self.processing_class = self.processing_class or self.data_collator.processor
+            self.callback_handler.processing_class = self.processing_class
         # The loggers must come after the callback that adds the locality figures.
         self.callback_handler.callbacks.sort(key=lambda callback: not isinstance(callback, LocalityCallback))
 
