@@ -65,13 +65,8 @@ def convert_checkpoint(
 ) -> Conversion:
     """With `classes`, the result is a model for `task`; the source's head is kept only if it is that very head."""
     pretrained = load_pretrained(source)
-    imported = _import(pretrained.model)
-    with as_user_error(f"Cannot convert {pretrained.name}"), torch.random.fork_rng(devices=[]):
-        faithful = imported.build()
-    processor = pretrained.processor
-    config = faithful.config
-    if not is_ours(pretrained.model):
-        _require_same_outputs(pretrained, faithful, with_fixed_size(processor, config.image_size))
+    imported, faithful = _faithful_copy(pretrained)
+    processor, config = pretrained.processor, faithful.config
 
     changed = with_options(imported, options)
     may_be_new = None if config.use_gaussian_bias else NEW_BIAS_TENSORS
@@ -101,6 +96,32 @@ def convert_checkpoint(
     has_moved = any(value and value > 1e-4 for value in dataclasses.astuple(drift))
     logger.log(logging.WARNING if has_moved else logging.INFO, str(drift))
     return Conversion(model, processor, changed.notes, drift)
+
+
+def load_task_model(source: ModelSource) -> tuple[Any, LocalityImageProcessor]:
+    """A classifier or a segmenter, converted if it is not ours, with its processor."""
+    pretrained = load_pretrained(source)
+    model = pretrained.model if is_ours(pretrained.model) else _faithful_copy(pretrained)[1]
+    if not hasattr(model, "classifier") and not hasattr(model, "segmentation_head"):
+        raise UserError(
+            f"{pretrained.name} has no classifier or segmentation head. Train one with `locality train`, or score its "
+            "features with `locality evaluate --protocol`."
+        )
+    return model, pretrained.processor
+
+
+def _faithful_copy(pretrained: Pretrained) -> tuple[Imported, Any]:
+    imported = _import(pretrained.model)
+    with as_user_error(f"Cannot convert {pretrained.name}"), torch.random.fork_rng(devices=[]):
+        model = imported.build()
+    if not is_ours(pretrained.model):
+        _require_same_outputs(pretrained, model, with_fixed_size(pretrained.processor, model.config.image_size))
+    return imported, model
+
+
+def restate(model: Any, options: Mapping[str, Any]) -> Any:
+    """A copy of one of our models with other options, none of which may need new weights."""
+    return with_options(_import_ours(model), options).build()
 
 
 def _import(model: Any) -> Imported:

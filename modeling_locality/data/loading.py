@@ -48,8 +48,8 @@ def load_labelled(
         known_format: How that model's masks were read. It applies unless `masks` sets an option.
     """
     source = find_source(options)
-    _require_targets(source, options, wants_masks=masks is not None)
-    splits, eval_name = _choose_splits(source, options, with_train)
+    require_targets(source, options, wants_masks=masks is not None)
+    splits, eval_name = choose_splits(source, options, with_train)
     known_format = known_format if masks == MaskOptions() else None
     surveyor = Surveyor(
         target="label" if masks is None else "mask",
@@ -64,14 +64,7 @@ def load_labelled(
     if masks is None:
         names, label_ids = match_labels(source.class_names, survey, known_classes or given)
     else:
-        names = list(known_classes or given or source.class_names or ())
-        mask_format = known_format
-        if mask_format is None:
-            mask_format, names, notices = decide_mask_format(survey.pixels, survey.first_file, masks, names)
-            source.notices += notices
-        require_known_values(mask_format, survey.first_file)
-        if survey.num_turned:
-            source.notices.append(turned_notice(survey.num_turned))
+        mask_format, names = settle_masks(source, survey, masks, known_classes or given, known_format)
     for notice in source.notices:
         logger.warning(notice)
     decode = Decoder(label_ids=label_ids, mask_format=mask_format, ignore_exif=options.ignore_exif)
@@ -106,14 +99,24 @@ def load_photos(options: DataOptions, part: str = "eval") -> Data:
     return Data(rows={part: rows}, eval_name=name, class_names=names, notices=source.notices)
 
 
-def turned_notice(count: int) -> str:
-    return (
-        f"{count} photos carry an EXIF rotation. They are turned upright, and their masks are taken to match that. "
-        "Give `--ignore_exif` if the masks were drawn on the photos as stored."
-    )
+def settle_masks(
+    source: Source, survey: Survey, options: MaskOptions, wanted: Sequence[str] | None, known: MaskFormat | None = None
+) -> tuple[MaskFormat, list[str]]:
+    """The mask format and the class names. What the user should know is added to the source's notices."""
+    mask_format, names = known, list(wanted or source.class_names or ())
+    if mask_format is None:
+        mask_format, names, notices = decide_mask_format(survey.pixels, survey.first_file, options, names)
+        source.notices += notices
+    require_known_values(mask_format, survey.first_file)
+    if survey.num_turned:
+        source.notices.append(
+            f"{survey.num_turned} photos carry an EXIF rotation. They are turned upright, and their masks are taken "
+            "to match that. Give `--ignore_exif` if the masks were drawn on the photos as stored."
+        )
+    return mask_format, names
 
 
-def _require_targets(source: Source, options: DataOptions, wants_masks: bool) -> None:
+def require_targets(source: Source, options: DataOptions, wants_masks: bool) -> None:
     if wants_masks and not source.has_masks:
         raise UserError(
             f"Found no masks in {options.data} (it looks like {source.layout}). Put photos in `images/` and masks "
@@ -133,10 +136,11 @@ def _require_targets(source: Source, options: DataOptions, wants_masks: bool) ->
         raise UserError(f"Found no labels in {options.data}. {cure}")
 
 
-def _choose_splits(source: Source, options: DataOptions, with_train: bool) -> tuple[dict[str, Records], str]:
+def choose_splits(source: Source, options: DataOptions, with_train: bool) -> tuple[dict[str, Records], str]:
     scored = eval_split(source, options)
     if scored is None and not with_train and not options.holdout_fraction:
         scored = train_split(source, options)
+        source.notices.append("The data has no validation or test split, so all of it is scored.")
     trained = train_split(source, options) if with_train or scored is None else None
     if unlabelled := {trained, scored} & source.unlabelled:
         raise UserError(f"The split {unlabelled.pop()!r} has no labels. Choose another with `--eval_split`.")

@@ -140,15 +140,17 @@ def render_card(
     step: int | None = None,
     remote_card: str | None = None,
     license: str | None = None,
+    base_model: str | None = None,
 ) -> str:
     """The card of the model in `folder`, keeping the user's text and metadata from the local and the Hub's card."""
     home = run_folder or folder
     run = read_record(home / RUN_FILE) if (home / RUN_FILE).exists() else {}
     if results is None:
         results = read_record(folder / RESULTS_FILE) if (folder / RESULTS_FILE).exists() else {}
-    generated, body = _generate(folder, run, results, repo_id, step)
     local = read_text(home / CARD_FILE) if (home / CARD_FILE).exists() else ""
     kept, befores, afters = zip(*(_user_parts(card) for card in (local, remote_card or "")), strict=True)
+    base_model = base_model or kept[0].get("base_model")
+    generated, body = _generate(folder, {"base_model": base_model} | run, results, repo_id, step)
     user = {key: value for key, value in (kept[1] | kept[0]).items() if key not in _GENERATED_KEYS}
     metadata = user | generated | ({"license": license} if license else {})
     tags = [tag for part in (generated, *kept) for tag in _as_list(part.get("tags"))]

@@ -28,6 +28,10 @@ def has_fast_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+def precision(model: nn.Module, bf16: bool) -> torch.autocast:
+    return torch.autocast(next(model.parameters()).device.type, torch.bfloat16, enabled=bf16)
+
+
 def to_model(pixel_values: Tensor, model: nn.Module) -> Tensor:
     parameter = next(model.parameters())
     return pixel_values.to(parameter.device, parameter.dtype)

@@ -34,4 +34,5 @@ def _register(config: type[transformers.PreTrainedConfig]) -> None:
         getattr(transformers, auto_class).register(config, globals()[name], exist_ok=True)
 
 
+MODEL_TYPES = (LocalityViTConfig.model_type,)
 _register(LocalityViTConfig)

@@ -1,0 +1,39 @@
+from collections.abc import Sequence
+from pathlib import Path
+
+from transformers import CONFIG_MAPPING
+
+from ..analysis.registers import calibrate
+from ..conversion.additions import option_types
+from ..conversion.converter import convert_checkpoint, require_no_model
+from ..errors import UserError
+from ..hub.card import write_card
+from ..inference.devices import choose_device
+from ..models import MODEL_TYPES
+from ..training.values import coerce
+from .flags import Parser
+
+
+def run(arguments: Sequence[str]) -> None:
+    parser = Parser("convert", "Every config field is also a flag, such as --use_gaussian_bias or --pooling prr.")
+    parser.add_argument("source", help="A Hub id or a folder.")
+    parser.flag("output_dir", str, "Where the model goes.", required=True)
+    parser.flag("test_time_registers", bool, "Remove outlier tokens without training.", False)
+    parser.flag("data", str, "Photos to calibrate on and to check with. About 50 do well.")
+    parser.flag("device", str, "For calibrating. By default the accelerator, if there is one.")
+    parsed, written = parser.parse_with_extras(arguments)
+    if parsed.test_time_registers != bool(parsed.data):
+        raise UserError("`--test_time_registers` and `--data` go together: it calibrates on those photos.")
+    folder = Path(parsed.output_dir)
+    require_no_model(folder)
+
+    types = {name: kind for model_type in MODEL_TYPES for name, kind in option_types(CONFIG_MAPPING[model_type]).items()}
+    options = {name: coerce(name, value, types[name]) if name in types else value for name, value in written.items()}
+    conversion = convert_checkpoint(parsed.source, options)
+    if parsed.test_time_registers:
+        conversion.model.to(choose_device(parsed.device))
+        conversion, report = calibrate(conversion, parsed.data)
+        print(report)
+    conversion.save(folder)
+    write_card(folder, base_model=None if Path(parsed.source).expanduser().exists() else parsed.source)
+    print(f"Saved a {type(conversion.model).__name__} in {folder}")
