@@ -41,7 +41,10 @@ class _Collector(Watcher):
     def __init__(self, layer: int, rule: OutlierRule) -> None:
         self.layer, self.rule = layer, rule
         self.rng = np.random.default_rng(0)
-        self.tokens: dict[str, dict[str, list[np.ndarray]]] = {"normal": defaultdict(list), "outlier": defaultdict(list)}
+        self.tokens: dict[str, dict[str, list[np.ndarray]]] = {
+            "normal": defaultdict(list),
+            "outlier": defaultdict(list),
+        }
         self.cls: list[np.ndarray] = []
         self.labels: list[int | None] = []
         self.count = 0
@@ -118,8 +121,9 @@ def probe_outliers(subject: Subject, batches: Iterable[Batch], layer: int, rule:
     result["position_accuracy"] = {kind: _accuracy(t["state"], t["position"], is_test) for kind, t in tokens.items()}
     result["pixel_error"] = {kind: _pixel_error(t["state"], t["pixels"], is_test) for kind, t in tokens.items()}
     cosine = result["neighbour_cosine"]
+    degree = "more" if cosine["outlier"] > cosine["normal"] else "less"
     notes = [
-        f"Outliers sit on patches that resemble their neighbours {'more' if cosine['outlier'] > cosine['normal'] else 'less'}"
+        f"Outliers sit on patches that resemble their neighbours {degree}"
         f" than others do (cosine {cosine['outlier']:.2f} against {cosine['normal']:.2f})."
     ]
     if None in collector.labels:

@@ -48,7 +48,7 @@ class NormRecorder(Watcher):
 
 @dataclass
 class Sample:
-    """One photo exactly as the model saw it, and its (rows, columns) maps by layer. Attention is averaged over heads."""
+    """One photo as the model saw it, and its (rows, columns) maps by layer. Attention is averaged over heads."""
 
     name: str
     photo: np.ndarray

@@ -75,7 +75,9 @@ def _run(model: Any, pixel_values: Tensor) -> _Pass:
             hooks.enter_context(layer.mlp.fc2.register_forward_pre_hook(partial(keep, index)))
         for batch in pixel_values.split(_BATCH_SIZE):
             outputs = encoder(to_model(batch, model), output_hidden_states=True, return_dict=True)
-            found = torch.stack([OutlierRule()(token_norms(states[:, prefix:])) for states in outputs.hidden_states[1:]])
+            found = torch.stack(
+                [OutlierRule()(token_norms(states[:, prefix:])) for states in outputs.hidden_states[1:]]
+            )
             late = _late_outliers(found).flatten()
             sums += torch.stack([torch.stack([late, ~late]).float() @ values for values in activations.values()]).cpu()
             outliers.append(found.cpu())
@@ -131,12 +133,18 @@ def calibrate(conversion: Conversion, images: Any) -> tuple[Conversion, str]:
 
     original = _run(model, seen)
     if original.fraction < FEW_OUTLIERS:
-        return conversion, f"This model has no outliers to remove ({original.fraction:.2%} of patches). Nothing was changed."
+        return (
+            conversion,
+            f"This model has no outliers to remove ({original.fraction:.2%} of patches). Nothing was changed.",
+        )
     options = {"num_register_tokens": config.num_register_tokens + 1, "register_neurons": [[0, 0]]}
     changed = restate(model, options).to(model.device)
     neurons = _search(changed, seen, original)
     if not neurons:
-        return conversion, f"No neurons were found that remove the outliers ({original.fraction:.2%}). Nothing was changed."
+        return (
+            conversion,
+            f"No neurons were found that remove the outliers ({original.fraction:.2%}). Nothing was changed.",
+        )
     _set_neurons(changed, neurons)
     before, after = _run(model, unseen), _run(changed, unseen)
     layers = [layer + 1 for layer, _ in neurons]

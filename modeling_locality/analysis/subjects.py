@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.backbone_utils import BackboneMixin
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..conversion.pretrained import timm_model
@@ -55,11 +57,9 @@ class Subject:
 def find_subject(model: Any) -> Subject:
     if (inner := timm_model(model)) is not None:
         return _timm_subject(inner)
-    encoder = next((module for module in model.modules() if _family(module) and module.base_model is module), None)
-    if encoder is None or _family(encoder) is None:
+    encoder = next(filter(_is_known_encoder, model.modules()), None)
+    if encoder is None:
         raise _refusal(getattr(getattr(model, "config", None), "model_type", type(model).__name__))
-    # A CLIP or SigLIP head wraps its tower under a name that `base_model` does not follow.
-    encoder = getattr(encoder, "vision_model", encoder)
     family = _FAMILIES[encoder.config.model_type]
     layers = [module for module in encoder.modules() if isinstance(module, GradientCheckpointingLayer)]
 
@@ -83,14 +83,10 @@ def find_subject(model: Any) -> Subject:
     )
 
 
-def _family(module: Any) -> _Family | None:
-    if (
-        not hasattr(module, "base_model_prefix")
-        or type(module).__name__.endswith("Backbone")
-        and module.base_model is module
-    ):
-        return None
-    return _FAMILIES.get(module.config.model_type)
+def _is_known_encoder(module: Any) -> bool:
+    """The bare vision encoder, under any task head or beside a text tower."""
+    is_model = isinstance(module, PreTrainedModel) and not isinstance(module, BackboneMixin)
+    return is_model and module.config.model_type in _FAMILIES and hasattr(module, "embeddings")
 
 
 def _timm_subject(model: Any) -> Subject:

@@ -28,7 +28,13 @@ def run(arguments: Sequence[str]) -> None:
     print_table(
         ("Split", "Pairs" if source.has_masks else "Images", "Unusable", "Labelled", "Sizes"),
         (
-            (name, survey.sizes.total(), len(survey.faults), "no" if name in source.unlabelled else "yes", _sizes(survey))
+            (
+                name,
+                survey.sizes.total(),
+                len(survey.faults),
+                "no" if name in source.unlabelled else "yes",
+                _sizes(survey),
+            )
             for name, survey in check.surveys.items()
         ),
     )

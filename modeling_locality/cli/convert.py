@@ -27,7 +27,9 @@ def run(arguments: Sequence[str]) -> None:
     folder = Path(parsed.output_dir)
     require_no_model(folder)
 
-    types = {name: kind for model_type in MODEL_TYPES for name, kind in option_types(CONFIG_MAPPING[model_type]).items()}
+    types = {
+        name: kind for model_type in MODEL_TYPES for name, kind in option_types(CONFIG_MAPPING[model_type]).items()
+    }
     options = {name: coerce(name, value, types[name]) if name in types else value for name, value in written.items()}
     conversion = convert_checkpoint(parsed.source, options)
     if parsed.test_time_registers:

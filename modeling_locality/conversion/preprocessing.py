@@ -18,7 +18,7 @@ _FIELDS = (
 
 
 def cropping_processor(size: int | Sequence[int], crop_ratio: float = 1.0, **settings: Any) -> LocalityImageProcessor:
-    """Resize so that `size` is `crop_ratio` of the shorter side, then crop the centre. A rectangle is resized to fit."""
+    """Resize so that `size` is `crop_ratio` of the shorter side, then crop the centre. A rectangle is squeezed."""
     height, width = as_pair(size)
     before = [math.floor(side / crop_ratio) for side in (height, width)]
     resized = {"shortest_edge": before[0]} if height == width else {"height": before[0], "width": before[1]}
@@ -45,7 +45,7 @@ def scaling_processor(
 def from_timm_config(cfg: Mapping[str, Any], size: Sequence[int] | None = None) -> LocalityImageProcessor:
     size = size or cfg.get("input_size", (3, 224, 224))[1:]
     resample = Image.Resampling[cfg.get("interpolation", "bicubic").upper()]
-    settings = {"resample": resample, "image_mean": cfg.get("mean"), "image_std": cfg.get("std")}
+    settings = {"resample": resample, **{f"image_{name}": cfg[name] for name in ("mean", "std") if name in cfg}}
     processor = cropping_processor(size, cfg.get("crop_pct") or 0.875, **settings)
     if cfg.get("crop_mode") == "squash" and processor.size.shortest_edge:
         side = processor.size.shortest_edge

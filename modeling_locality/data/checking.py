@@ -47,7 +47,9 @@ def check_data(options: DataOptions, masks: MaskOptions) -> Check:
         if options.skip_bad_files:
             source.notices.append(f"{len(faults)} files would be skipped:\n  {listed}")
         else:
-            check.problems.append(f"{len(faults)} files cannot be used. Mend them, or give `--skip_bad_files`:\n  {listed}")
+            check.problems.append(
+                f"{len(faults)} files cannot be used. Mend them, or give `--skip_bad_files`:\n  {listed}"
+            )
     try:
         require_targets(source, options, source.has_masks)
         _add_classes(check, options, masks)
@@ -90,7 +92,11 @@ def contact_sheet(check: Check, ignore_exif: bool) -> Image.Image | None:
     sheet = Image.new("RGB", (_COLUMNS * _CELL, -(-len(records) // _COLUMNS) * _CELL), "white")
     for place, record in enumerate(records):
         row = decode(record)
-        photo = overlay(row["image"], row["mask"]) if "mask" in row else Image.fromarray(row["image"].permute(1, 2, 0).numpy())
+        photo = (
+            overlay(row["image"], row["mask"])
+            if "mask" in row
+            else Image.fromarray(row["image"].permute(1, 2, 0).numpy())
+        )
         left, top = place % _COLUMNS * _CELL, place // _COLUMNS * _CELL
         sheet.paste(ImageOps.contain(photo, (_CELL - 8, _CELL - 24)), (left + 4, top + 20))
         caption = " ".join((record.label or record.name).split())

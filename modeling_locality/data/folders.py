@@ -57,7 +57,7 @@ class Listing:
         return self.with_suffix(IMAGE_SUFFIXES)
 
     def path(self, parts: Parts) -> str:
-        return os.sep.join((str(self.root), *parts))
+        return str(self.root.joinpath(*parts))
 
     def record(self, parts: Parts, label: str | None = None, mask: Parts | None = None) -> Record:
         return Record("/".join(parts), self.path(parts), label, None if mask is None else self.path(mask))

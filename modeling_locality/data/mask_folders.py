@@ -11,8 +11,8 @@ from .folders import Listing, Parts, wrapper_depth
 from .mask_rules import VOC_CLASSES
 from .records import Record, Source, clean_name, split_role
 
-_PHOTO_WORDS = "images?|imgs?|img_dir|photos?|jpegimages|rgb"
-_MASK_WORDS = "masks?|labels?|annotations?|annots?|anns?|ann_dir|gts?|ground_?truth|segmentations?|segmentationclass"
+_PHOTO_WORDS = "images?|img_dir|imgs?|photos?|jpegimages|rgb"
+_MASK_WORDS = "masks?|labels?|annotations?|annots?|ann_dir|anns?|gts?|ground_?truth|segmentationclass|segmentations?"
 _FOLDER = re.compile(
     rf"(?P<before>.*?)[-_ ]?(?:(?P<photo>{_PHOTO_WORDS})|(?P<mask>{_MASK_WORDS}))[-_ ]?(?P<after>.*)", re.IGNORECASE
 )

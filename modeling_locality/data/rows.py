@@ -99,7 +99,8 @@ def share_of_stream(rows: Any, rank: int, world_size: int, seed: int | None) -> 
     from datasets.distributed import split_dataset_by_node
 
     if seed is not None:
-        rows = rows.shuffle(seed=seed, buffer_size=_SHUFFLE_BUFFER)
+        # Reading several shards at once would merge them, and leave fewer to share among ranks and workers.
+        rows = rows.shuffle(seed=seed, buffer_size=_SHUFFLE_BUFFER, max_buffer_input_shards=1)
     return split_dataset_by_node(rows, rank, world_size) if world_size > 1 else rows
 
 

@@ -128,13 +128,6 @@ class _RowReader:
         return self(table[index], index)
 
 
-def _distinct(names: Sequence[str]) -> list[str]:
-    """ImageNet has two classes called `crane`. A repeated name gets its id, so that the classes stay apart."""
-    first: dict[str, int] = {}
-    cleaned = enumerate(map(clean_name, names))
-    return [name if first.setdefault(name, index) == index else f"{name} ({index})" for index, name in cleaned]
-
-
 def read_tables(splits: Mapping[str, Any], options: DataOptions, layout: str) -> Source:
     source = Source(layout=layout, splits={})
     declared: list[str] = []
@@ -147,7 +140,11 @@ def read_tables(splits: Mapping[str, Any], options: DataOptions, layout: str) ->
         is_mask = target is not None and _holds_images(features[target])
         if target and not is_mask and not isinstance(features[target], datasets.ClassLabel | datasets.Value):
             raise UserError(f"Column {target!r} holds neither one label nor a mask per row.")
-        names = _distinct(features[target].names) if isinstance(features.get(target), datasets.ClassLabel) else None
+        names = (
+            [*map(clean_name, features[target].names)]
+            if isinstance(features.get(target), datasets.ClassLabel)
+            else None
+        )
         reader = _RowReader(split, image, target, is_mask, names)
         for column in (image, target):
             if isinstance(features.get(column), datasets.Image):

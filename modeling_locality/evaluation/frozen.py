@@ -69,7 +69,9 @@ def score_features(
     loaded = load_labelled(data)
     observer, processor = Observer(subject, []), batch_processor(pretrained, options.input_size)
     with precision(subject.encoder, options.bf16):
-        train, test = (pooled_features(observer, loaded.rows[key], processor, options.batch_size) for key in ("train", "eval"))
+        train, test = (
+            pooled_features(observer, loaded.rows[key], processor, options.batch_size) for key in ("train", "eval")
+        )
     classify, settings = {
         "knn": (knn_scores, {"neighbours": NEIGHBOURS, "temperature": TEMPERATURE}),
         "linear": (linear_scores, {"inverse_regularization": LINEAR_C}),

@@ -88,4 +88,6 @@ def score_hummingbird(
         samples += 1
     photos.processor.mask_options = dataclasses.asdict(loaded.mask_format)
     details = {"protocol": "hummingbird", "memory_patches": filled, "class_names": loaded.class_names}
-    return matrix.compute() | {"samples": samples, "split": loaded.eval_name} | details | mask_protocol(photos.processor)
+    return (
+        matrix.compute() | {"samples": samples, "split": loaded.eval_name} | details | mask_protocol(photos.processor)
+    )

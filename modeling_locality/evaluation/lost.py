@@ -58,7 +58,9 @@ class _Keys(Watcher):
 def _find_annotations(data: str) -> Path:
     root = Path(data).expanduser()
     root = unpack(root) if root.suffix.lower() == ".zip" else root
-    found = [root.joinpath(*parts) for parts in Listing.of(root).with_suffix([".json"])] or sorted(root.parent.glob("*.json"))
+    found = [root.joinpath(*parts) for parts in Listing.of(root).with_suffix([".json"])] or sorted(
+        root.parent.glob("*.json")
+    )
     if len(found) != 1:
         raise UserError(f"Name the COCO-format file of boxes with `--annotations`. Found: {some(found) or 'none'}.")
     return found[0]
@@ -78,7 +80,9 @@ def read_boxes(path: Path) -> dict[str, Tensor]:
         return {name: box_convert(torch.tensor(found).float(), "xywh", "xyxy") for name, found in boxes.items()}
 
 
-def score_lost(source: ModelSource, data: DataOptions, masks: MaskOptions, options: EvaluationOptions) -> dict[str, Any]:
+def score_lost(
+    source: ModelSource, data: DataOptions, masks: MaskOptions, options: EvaluationOptions
+) -> dict[str, Any]:
     """Unless both are given, the layer and the offset are chosen on a fifth of the images, which is not scored."""
     pretrained, subject = open_subject(source, device=options.device)
     depth = len(subject.blocks)

@@ -26,7 +26,9 @@ def progress(rows: Any, description: str) -> Any:
     return tqdm(rows, description, total, unit="image", leave=False, disable=None)
 
 
-def score_model(source: ModelSource, data: DataOptions, masks: MaskOptions, options: EvaluationOptions) -> dict[str, Any]:
+def score_model(
+    source: ModelSource, data: DataOptions, masks: MaskOptions, options: EvaluationOptions
+) -> dict[str, Any]:
     model, processor = load_task_model(source)
     model.to(choose_device(options.device))
     names = label_names(model.config)
@@ -43,7 +45,9 @@ def score_model(source: ModelSource, data: DataOptions, masks: MaskOptions, opti
     else:
         known = MaskFormat(**processor.mask_options) if processor.mask_options else None
         if known is None and masks == MaskOptions() and model.config.semantic_loss_ignore_index >= 0:
-            masks = MaskOptions(ignore_index=None if (index := model.config.semantic_loss_ignore_index) == 255 else index)
+            masks = MaskOptions(
+                ignore_index=None if (index := model.config.semantic_loss_ignore_index) == 255 else index
+            )
         loaded = load_labelled(data, masks, with_train=False, known_classes=names, known_format=known)
         assert loaded.mask_format is not None
         if options.input_size:

@@ -26,7 +26,12 @@ def write_labels(model: Any, processor: Any, rows: Rows, folder: Path, top_k: in
         for row, scores, ids in zip(batch, best.values.tolist(), best.indices.tolist(), strict=True):
             pairs = ((model.config.id2label[index], round(score, 6)) for index, score in zip(ids, scores, strict=True))
             table.append([row["name"], *(cell for pair in pairs for cell in pair)])
-    header = ["file", "label", "score", *(f"{name}_{rank}" for rank in range(2, top_k + 1) for name in ("label", "score"))]
+    header = [
+        "file",
+        "label",
+        "score",
+        *(f"{name}_{rank}" for rank in range(2, top_k + 1) for name in ("label", "score")),
+    ]
     write_csv(folder / "predictions.csv", header, table)
     return folder / "predictions.csv"
 

@@ -43,9 +43,11 @@ class SegmentationIoU(evaluate.Metric):
         super().add_batch(pairs=rows)
 
     def add(self, *, prediction: Any, reference: Any, **settings: Any) -> None:
+        """Add one pair of maps."""
         self.add_batch(predictions=[prediction], references=[reference], **settings)
 
     def compute(self, *, predictions: Any = None, references: Any = None, **settings: Any) -> dict[str, Any] | None:
+        """A class absent from both masks and predictions has the IoU None, and is left out of the mean."""
         if predictions is not None:
             self.add_batch(predictions=predictions, references=references)
         settings, self._settings = getattr(self, "_settings", {}) | settings, {}

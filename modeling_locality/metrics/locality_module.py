@@ -77,6 +77,7 @@ class AttentionLocality(evaluate.Metric):
         super().add_batch(statistics=[json.dumps([settings, values])])
 
     def compute(self, **kwargs: Any) -> dict[str, Any] | None:
+        """The means over all images added, with the keys of `metrics.json`."""
         if kwargs:
             self.add_batch(**kwargs)
         return super().compute()

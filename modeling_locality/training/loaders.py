@@ -43,7 +43,7 @@ class _SeededBatches:
         order = rng.permutation(self.count) if self.shuffle else np.arange(self.count)
         for step in range(first, len(self)):
             batch = order[step * self.total : (step + 1) * self.total]
-            # The last batch is shared unevenly, which the loss weights for. Only an empty share is filled with a repeat.
+            # The last batch is shared unevenly, which the loss weights for. Only an empty share gets a repeat.
             indices = np.array_split(np.resize(batch, max(len(batch), self.world)), self.world)[self.rank]
             yield list(zip(indices.tolist(), sample_seeds((self.seed, self.epoch), indices), strict=True))
 

@@ -12,6 +12,7 @@ from transformers import TrainingArguments, set_seed
 
 from ..data.loading import Data
 from ..data.rows import ImageRows
+from ..errors import as_user_error
 from ..hub.card import PLOT_FILE, RESULTS_FILE, write_card
 from ..hub.push import push_folder
 from ..storage import read_record, write_record
@@ -81,15 +82,16 @@ def _train(recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFol
     if args.dataloader_num_workers and isinstance(rows["train"], ImageRows):
         rows["train"].fill_cache()
     locality = LocalityCallback(num_images=recipe["locality_images"]) if recipe["locality_images"] else None
-    trainer = setup.trainer_class(
-        model=setup.model,
-        args=args,
-        data_collator=setup.collator,
-        train_dataset=rows["train"],
-        eval_dataset=rows["eval"],
-        callbacks=[locality] if locality else [],
-        **recipe.given(OptimizerOptions),
-    )
+    with as_user_error("Invalid training arguments", ImportError):
+        trainer = setup.trainer_class(
+            model=setup.model,
+            args=args,
+            data_collator=setup.collator,
+            train_dataset=rows["train"],
+            eval_dataset=rows["eval"],
+            callbacks=[locality] if locality else [],
+            **recipe.given(OptimizerOptions),
+        )
     trainer.accelerator.wait_for_everyone()  # all have read the folder before the main process changes it
     with trainer.writing("the recipe"):
         if trainer.is_world_process_zero():

@@ -64,7 +64,7 @@ def _require_whole_patch(crop_size: int | Sequence[int], model: Any) -> None:
 def cropping_processor_for(
     recipe: Recipe, model: Any, inherited: LocalityImageProcessor | None
 ) -> LocalityImageProcessor:
-    """From scratch it crops to `image_size`. A pretrained model keeps its own framing, at `crop_size` if that is set."""
+    """From scratch it crops to `image_size`. A pretrained model keeps its framing, at `crop_size` if set."""
     ratio = recipe["eval_crop_ratio"]
     if ratio is not None and not 0 < ratio <= 1:
         raise UserError(f"`eval_crop_ratio` must be above 0 and at most 1; got {ratio}.")

@@ -29,7 +29,7 @@ class LocalityTrainer(SurvivingTrainer):
     """A Trainer for `CutMixCollator`, with the Trainer's own arguments.
 
     - Augmentation depends only on the seed, the epoch and the samples, so a resumed run is bit for bit the same.
-    - Evaluation is never augmented, and without `compute_metrics` it reports accuracy or mIoU, exactly across processes.
+    - Evaluation is never augmented, and by default it reports accuracy or mIoU, exactly across processes.
     - Checkpoints are atomic, SIGTERM and Ctrl-C save one, and a NaN loss stops the run.
     - Tokens and position tables are not decayed, and pushes carry the remote code and keep the card's own text.
 
@@ -69,7 +69,7 @@ class LocalityTrainer(SurvivingTrainer):
         self.callback_handler.callbacks.sort(key=lambda callback: not isinstance(callback, LocalityCallback))
 
     def _loads(self, dataset: Any) -> bool:
-        is_usable = is_shareable_stream(dataset) or hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        is_usable = is_shareable_stream(dataset) or (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__"))
         return is_usable and isinstance(self.data_collator, self.seeded_collators)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,60 @@
+import atexit
+import logging
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+# Before the Hugging Face libraries read them. Downloaded models stay in the usual cache.
+_CACHE = tempfile.mkdtemp(prefix="locality-tests-")
+atexit.register(shutil.rmtree, _CACHE, ignore_errors=True)
+for _name in ("HF_DATASETS_CACHE", "HF_ASSETS_CACHE", "HF_MODULES_CACHE", "HF_METRICS_CACHE", "HF_EVALUATE_CACHE"):
+    os.environ[_name] = str(Path(_CACHE, _name.lower()))
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+from modeling_locality.cli import main  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    yield
+    logging.getLogger("modeling_locality").handlers.clear()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real data and reference outputs."""
+    if "LOCALITY_TEST_DATA" not in os.environ:
+        pytest.skip("LOCALITY_TEST_DATA is not set")
+    return Path(os.environ["LOCALITY_TEST_DATA"])
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run `locality ...` in this process, check its exit status, and return what it printed."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        actual = main([str(argument) for argument in arguments])
+        printed = "".join(capsys.readouterr())
+        assert actual == status, printed
+        assert "Traceback" not in printed
+        return printed
+
+    return run

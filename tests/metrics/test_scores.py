@@ -1,0 +1,49 @@
+import evaluate
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import accuracy_score, jaccard_score
+
+from modeling_locality import metric_path
+from modeling_locality.errors import UserError
+from modeling_locality.metrics.scores import Accuracy, ConfusionMatrix
+
+
+@pytest.fixture(scope="module")
+def metric():
+    return evaluate.load(metric_path("segmentation_iou"))
+
+
+def test_class_zero_counts_and_an_absent_class_does_not(metric):
+    result = metric.compute(predictions=[[[0, 0], [1, 1]]], references=[[[0, 1], [0, 1]]], num_labels=3)
+    assert result["per_class_iou"] == [pytest.approx(1 / 3), pytest.approx(1 / 3), None]
+    assert (result["mean_iou"], result["pixel_accuracy"]) == (pytest.approx(1 / 3), 0.5)
+
+
+@given(seed=st.integers(0, 999), classes=st.integers(2, 9), count=st.integers(1, 4))
+def test_the_score_is_scikit_learns(metric, seed, classes, count):
+    rng, matrix, pairs = np.random.default_rng(seed), ConfusionMatrix(classes, 255), []
+    for _ in range(count):
+        prediction, truth = rng.integers(classes, size=(2, *rng.integers(2, 9, size=2)))
+        truth[0] = 255
+        matrix.add(torch.from_numpy(prediction), torch.from_numpy(truth))
+        metric.add_batch(predictions=[prediction], references=[truth])
+        pairs.append((truth[1:].ravel(), prediction[1:].ravel()))
+    truth, prediction = map(np.concatenate, zip(*pairs, strict=True))
+    for result in (matrix.compute(), metric.compute(num_labels=classes, ignore_index=255)):
+        assert result["mean_iou"] == pytest.approx(jaccard_score(truth, prediction, average="macro"))
+        assert result["pixel_accuracy"] == pytest.approx(accuracy_score(truth, prediction))
+        assert result["num_pixels"] == len(truth)
+
+
+def test_an_id_outside_the_classes_is_refused():
+    with pytest.raises(UserError, match="holds 7"):
+        ConfusionMatrix(3).add(torch.zeros(1, 1), torch.tensor([[7]]))
+
+
+def test_top_1_and_top_5():
+    accuracy = Accuracy()
+    accuracy.add(torch.arange(8.0).expand(4, -1), torch.tensor([7, 3, 2, 7]))
+    assert accuracy.compute() == {"accuracy": 0.5, "top5_accuracy": 0.75}

@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from modeling_locality import LocalityImageProcessor
+from modeling_locality.models import image_processing_locality
+
+
+def palette_image():
+    image = Image.new("P", (4, 4), 1)
+    image.putpalette([0, 0, 0, 10, 20, 30])
+    return image
+
+
+@pytest.mark.parametrize(
+    ("image", "color"),
+    [
+        (Image.new("L", (4, 4), 90), (90, 90, 90)),
+        (Image.fromarray(np.full((4, 4), 100 * 257, np.uint16)), (100, 100, 100)),
+        (Image.new("I", (4, 4), 100 * 257), (100, 100, 100)),
+        (Image.new("F", (4, 4), 0.2), (51, 51, 51)),
+        (Image.new("1", (4, 4), 1), (255, 255, 255)),
+        (Image.new("CMYK", (4, 4), (255, 0, 0, 0)), (0, 255, 255)),
+        (Image.new("RGBA", (4, 4), (200, 0, 0, 0)), (255, 255, 255)),
+        (Image.new("RGBA", (4, 4), (200, 0, 0, 255)), (200, 0, 0)),
+        (Image.new("LA", (4, 4), (7, 255)), (7, 7, 7)),
+        (palette_image(), (10, 20, 30)),
+    ],
+    ids=lambda value: getattr(value, "mode", ""),
+)
+def test_images_load_as_they_look(image, color):
+    processor = LocalityImageProcessor(do_resize=False, do_rescale=False, do_normalize=False)
+    assert tuple(processor(image, return_tensors="pt").pixel_values[0, :, 0, 0].tolist()) == color
+
+
+def test_resizing_a_few_classes_at_a_time_changes_nothing(monkeypatch):
+    monkeypatch.setattr(image_processing_locality, "_VALUES_AT_ONCE", 2 * 13 * 17)
+    logits = torch.randn(7, 4, 5)
+    expected = torch.nn.functional.interpolate(logits[None], (13, 17), mode="bilinear")[0].argmax(0)
+    assert torch.equal(image_processing_locality.resized_argmax(logits, (13, 17)), expected)

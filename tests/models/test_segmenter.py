@@ -1,0 +1,98 @@
+import math
+
+import pytest
+import torch
+from transformers import AutoModelForSemanticSegmentation, UperNetConfig, UperNetForSemanticSegmentation, pipeline
+
+from modeling_locality import LocalityViTBackbone, LocalityViTForSemanticSegmentation
+from tests.support.files import noise
+from tests.support.models import save, tiny, tiny_config
+
+
+def segmenter(**fields):
+    return tiny(LocalityViTForSemanticSegmentation, **fields)
+
+
+@pytest.mark.parametrize("head", ["linear", "mlp", "multiscale"])
+def test_heads_give_logits_at_the_inputs_size_and_train_every_own_weight(head):
+    model = segmenter(segmentation_head=head)
+    outputs = model(torch.randn(2, 3, 18, 27), labels=torch.randint(3, (2, 18, 27)))
+    assert outputs.logits.shape == (2, 3, 18, 27) and outputs.hidden_states is None
+    outputs.loss.backward()
+    assert all(parameter.grad.any() for parameter in model.segmentation_head.parameters())
+    assert not any("BatchNorm" in type(module).__name__ for module in model.modules())
+
+
+def test_the_mlp_head_is_the_papers_probe():
+    model, pixels = segmenter(segmentation_head="mlp"), torch.randn(1, 3, 8, 16)
+    outputs = model(pixels, output_hidden_states=True)
+    convolution, norm, _ = model.segmentation_head.hidden
+    hidden = convolution(outputs.hidden_states[-1][:, 1:].mT.reshape(1, 16, 2, 4))
+    assert hidden.shape[1] == 512
+    hidden = torch.nn.functional.gelu(torch.nn.functional.group_norm(hidden, 1, norm.weight, norm.bias))
+    expected = torch.nn.functional.interpolate(model.segmentation_head.predictor(hidden), (8, 16), mode="bilinear")
+    torch.testing.assert_close(outputs.logits, expected)
+
+
+def test_a_wholly_ignored_batch_gives_zero_loss_and_finite_gradients():
+    model = segmenter()
+    for count in (None, torch.tensor(0)):
+        loss = model(torch.randn(1, 3, 16, 16), labels=torch.full((1, 16, 16), 255), num_items_in_batch=count).loss
+        loss.backward()
+        assert loss == 0 and all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("ignored", [255, -100])
+def test_uniform_logits_on_a_half_ignored_mask_give_ln_classes(ignored):
+    model = segmenter()
+    for parameter in model.segmentation_head.parameters():
+        torch.nn.init.zeros_(parameter)
+    labels = torch.zeros(1, 16, 16, dtype=torch.long)
+    labels[:, :8] = ignored
+    for count in (None, (labels != -100).sum()):
+        loss = model(torch.randn(1, 3, 16, 16), labels=labels, num_items_in_batch=count).loss
+        assert loss.item() == pytest.approx(math.log(3))
+
+
+def test_a_marker_at_the_edge_stays_aligned_when_the_patch_does_not_divide_the_size():
+    model = LocalityViTForSemanticSegmentation(tiny_config(patch_size=14, position_embedding_type="none")).eval()
+    with torch.no_grad():  # each patch passes its own brightness straight to class 1
+        for name, parameter in model.named_parameters():
+            parameter.fill_("layernorm.weight" in name)
+        model.vit.embeddings.projection.weight[0] = 1
+        model.segmentation_head.predictor.weight[1, 0] = 1
+    pixels = torch.zeros(1, 3, 360, 480)
+    pixels[..., 352:, 477:] = 1
+    score = model(pixels).logits[0, 1]
+    assert score[359, 479] > 0 and not score[:340].any() and not score[:, :465].any()
+
+
+def test_the_backbone_works_in_upernet(tmp_path):
+    config = tiny_config(num_hidden_layers=4, out_indices=[1, 2, 3, 4], use_gaussian_bias=True, num_register_tokens=2)
+    model = UperNetForSemanticSegmentation(
+        UperNetConfig(backbone_config=config, hidden_size=8, auxiliary_in_channels=16, num_labels=5)
+    )
+    pixels = torch.randn(2, 3, 16, 24)
+    outputs = model(pixels, labels=torch.randint(5, (2, 16, 24)))
+    outputs.loss.backward()
+    assert outputs.logits.shape == (2, 5, 16, 24)
+    assert all(parameter.grad is not None for parameter in model.backbone.parameters())
+    model.eval().save_pretrained(tmp_path)
+    torch.testing.assert_close(
+        UperNetForSemanticSegmentation.from_pretrained(tmp_path)(pixels).logits, model(pixels).logits
+    )
+
+
+def test_the_backbone_loads_from_a_classifier(tmp_path):
+    source, pixels = tiny(num_register_tokens=1), torch.randn(1, 3, 8, 12)
+    backbone = LocalityViTBackbone.from_pretrained(save(source, tmp_path), out_indices=[1, 2])
+    maps = backbone(pixels).feature_maps
+    assert backbone.channels == [16, 16] and maps[0].shape == (1, 16, 2, 3)
+    torch.testing.assert_close(maps[1].flatten(2).mT, source.vit(pixels).last_hidden_state[:, 2:])
+
+
+def test_the_auto_class_and_the_pipeline(tmp_path):
+    folder = save(segmenter(), tmp_path)
+    assert isinstance(AutoModelForSemanticSegmentation.from_pretrained(folder), LocalityViTForSemanticSegmentation)
+    segments = pipeline("image-segmentation", model=str(folder))(noise(size=(21, 30)))
+    assert {segment["mask"].size for segment in segments} == {(30, 21)}

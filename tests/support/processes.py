@@ -1,0 +1,48 @@
+"""Running things in other processes."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+WITHOUT_PACKAGE = "import sys\nfor name in ('modeling_locality', 'timm', 'datasets'):\n    sys.modules[name] = None\n"
+
+
+def run(*command, status=0, env=None, **options):
+    done = subprocess.run(
+        [str(part) for part in command],
+        capture_output=True,
+        text=True,
+        timeout=900,
+        env=os.environ | (env or {}),
+        **options,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def run_without_package(code, **options):
+    return run(sys.executable, "-c", WITHOUT_PACKAGE + code, **options)
+
+
+def train_command(*arguments):
+    return [str(part) for part in (sys.executable, ROOT / "train.py", *arguments)]
+
+
+def launch_two(*arguments, **options):
+    """Two real processes over gloo on loopback."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    launcher = ("-m", "accelerate.commands.launch", "--config_file", ROOT / "configs/accelerate/multi-gpu.yaml")
+    address = ("--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", port)
+    return run(
+        sys.executable,
+        *launcher,
+        *address,
+        *arguments,
+        env={"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)},
+        **options,
+    )
