@@ -48,7 +48,10 @@ def attend(
         bias = gaussian.mask(query.dtype)
         mask = bias if mask is None else bias + mask
     function = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager_attention)
-    return function(module, query, key, value, mask, scaling=module.scaling, dropout=dropout)
+    output, probabilities = function(module, query, key, value, mask, scaling=module.scaling, dropout=dropout)
+    if torch.compiler.is_exporting():  # ONNX may lower SDPA to a kernel with another memory layout
+        output = output.clone(memory_format=torch.contiguous_format)
+    return output, probabilities
 
 
 class LocalityViTAttention(nn.Module):

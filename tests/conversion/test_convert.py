@@ -75,10 +75,11 @@ def test_timm_models_keep_their_outputs(variant):
 @torch.no_grad()
 def test_a_timm_folder_and_a_timm_wrapper_bring_labels_and_preprocessing(tmp_path):
     source = scramble(timm.create_model("vit_tiny_patch16_224", **TIMM))
-    sizes = {name: value for name, value in TIMM.items() if name != "num_classes"}
-    timm.models._hub.save_for_hf(source, tmp_path, {"label_names": ["a", "b", "c"]}, sizes, safe_serialization=True)
+    timm.models._hub.save_for_hf(source, tmp_path, {"label_names": ["a", "b", "c"]}, TIMM, safe_serialization=True)
     pixels = torch.randn(1, 3, 16, 16)
-    for given in (tmp_path, hf.TimmWrapperForImageClassification.from_pretrained(tmp_path)):
+    sizes = {name: value for name, value in TIMM.items() if name != "num_classes"}
+    wrapped = hf.TimmWrapperForImageClassification.from_pretrained(tmp_path, model_args=sizes)
+    for given in (tmp_path, wrapped):
         conversion = convert_checkpoint(given, {})
         assert (
             conversion.model.config.id2label[2] == "c"
