@@ -8,6 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from .models import (
     LocalityImageProcessor,
+    LocalitySwinBackbone,
+    LocalitySwinConfig,
+    LocalitySwinForImageClassification,
+    LocalitySwinForSemanticSegmentation,
+    LocalitySwinModel,
     LocalityViTBackbone,
     LocalityViTConfig,
     LocalityViTForImageClassification,
@@ -30,6 +35,11 @@ __all__ = [
     "CutMixCollator",
     "LocalityCallback",
     "LocalityImageProcessor",
+    "LocalitySwinBackbone",
+    "LocalitySwinConfig",
+    "LocalitySwinForImageClassification",
+    "LocalitySwinForSemanticSegmentation",
+    "LocalitySwinModel",
     "LocalityTrainer",
     "LocalityViTBackbone",
     "LocalityViTConfig",

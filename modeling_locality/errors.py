@@ -26,11 +26,12 @@ class Interrupted(KeyboardInterrupt):
 @contextmanager
 def as_user_error(context: str, *kinds: type[Exception]) -> Iterator[None]:
     """Report another library's refusal of user input (`ValueError` or any of `kinds`) as a `UserError`."""
+    caught: tuple[type[Exception], ...] = (ValueError, StrictDataclassError, *kinds)
     try:
         yield
     except UserError:
         raise
-    except (ValueError, StrictDataclassError, *kinds) as error:
+    except caught as error:
         cause = error.__cause__ if isinstance(error, StrictDataclassError) and error.__cause__ else error
         raise UserError(f"{context}: {' '.join(str(cause).split())}") from error
 

@@ -3,12 +3,9 @@
 extends: segmentation/probe
 trainable: all
 segmentation_head: multiscale
-rescale_range: [0.75, 1.5]
 
 learning_rate: 5e-5
-head_learning_rate: 1e-3
+head_learning_rate: 2e-3
 layer_decay: 0.85
 weight_decay: 0.05
 max_steps: 600
-eval_strategy: steps
-eval_steps: 0.5

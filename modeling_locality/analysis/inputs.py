@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,7 +92,9 @@ def find_images(data: Any, max_images: int | None = None) -> Images:
     if isinstance(data, DataOptions):
         loaded = load_photos(data)
         split = "" if loaded.eval_name == "train" or data.data == DEMO_PHOTOS else f" ({loaded.eval_name})"
-        return Images(loaded.rows["eval"], data.data + split, max_images, loaded.notices)
+        # A report gets passed on, so it names a folder without the path to it.
+        name = Path(data.data).resolve().name if Path(data.data).exists() else data.data
+        return Images(loaded.rows["eval"], name + split, max_images, loaded.notices)
     if isinstance(data, Mapping):
         if "pixel_values" not in data:
             raise UserError(f"Give one split of this data, not all of {list(data)}.")

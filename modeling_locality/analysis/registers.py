@@ -64,10 +64,11 @@ def _late_outliers(outliers: Tensor) -> Tensor:
 
 def _run(model: Any, pixel_values: Tensor) -> _Pass:
     encoder, prefix = model.base_model, model.config.num_prefix_tokens
+    mlp_prefix = encoder.layers[0].mlp.num_prefix
     activations: dict[int, Tensor] = {}
 
     def keep(layer: int, module: Any, inputs: Any) -> None:
-        activations[layer] = inputs[0][:, prefix:].abs().flatten(0, 1).float()
+        activations[layer] = inputs[0][:, mlp_prefix:].abs().flatten(0, 1).float()
 
     outliers, cls, sums = [], [], torch.zeros(len(encoder.layers), 2, model.config.intermediate_size)
     with evaluating(model), ExitStack() as hooks:
@@ -94,7 +95,7 @@ def _set_neurons(model: Any, neurons: list[list[int]]) -> None:
         layer.mlp.register_neurons = sorted(neuron for block, neuron in neurons if block == index)
 
 
-def _search(model: Any, pixel_values: Tensor, original: _Pass) -> list[list[int]]:
+def _search(model: Any, pixel_values: Tensor, original: _Pass, min_cosine: float) -> list[list[int]]:
     """The fewest neurons that leave the fewest outliers, while CLS stays close to the original."""
     neurons: list[list[int]] = []
     best, lowest, latest = neurons, original.fraction, original
@@ -107,7 +108,7 @@ def _search(model: Any, pixel_values: Tensor, original: _Pass) -> list[list[int]
         _set_neurons(model, neurons)
         latest = _run(model, pixel_values)
         logger.debug(f"{len(neurons)} neurons: outliers {latest.fraction:.3%}, cosine {latest.cosine(original):.4f}")
-        if latest.cosine(original) < MIN_COSINE and best:
+        if latest.cosine(original) < min_cosine:
             break
         if latest.fraction < lowest:
             best, lowest = neurons, latest.fraction
@@ -116,7 +117,7 @@ def _search(model: Any, pixel_values: Tensor, original: _Pass) -> list[list[int]
     return best
 
 
-def calibrate(conversion: Conversion, images: Any) -> tuple[Conversion, str]:
+def calibrate(conversion: Conversion, images: Any, min_cosine: float = MIN_COSINE) -> tuple[Conversion, str]:
     """The conversion with a test-time register if it has outliers, and what happened, in words."""
     model, config = conversion.model, conversion.model.config
     if not hasattr(config, "register_neurons"):
@@ -139,11 +140,11 @@ def calibrate(conversion: Conversion, images: Any) -> tuple[Conversion, str]:
         )
     options = {"num_register_tokens": config.num_register_tokens + 1, "register_neurons": [[0, 0]]}
     changed = restate(model, options).to(model.device)
-    neurons = _search(changed, seen, original)
+    neurons = _search(changed, seen, original, min_cosine)
     if not neurons:
         return (
             conversion,
-            f"No neurons were found that remove the outliers ({original.fraction:.2%}). Nothing was changed.",
+            f"No neurons lower the outliers ({original.fraction:.2%}) within `min_cosine`. Nothing was changed.",
         )
     _set_neurons(changed, neurons)
     before, after = _run(model, unseen), _run(changed, unseen)
@@ -156,7 +157,7 @@ def calibrate(conversion: Conversion, images: Any) -> tuple[Conversion, str]:
     return dataclasses.replace(conversion, model=changed), report
 
 
-def add_test_time_registers(model: ModelSource, images: Any) -> Any:
+def add_test_time_registers(model: ModelSource, images: Any, *, min_cosine: float = MIN_COSINE) -> Any:
     """Return a converted copy of `model` whose high-norm outliers move to one extra token.
 
     The blocks and neurons are chosen on half of `images`, and the effect on the other half is logged. A model without
@@ -165,9 +166,10 @@ def add_test_time_registers(model: ModelSource, images: Any) -> Any:
     Args:
         model: Anything that `convert` reads.
         images: Anything that `analyze` takes as data. Up to 64 are used.
+        min_cosine: Stop adding neurons before CLS's cosine with the original falls below this.
     """
     conversion = convert_checkpoint(model, {})
     conversion.model.to(next(model.parameters()).device if isinstance(model, torch.nn.Module) else choose_device())
-    conversion, report = calibrate(conversion, images)
+    conversion, report = calibrate(conversion, images, min_cosine)
     logger.warning(report)
     return conversion.model

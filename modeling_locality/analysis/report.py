@@ -105,7 +105,7 @@ def _sections(results: Sequence[AnalysisResult], folder: Path) -> list[Section]:
     return [
         Section(
             "Headline figures",
-            f"Measured on {settings['data']}. Brackets give 95% bootstrap intervals over images.",
+            f"Data: {settings['data']}. Brackets give 95% bootstrap intervals over images.",
             table=_headline_table(results),
         ),
         Section(

@@ -49,7 +49,7 @@ class AnalysisResult:
     @cached_property
     def intervals(self) -> dict[str, list[float] | None]:
         """95% percentile bootstrap intervals over images. One image gives none."""
-        figures = {
+        figures: dict[str, tuple[list[np.ndarray], Any]] = {
             "min_mad": (self.per_image["mad"], np.min),
             "mean_entropy": (self.per_image["entropy"], np.mean),
             "max_outlier_fraction": (late_layers(self.per_image["outlier_fraction"]), np.max),

@@ -22,6 +22,7 @@ class _Family:
 
 _FAMILIES = {
     "locality_vit": _Family(lambda config: config.num_prefix_tokens),
+    "locality_swin": _Family(lambda _: 0),
     "vit": _Family(lambda _: 1, needs_resize_flag=True, pools_cls=True),
     "deit": _Family(lambda _: 2, needs_resize_flag=True, pools_cls=True),
     "beit": _Family(lambda _: 1),

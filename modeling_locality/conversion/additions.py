@@ -14,7 +14,7 @@ from .imported import Imported
 NEW_BIAS_TENSORS = r"\.gaussian\."
 _FIXED_BY_WEIGHTS = (
     *("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "patch_size", "num_channels"),
-    *("embed_dim", "depths", "num_heads", "window_size"),
+    *("embed_dim", "depths", "num_heads", "window_size", "num_jumbo_tokens"),
 )
 _TABLE, _REGISTERS = "embeddings.position_embeddings", "embeddings.register_tokens"
 
@@ -63,5 +63,5 @@ def _add_registers(tensors: dict[str, torch.Tensor], old: Any, new: Any) -> None
     position = old.num_register_tokens - bool(old.register_neurons)
     tensors[_REGISTERS] = torch.cat([kept[:, :position], fresh, kept[:, position:]], dim=1)
     if old.register_position_embeddings and _TABLE in tensors:
-        table = tensors[_TABLE].cpu()
-        tensors[_TABLE] = torch.cat([table[:, : 1 + position], torch.zeros_like(fresh), table[:, 1 + position :]], 1)
+        table, row = tensors[_TABLE].cpu(), position + (0 if old.num_jumbo_tokens else 1)
+        tensors[_TABLE] = torch.cat([table[:, :row], torch.zeros_like(fresh), table[:, row:]], 1)

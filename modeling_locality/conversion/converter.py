@@ -15,6 +15,7 @@ from ..models import LocalityImageProcessor
 from ..models.configuration_base import as_pair
 from .additions import NEW_BIAS_TENSORS, option_types, with_options
 from .drift import Drift, measure_drift, relative_change, sample_pixels
+from .from_swin import import_swin
 from .from_timm import import_timm
 from .from_transformers import MODEL_TYPES, import_transformers
 from .imported import Imported, is_head, label_fields, label_names, named_tensors
@@ -49,8 +50,8 @@ def convert(source: ModelSource, *, output_dir: str | os.PathLike | None = None,
     and how far is logged. A tensor left over or left random is an error.
 
     Args:
-        source: A Hub id, a folder or a model: transformers' ViT, DINOv2 or CLIP, a timm ViT, the LocAt authors'
-            checkpoints, or ours.
+        source: A Hub id, a folder or a model: transformers' ViT, DINOv2, CLIP or Swin, a timm ViT, the LocAt
+            authors' checkpoints, or ours.
         output_dir: Also save the model and its preprocessing here.
         options: Config fields to change, such as `use_gaussian_bias`, `pooling` or `num_register_tokens`.
     """
@@ -134,12 +135,14 @@ def _import(model: Any) -> Imported:
             cfg |= {} if names[:1] == ["LABEL_0"] else {"label_names": names}
         return import_timm(inner, cfg)
     model_type = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
+    if model_type == "swin":
+        return import_swin(model)
     if model_type == "deit":
         raise UserError("Cannot convert a distilled DeiT, which has a second class token. `analyze` takes it.")
     if model_type not in MODEL_TYPES:
         raise UserError(
-            f"Cannot convert a {model_type} model. `convert` reads transformers' ViT, DINOv2 and CLIP, timm's ViTs, "
-            "and LocAt and locality checkpoints."
+            f"Cannot convert a {model_type} model. `convert` reads transformers' ViT, DINOv2, CLIP and Swin, "
+            "timm's ViTs, and LocAt and locality checkpoints."
         )
     return import_transformers(model)
 

@@ -10,6 +10,16 @@ from torch.nn import functional as F
 from ..errors import UserError
 from .imported import Imported, label_fields, rename, square_side
 
+BLOCK_RULES = [
+    (r"\.norm1", ".layernorm_before"),
+    (r"\.norm2", ".layernorm_after"),
+    (r"\.attn\.proj", ".attn.o_proj"),
+    (r"\.attn\.", ".attention."),
+    (r"\.ls1\.gamma", ".attention_scale.scale"),
+    (r"\.ls2\.gamma", ".mlp_scale.scale"),
+    (r"gaug\.log_var", "gaussian.variance"),
+    (r"gaug\.log_alpha", "gaussian.strength"),
+]
 _RULES = [
     (r"^blocks\.", "layers."),
     (r"^patch_embed\.proj", "embeddings.projection"),
@@ -19,14 +29,7 @@ _RULES = [
     (r"^norm_pre", "embeddings.layernorm"),
     (r"^norm\.", "layernorm."),
     (r"^head\.", "classifier."),
-    (r"\.norm1", ".layernorm_before"),
-    (r"\.norm2", ".layernorm_after"),
-    (r"\.attn\.proj", ".attn.o_proj"),
-    (r"\.attn\.", ".attention."),
-    (r"\.ls1\.gamma", ".attention_scale.scale"),
-    (r"\.ls2\.gamma", ".mlp_scale.scale"),
-    (r"gaug\.log_var", "gaussian.variance"),
-    (r"gaug\.log_alpha", "gaussian.strength"),
+    *BLOCK_RULES,
 ]
 _ACTIVATIONS = {
     "GELU": "gelu",
@@ -77,7 +80,7 @@ def import_timm_tensors(state: Mapping[str, Tensor], fields: dict[str, Any], cfg
         "use_pre_layernorm": "embeddings.layernorm.weight" in tensors,
         "layerscale_value": 1e-5 if "layers.0.mlp_scale.scale" in tensors else None,
         "position_embedding_type": "learned" if "embeddings.position_embeddings" in tensors else "none",
-        "register_position_embeddings": True,
+        "register_position_embeddings": "embeddings.position_embeddings" in tensors,
         "interpolate_antialias": True,
     } | fields
     if "classifier.weight" not in tensors:

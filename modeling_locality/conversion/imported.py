@@ -74,6 +74,8 @@ def rename(tensors: Mapping[str, Tensor], rules: Sequence[tuple[str, str]]) -> d
 
 
 def label_fields(names: Sequence[str]) -> dict[str, Any]:
+    if not names:
+        return {"id2label": None, "label2id": None}
     return {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
 
 

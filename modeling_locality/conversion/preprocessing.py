@@ -47,8 +47,7 @@ def from_timm_config(cfg: Mapping[str, Any], size: Sequence[int] | None = None) 
     resample = Image.Resampling[cfg.get("interpolation", "bicubic").upper()]
     settings = {"resample": resample, **{f"image_{name}": cfg[name] for name in ("mean", "std") if name in cfg}}
     processor = cropping_processor(size, cfg.get("crop_pct") or 0.875, **settings)
-    if cfg.get("crop_mode") == "squash" and processor.size.shortest_edge:
-        side = processor.size.shortest_edge
+    if cfg.get("crop_mode") == "squash" and (side := dict(processor.size).get("shortest_edge")):
         return LocalityImageProcessor(**(processor.to_dict() | {"size": {"height": side, "width": side}}))
     return processor
 

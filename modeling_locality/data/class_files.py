@@ -66,7 +66,8 @@ def read_class_names(given: Sequence[str]) -> list[str]:
 def read_color_map(name: str) -> tuple[list[str], list[int]]:
     """Class names and colour values in id order. A line has a name and `R G B` or `#rrggbb`, in either order."""
     path = Path(name).expanduser()
-    names, values = [], []
+    names: list[str] = []
+    values: list[int] = []
     for position, (number, line) in enumerate(_lines(path)):
         match = _COLOR.search(line) or _LEADING_COLOR.search(line)
         if match is None:

@@ -99,6 +99,19 @@ def load_photos(options: DataOptions, part: str = "eval") -> Data:
     return Data(rows={part: rows}, eval_name=name, class_names=names, notices=source.notices)
 
 
+def load_for_pretraining(options: DataOptions) -> Data:
+    """Labels are optional. Where the data has them, and a split to score, the rows carry them."""
+    source = find_source(options)
+    scored = eval_split(source, options)
+    if not source.has_masks and source.class_names and (scored or options.holdout_fraction):
+        return load_labelled(options)
+    rows = load_photos(options, "train").rows["train"]
+    decode = Decoder(ignore_exif=options.ignore_exif)
+    splits = {"train": rows.records, "eval": limit(rows.records, options.max_eval_samples or 256)}
+    unlabelled = {key: as_rows(records, decode, options.skip_bad_files) for key, records in splits.items()}
+    return Data(rows=unlabelled, eval_name="a sample of the training images", class_names=[])
+
+
 def settle_masks(
     source: Source, survey: Survey, options: MaskOptions, wanted: Sequence[str] | None, known: MaskFormat | None = None
 ) -> tuple[MaskFormat, list[str]]:

@@ -32,14 +32,14 @@ class MaskCollator:
     """
 
     image_processor: Any
-    crop_size: int | Sequence[int] = 512
+    crop_size: int | Sequence[int] | None = None
     rescale_range: Sequence[float] = (0.5, 2.0)
     max_class_share: float = 0.75
     flip_prob: float = 0.5
     auto_augment: str | None = "jitter"
 
     def __post_init__(self) -> None:
-        self._size = checked_size("crop_size", self.crop_size)
+        self._size = checked_size("crop_size", 512 if self.crop_size is None else self.crop_size)
         require_range("rescale_range", self.rescale_range, 16)
         require_between(self, 0, 1, "max_class_share", "flip_prob")
         if self.auto_augment not in (None, "jitter"):
@@ -75,7 +75,9 @@ class MaskCollator:
         return max(1, round(height * factor)), max(1, round(width * factor))
 
     def _view(self, image: Tensor, mask: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        size = self._scaled_size(mask.shape[0], mask.shape[1], rng.uniform(*self.rescale_range))
+        size = self._scaled_size(
+            mask.shape[0], mask.shape[1], rng.uniform(self.rescale_range[0], self.rescale_range[1])
+        )
         # Plain `nearest` would shift the mask half a pixel against the photo.
         mask = F.interpolate(mask[None, None].float(), size, mode="nearest-exact")[0, 0]
         for _ in range(10):

@@ -110,7 +110,7 @@ def _color_format(found: list[int], options: MaskOptions, names: Sequence[str] |
     names = list(names or own_names)
     if len(names) != len(values):
         raise UserError(f"The colour map has {len(values)} classes, but {len(names)} class names were given.")
-    if options.ignore_index in range(len(values)):
+    if options.ignore_index is not None and 0 <= options.ignore_index < len(values):
         ignored.append(values[options.ignore_index])
         if options.ignore_index == len(values) - 1:
             names, values = names[:-1], values[:-1]

@@ -4,18 +4,20 @@ Each image draws its own operations. Images that drew the same one go through to
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 from torchvision.transforms import v2
+from torchvision.transforms.v2 import functional as F
 
 from .randomness import RowRandom
 
 POLICIES = ("cifar10", "imagenet", "rand", "jitter")
-_JITTER_OPERATIONS = ("Brightness", "Contrast", "Color")
-_JITTER_LEVELS = np.linspace(-0.4, 0.4, 9).round(1).tolist()  # steps, so that images can share a call
+_JITTER = {"Brightness": 0.4, "Contrast": 0.4, "Color": 0.4}
+_JITTER_STEPS = 4  # on each side of zero: with steps, images can share a call
 
 Operation = tuple[str, float]  # torchvision's name for it, and its signed magnitude
 Stage = list[Operation | None]  # one per image
@@ -34,17 +36,23 @@ def _operation(policy: str, name: str, level: int | None, negative: bool, size: 
     return name, -magnitude if is_signed and negative else magnitude
 
 
+def draw_jitter(random: RowRandom, strengths: Mapping[str, float]) -> list[Stage]:
+    """Each of these operations once, in a random order, at a random magnitude within its strength."""
+    names = list(strengths)
+    orders = np.argsort([random.uniform() for _ in names], axis=0)
+    return [
+        [
+            (names[which], strengths[names[which]] * (step / _JITTER_STEPS - 1))
+            for which, step in zip(order, random.integers(2 * _JITTER_STEPS + 1).tolist(), strict=True)
+        ]
+        for order in orders
+    ]
+
+
 def draw_operations(policy: str, random: RowRandom, size: tuple[int, int]) -> list[Stage]:
     """What to do to each image, stage by stage, with the same odds as torchvision's transform."""
     if policy == "jitter":
-        orders = np.argsort([random.uniform() for _ in _JITTER_OPERATIONS], axis=0)
-        return [
-            [
-                (_JITTER_OPERATIONS[which], _JITTER_LEVELS[level])
-                for which, level in zip(order, random.integers(len(_JITTER_LEVELS)), strict=True)
-            ]
-            for order in orders
-        ]
+        return draw_jitter(random, _JITTER)
     transform = _transform(policy)
     if policy == "rand":
         names = list(transform._AUGMENTATION_SPACE)
@@ -66,9 +74,18 @@ def draw_operations(policy: str, random: RowRandom, size: tuple[int, int]) -> li
     ]
 
 
+def _apply(images: Tensor, name: str, magnitude: float) -> Tensor:
+    if name == "Hue":
+        return F.adjust_hue(images, magnitude)
+    if name == "Blur":
+        reach = min(round(3 * magnitude), min(images.shape[-2:]) - 1)
+        return F.gaussian_blur(images, [2 * reach + 1] * 2, [magnitude] * 2) if reach else images
+    transform = _transform("rand")
+    return transform._apply_image_or_video_transform(images, name, magnitude, transform.interpolation, transform._fill)
+
+
 def apply_operations(images: Tensor, stages: list[Stage]) -> None:
     """Change (batch, 3, height, width) uint8 images in place."""
-    transform = _transform("rand")
     for stage in stages:
         groups: dict[Operation, list[int]] = defaultdict(list)
         for index, operation in enumerate(stage):
@@ -76,7 +93,4 @@ def apply_operations(images: Tensor, stages: list[Stage]) -> None:
                 groups[operation].append(index)
         for (name, magnitude), indices in groups.items():
             members = torch.tensor(indices)
-            changed = transform._apply_image_or_video_transform(
-                images.index_select(0, members), name, magnitude, transform.interpolation, transform._fill
-            )
-            images.index_copy_(0, members, changed)
+            images.index_copy_(0, members, _apply(images.index_select(0, members), name, magnitude))

@@ -31,7 +31,7 @@ class Decoder:
     def __call__(self, record: Record) -> Row:
         row: Row = {"image": read_photo(record, self.ignore_exif), "name": record.name}
         if self.label_ids is not None:
-            if record.label not in self.label_ids:
+            if record.label is None or record.label not in self.label_ids:
                 raise UserError(f"{record.name} has the label {record.label!r}, which is not one of the classes.")
             row["label"] = self.label_ids[record.label]
         if self.mask_format is not None:

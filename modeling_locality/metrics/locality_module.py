@@ -61,7 +61,7 @@ class AttentionLocality(evaluate.Metric):
             def logits(images: slice, queries: slice, maps: torch.Tensor = maps) -> torch.Tensor:
                 return logits_of(maps[images, None, :, queries])
 
-            accumulator.add_attention(layer, logits, *maps.shape[:2], layout)
+            accumulator.add_attention(layer, logits, len(maps), maps.shape[1], layout)
             if hidden_states is not None:
                 accumulator.add_tokens(layer, torch.as_tensor(hidden_states[layer + 1]), layout)
         settings = {

@@ -6,8 +6,15 @@ The other files here are copied into every saved checkpoint as remote code. They
 
 import transformers
 
+from .configuration_locality_swin import LocalitySwinConfig
 from .configuration_locality_vit import LocalityViTConfig
 from .image_processing_locality import LocalityImageProcessor
+from .modeling_locality_swin import (
+    LocalitySwinBackbone,
+    LocalitySwinForImageClassification,
+    LocalitySwinForSemanticSegmentation,
+    LocalitySwinModel,
+)
 from .modeling_locality_vit import (
     LocalityViTBackbone,
     LocalityViTForImageClassification,
@@ -17,6 +24,11 @@ from .modeling_locality_vit import (
 
 __all__ = [
     "LocalityImageProcessor",
+    "LocalitySwinBackbone",
+    "LocalitySwinConfig",
+    "LocalitySwinForImageClassification",
+    "LocalitySwinForSemanticSegmentation",
+    "LocalitySwinModel",
     "LocalityViTBackbone",
     "LocalityViTConfig",
     "LocalityViTForImageClassification",
@@ -34,5 +46,6 @@ def _register(config: type[transformers.PreTrainedConfig]) -> None:
         getattr(transformers, auto_class).register(config, globals()[name], exist_ok=True)
 
 
-MODEL_TYPES = (LocalityViTConfig.model_type,)
+MODEL_TYPES = (LocalityViTConfig.model_type, LocalitySwinConfig.model_type)
+_register(LocalitySwinConfig)
 _register(LocalityViTConfig)

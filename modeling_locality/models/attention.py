@@ -10,6 +10,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from .configuration_locality_vit import LocalityViTConfig
 from .gaussian_bias import Gaussian, GaussianBias
 from .lean_attention import LeanGaussianAttention
+from .rope import MixedRoPE
 
 
 def eager_attention(
@@ -21,6 +22,15 @@ def eager_attention(
     probabilities = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(value.dtype)
     probabilities = F.dropout(probabilities, dropout, module.training)
     return (probabilities @ value).transpose(1, 2), probabilities
+
+
+def project_heads(module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values as (batch, heads, tokens, d)."""
+    query, key, value = (
+        projection(hidden_states).unflatten(-1, (-1, module.head_dim)).transpose(1, 2)
+        for projection in (module.q_proj, module.k_proj, module.v_proj)
+    )
+    return query, key, value
 
 
 def attend(
@@ -67,6 +77,7 @@ class LocalityViTAttention(nn.Module):
         self.k_proj = nn.Linear(width, width, bias=config.qkv_bias)
         self.v_proj = nn.Linear(width, width, bias=config.qkv_bias)
         self.o_proj = nn.Linear(width, width)
+        self.rope = MixedRoPE(heads, self.head_dim) if config.position_embedding_type == "rope" else None
         self.gaussian = None
         if config.use_gaussian_bias:
             self.gaussian = GaussianBias(self.head_dim, heads, config.grid, config.gaussian_bias_gate)
@@ -74,10 +85,9 @@ class LocalityViTAttention(nn.Module):
     def forward(
         self, hidden_states: Tensor, grid: tuple[int, int], output_attentions: bool | None = False
     ) -> tuple[Tensor, Tensor | None]:
-        query, key, value = (
-            projection(hidden_states).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
-            for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        query, key, value = project_heads(self, hidden_states)
         gaussian = None if self.gaussian is None else self.gaussian(query, grid)
+        if self.rope is not None:
+            query, key = self.rope(query, key, grid)
         output, probabilities = attend(self, query, key, value, gaussian, output_attentions=output_attentions)
         return self.o_proj(output.flatten(2)), probabilities

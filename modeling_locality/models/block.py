@@ -8,6 +8,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .attention import LocalityViTAttention
 from .configuration_locality_vit import LocalityViTConfig
+from .jumbo import JumboLayerNorm
 
 
 class LayerScale(nn.Module):
@@ -40,7 +41,7 @@ class LocalityViTMLP(nn.Module):
         self.activation = ACT2FN["silu" if config.use_swiglu_ffn else config.hidden_act]
         self.fc2 = nn.Linear(config.intermediate_size, config.hidden_size)
         self.register_neurons = sorted({neuron for block, neuron in config.register_neurons or () if block == index})
-        self.num_prefix = config.num_prefix_tokens
+        self.num_prefix = config.num_prefix_tokens - config.num_jumbo_tokens  # Jumbo tokens have their own MLP
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         if self.gate is None:
@@ -63,13 +64,30 @@ class LocalityViTLayer(GradientCheckpointingLayer):
         self.layernorm_after = nn.LayerNorm(width, eps=config.layer_norm_eps)
         self.mlp = LocalityViTMLP(config, index)
         self.mlp_scale = scale(width)
+        self.num_jumbo = config.num_jumbo_tokens
+        if self.num_jumbo:
+            self.jumbo_layernorm = JumboLayerNorm(config)
+            self.jumbo_scale = scale(self.num_jumbo * width)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
         self.drop_path_rate = config.drop_path_rate * index / max(config.num_hidden_layers - 1, 1)
 
     def _add(self, residual: Tensor, branch: Tensor) -> Tensor:
         return residual + stochastic_depth(self.dropout(branch), self.drop_path_rate, "row", self.training)
 
-    def forward(self, hidden_states: Tensor, grid: tuple[int, int], output_attentions: bool | None = False) -> Tensor:
+    def _feed_forward(self, hidden_states: Tensor) -> Tensor:
+        return self.mlp_scale(self.mlp(self.layernorm_after(hidden_states)))
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        grid: tuple[int, int],
+        jumbo_mlp: nn.Module | None = None,
+        output_attentions: bool | None = False,
+    ) -> Tensor:
         attended, _ = self.attention(self.layernorm_before(hidden_states), grid, output_attentions)
         hidden_states = self._add(hidden_states, self.attention_scale(attended))
-        return self._add(hidden_states, self.mlp_scale(self.mlp(self.layernorm_after(hidden_states))))
+        if jumbo_mlp is None:
+            return self._add(hidden_states, self._feed_forward(hidden_states))
+        jumbo, others = hidden_states[:, : self.num_jumbo], hidden_states[:, self.num_jumbo :]
+        wide = self.jumbo_scale(jumbo_mlp(self.jumbo_layernorm(jumbo))).view_as(jumbo)
+        return self._add(hidden_states, torch.cat([wide, self._feed_forward(others)], dim=1))

@@ -18,7 +18,8 @@ class LocalityViTConfig(LocalityConfig):
         pooling: `"cls"`; `"mean"` of the patches; `"prr"`, LocAt's parameter-free attention read at CLS; or
             `"cls_mean"`, the first two joined.
         num_register_tokens: Learned tokens after CLS, left out of every dense output.
-        position_embedding_type: `"learned"` or `"none"`.
+        position_embedding_type: `"learned"`, `"rope"` (mixed 2-D RoPE) or `"none"`.
+        num_jumbo_tokens: Replace CLS by this many tokens that share one wide MLP. The pooled vector joins them.
         drop_path_rate: Stochastic depth of the last block. It rises linearly from 0 at the first.
         layerscale_value: The starting value of LayerScale, or None for no LayerScale.
         use_swiglu_ffn: Use a SwiGLU MLP of width `intermediate_size`.
@@ -58,6 +59,7 @@ class LocalityViTConfig(LocalityConfig):
     pooling: str = "cls"
     num_register_tokens: int = 0
     position_embedding_type: str = "learned"
+    num_jumbo_tokens: int = 0
     drop_path_rate: float | int = 0.0
 
     layerscale_value: float | int | None = None
@@ -81,22 +83,34 @@ class LocalityViTConfig(LocalityConfig):
         return height // self.patch_size, width // self.patch_size
 
     @property
+    def num_class_tokens(self) -> int:
+        return self.num_jumbo_tokens or 1
+
+    @property
     def num_prefix_tokens(self) -> int:
         """How many tokens come before the patches."""
-        return 1 + self.num_register_tokens
+        return self.num_class_tokens + self.num_register_tokens
 
     def validate_options(self) -> None:
         self._check_shared_fields()
         self._require_at_least(1, "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
-        self._require_at_least(0, "num_register_tokens")
+        self._require_at_least(0, "num_register_tokens", "num_jumbo_tokens")
         self._require_choice("pooling", ("cls", "mean", "prr", "cls_mean"))
-        self._require_choice("position_embedding_type", ("learned", "none"))
+        self._require_choice("position_embedding_type", ("learned", "rope", "none"))
         self._require_choice("hidden_act", list(ACT2CLS))
         if self.hidden_size % self.num_attention_heads:
             raise ValueError(
                 f"`hidden_size` ({self.hidden_size}) must be a multiple of `num_attention_heads` "
                 f"({self.num_attention_heads})."
             )
+
+    def validate_combinations(self) -> None:
+        if self.position_embedding_type == "rope" and self.hidden_size % (4 * self.num_attention_heads):
+            raise ValueError("`position_embedding_type='rope'` needs a head width that is a multiple of 4.")
+        if self.register_position_embeddings and self.position_embedding_type != "learned":
+            raise ValueError("`register_position_embeddings` needs `position_embedding_type='learned'`.")
+        if self.num_jumbo_tokens and self.pooling not in ("cls", "prr"):
+            raise ValueError("`num_jumbo_tokens` needs `pooling` to be cls or prr, which read the Jumbo token.")
 
     def validate_register_neurons(self) -> None:
         if self.register_neurons and not self.num_register_tokens:

@@ -28,11 +28,13 @@ class LocalityViTEmbeddings(nn.Module):
         self.config = config
         width, num_registers = config.hidden_size, config.num_register_tokens
         self.projection = nn.Conv2d(config.num_channels, width, config.patch_size, stride=config.patch_size)
-        self.cls_token = nn.Parameter(torch.empty(1, 1, width))
+        self.cls_token = nn.Parameter(torch.empty(1, config.num_class_tokens, width))
         self.register_tokens = nn.Parameter(torch.empty(1, num_registers, width)) if num_registers else None
         self.position_embeddings = None
         if config.position_embedding_type == "learned":
-            num_prefix_rows = 1 + (num_registers if config.register_position_embeddings else 0)
+            num_prefix_rows = (0 if config.num_jumbo_tokens else 1) + (
+                num_registers if config.register_position_embeddings else 0
+            )
             rows, columns = config.grid
             self.position_embeddings = nn.Parameter(torch.empty(1, num_prefix_rows + rows * columns, width))
         self.layernorm = nn.LayerNorm(width, eps=config.layer_norm_eps) if config.use_pre_layernorm else nn.Identity()
@@ -56,7 +58,8 @@ class LocalityViTEmbeddings(nn.Module):
         if self.position_embeddings is not None:
             table = resize_position_table(self.position_embeddings, config.grid, grid, config.interpolate_antialias)
             num_rows = table.shape[1] - patches.shape[1]
-            prefix = prefix + F.pad(table[:, :num_rows], (0, 0, 0, prefix.shape[1] - num_rows))
+            skipped = config.num_jumbo_tokens  # they have no rows, and nor may the registers
+            prefix = prefix + F.pad(table[:, :num_rows], (0, 0, skipped, prefix.shape[1] - skipped - num_rows))
             patches = patches + table[:, num_rows:]
         tokens = torch.cat([prefix.expand(shape[0], -1, -1), patches], dim=1)
         return self.dropout(self.layernorm(tokens)), grid

@@ -79,7 +79,7 @@ class GaussianBias(nn.Module):
             # Tokens before heads is the projection's own memory order, so the queries are not copied.
             raw = F.linear(query.transpose(1, 2).to(dtype), weight, bias).permute(0, 2, 3, 1).contiguous()
         raw_variance, raw_strength = raw.split([2, 1], dim=2)
-        ceiling = area * torch.sym_min(*grid) / self.shorter_side
+        ceiling = area * min(grid) / self.shorter_side
         variance = ceiling * torch.sigmoid(raw_variance - math.log(max(area - 1, 1))) + self.eps
         strength = F.softplus(raw_strength)
         return variance, strength if self.gate is None else strength * self.gate.to(dtype).view(-1, 1, 1)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPooling
@@ -12,8 +13,10 @@ from .attention import LocalityViTAttention
 from .block import LayerScale, LocalityViTLayer
 from .configuration_locality_vit import LocalityViTConfig
 from .embeddings import LocalityViTEmbeddings
+from .jumbo import JUMBO_EPS, JumboLayerNorm, JumboMLP
 from .modeling_base import BackboneModel, ClassificationModel, LocalityPreTrainedModel, SegmentationModel
 from .pooling import pool
+from .rope import MixedRoPE
 
 
 class LocalityViTPreTrainedModel(LocalityPreTrainedModel):
@@ -30,13 +33,15 @@ class LocalityViTPreTrainedModel(LocalityPreTrainedModel):
                 init.trunc_normal_(parameter, std=self.config.initializer_range)
         elif isinstance(module, LayerScale):
             init.constant_(module.scale, self.config.layerscale_value)
+        elif isinstance(module, MixedRoPE):
+            init.copy_(module.frequencies, module.initial_frequencies())
 
 
 class LocalityViTModel(LocalityViTPreTrainedModel):
     """The encoder. It takes any height and width, and drops what does not fill a patch.
 
-    `last_hidden_state` is after the final LayerNorm and before PRR, ordered CLS, registers, patches. `hidden_states`
-    holds the embedding and then each block's output, before the final LayerNorm.
+    `last_hidden_state` is after the final LayerNorm and before PRR, ordered CLS (or the Jumbo tokens), registers,
+    patches. `hidden_states` holds the embedding and then each block's output, before the final LayerNorm.
     """
 
     _auto_class = "AutoModel"
@@ -45,10 +50,13 @@ class LocalityViTModel(LocalityViTPreTrainedModel):
         super().__init__(config)
         self.embeddings = LocalityViTEmbeddings(config)
         self.layers = nn.ModuleList(LocalityViTLayer(config, index) for index in range(config.num_hidden_layers))
-        self.layernorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
+        has_jumbo = config.num_jumbo_tokens > 0
+        self.jumbo_mlp = JumboMLP(config) if has_jumbo else None
+        self.jumbo_layernorm = JumboLayerNorm(config) if has_jumbo else None
+        self.layernorm = nn.LayerNorm(config.hidden_size, eps=JUMBO_EPS if has_jumbo else config.layer_norm_eps)
         self.stride = config.patch_size
         self.stage_widths = [config.hidden_size] * (config.num_hidden_layers + 1)
-        self.pooled_width = config.hidden_size * (2 if config.pooling == "cls_mean" else 1)
+        self.pooled_width = config.hidden_size * (2 if config.pooling == "cls_mean" else config.num_class_tokens)
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:
@@ -59,10 +67,15 @@ class LocalityViTModel(LocalityViTPreTrainedModel):
         config = self.config
         hidden_states, grid = self.embeddings(pixel_values)
         for layer in self.layers:
-            hidden_states = layer(hidden_states, grid, kwargs.get("output_attentions"))
-        hidden_states = self.layernorm(hidden_states)
-        pooled = pool(hidden_states, config.pooling, config.num_attention_heads, config.num_prefix_tokens)
-        return BaseModelOutputWithPooling(last_hidden_state=hidden_states, pooler_output=pooled)
+            hidden_states = layer(hidden_states, grid, self.jumbo_mlp, kwargs.get("output_attentions"))
+        num_class = config.num_class_tokens
+        if self.jumbo_layernorm is None:
+            tokens = self.layernorm(hidden_states)
+        else:
+            jumbo, others = hidden_states[:, :num_class], hidden_states[:, num_class:]
+            tokens = torch.cat([self.jumbo_layernorm(jumbo).view_as(jumbo), self.layernorm(others)], dim=1)
+        pooled = pool(tokens, config.pooling, config.num_attention_heads, num_class, config.num_prefix_tokens)
+        return BaseModelOutputWithPooling(last_hidden_state=tokens, pooler_output=pooled)
 
     def feature_maps(self, outputs: Any, shape: Sequence[int], indices: Sequence[int], normalize: bool) -> list[Tensor]:
         """The patch tokens of some stages as (batch, width, rows, columns), for an input of `shape`."""

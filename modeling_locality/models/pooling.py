@@ -15,11 +15,11 @@ def refine(tokens: Tensor, num_heads: int, num_rows: int) -> Tensor:
     return (scores.softmax(-1) @ heads).transpose(1, 2).flatten(2)
 
 
-def pool(tokens: Tensor, pooling: str, num_heads: int, num_prefix: int) -> Tensor:
-    """(batch, tokens, width) -> (batch, width), or twice the width for `cls_mean`."""
+def pool(tokens: Tensor, pooling: str, num_heads: int, num_class: int, num_prefix: int) -> Tensor:
+    """(batch, tokens, width) -> one vector per image. Several class tokens are joined."""
     if pooling == "cls":
-        return tokens[:, 0]
+        return tokens[:, :num_class].flatten(1)
     if pooling == "prr":
-        return refine(tokens, num_heads, 1).flatten(1)
+        return refine(tokens, num_heads, num_class).flatten(1)
     mean = tokens[:, num_prefix:].mean(1)
     return mean if pooling == "mean" else torch.cat([tokens[:, 0], mean], dim=1)

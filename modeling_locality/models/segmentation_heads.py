@@ -45,30 +45,30 @@ def _convolve(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn
 
 
 class MultiscaleHead(nn.Module):
-    """Sums several stages, then upsamples 4x with the photo's own edges as a guide.
+    """A wide MLP over several stages, plus a correction at 4x the resolution that the photo's own edges guide.
 
-    Patch tokens know what is there but not where inside the patch. Two small convolutions over the photo supply that.
+    Patch tokens know what is there but not where inside the patch; two small convolutions over the photo supply that.
+    The narrow fine path alone learns rare classes slowly, which is why it only corrects the wide one.
     """
 
     reads_normalized = True
 
     def __init__(self, widths: Sequence[int], num_labels: int, num_channels: int) -> None:
         super().__init__()
-        self.projections = nn.ModuleList(nn.Conv2d(width, 256, 1) for width in widths)
-        self.fuse = _convolve(256, 256)
-        self.upsample = nn.Sequential(nn.Conv2d(256, 512, 1), nn.PixelShuffle(2), _convolve(128, 64))
+        self.projections = nn.ModuleList(nn.Conv2d(width, 512, 1) for width in widths)
+        self.fuse = nn.Sequential(nn.GroupNorm(1, 512), nn.GELU())
+        self.predictor = nn.Conv2d(512, num_labels, 1)
+        self.upsample = nn.Sequential(nn.Conv2d(512, 256, 1), nn.PixelShuffle(2), _convolve(64, 64))
         self.detail = nn.Sequential(_convolve(num_channels, 32, kernel=4, stride=2), _convolve(32, 64))
-        self.refine = _convolve(64, 64)
-        self.predictor = nn.Conv2d(64, num_labels, 1)
+        self.correction = nn.Sequential(_convolve(64, 64), nn.Conv2d(64, num_labels, 1))
 
     def forward(self, features: Sequence[Tensor], pixel_values: Tensor) -> Tensor:
-        rows, columns = features[0].shape[-2:]
-        fused = sum(
-            resize(project(maps), (rows, columns)) for project, maps in zip(self.projections, features, strict=True)
-        )
-        semantic = resize(self.upsample(self.fuse(fused)), (4 * rows, 4 * columns))
+        rows, columns = features[len(features) // 2].shape[-2:]  # of Swin's four stages, the one at stride 16
+        pairs = zip(self.projections, features, strict=True)
+        fused = self.fuse(sum(resize(project(maps), (rows, columns)) for project, maps in pairs))
+        fine = (4 * rows, 4 * columns)
         detail = self.detail(resize(pixel_values.to(features[0].dtype), (8 * rows, 8 * columns)))
-        return self.predictor(self.refine(semantic + detail))
+        return resize(self.predictor(fused), fine) + self.correction(resize(self.upsample(fused), fine) + detail)
 
 
 HEADS: dict[str, type[LinearHead | MLPHead | MultiscaleHead]] = {

@@ -61,7 +61,9 @@ class LocalityCallback(TrainerCallback):
         for record in (logs, state.log_history[-1]):
             record.update({f"{prefix}_{name}": value for name, value in figures.items()})
 
-        scores = {name: logs[key] for name in ("accuracy", "mean_iou") if (key := f"{prefix}_{name}") in logs}
+        scores = {
+            name: logs[key] for name in ("accuracy", "mean_iou", "knn_accuracy") if (key := f"{prefix}_{name}") in logs
+        }
         entry = {"step": state.global_step, "epoch": state.epoch, **scores, **{name: summary[name] for name in _KEPT}}
         self.history = [*(earlier for earlier in self.history if earlier["step"] != state.global_step), entry]
         self.result.history = self.history

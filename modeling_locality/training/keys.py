@@ -11,7 +11,9 @@ from ..conversion.additions import option_types
 from ..data.cutmix import CutMixCollator
 from ..data.mask_collator import MaskCollator
 from ..data.options import DataOptions, MaskOptions
+from ..data.views import MultiCropCollator
 from ..errors import UserError
+from .distillation import DinoOptions
 from .optimizers import OptimizerOptions
 
 TRAINABLE = ("all", "head", "head_and_bias")
@@ -22,7 +24,8 @@ class RunOptions:
     """What to train, and from where.
 
     Attributes:
-        task: `classification` or `segmentation`.
+        task: `classification`, `segmentation` or `dino`.
+        model_type: `locality_vit` or `locality_swin`, when training from scratch.
         model: A checkpoint to start from. It passes through `convert`.
         trainable: `all`, `head` or `head_and_bias`.
         locality_images: How many evaluation images the locality metrics use; 0 turns them off.
@@ -31,6 +34,7 @@ class RunOptions:
     """
 
     task: str = "classification"
+    model_type: str = "locality_vit"
     model: str | None = None
     trainable: str = "all"
     locality_images: int = 256
@@ -65,6 +69,7 @@ class PhotoScale:
 TASK_OWNERS: dict[str, tuple[type, ...]] = {
     "classification": (CutMixCollator, CropFraming),
     "segmentation": (MaskCollator, MaskOptions, PhotoScale),
+    "dino": (MultiCropCollator, CropFraming, DinoOptions),
 }
 _SUPPLIED_BY_THE_RUN = {"num_labels", "image_processor", "semantic_loss_ignore_index"}
 _SEGMENTATION_FIELDS = {"segmentation_head", "out_indices"}

@@ -131,7 +131,7 @@ class TrainLoader(Loader):
             )
 
     def set_epoch(self, epoch: int) -> None:
-        self.generator.manual_seed(sample_seeds(self._context, [epoch])[0])  # type: ignore[union-attr]
+        self.generator.manual_seed(sample_seeds(self._context, [epoch])[0])
         if self._batches is not None:
             self._batches.epoch = epoch
 

@@ -12,6 +12,7 @@ from transformers import TrainingArguments
 from ..data.options import DataOptions
 from ..errors import UserError, as_user_error, suggest
 from ..inference.devices import choose_device, has_fast_bf16
+from ..models import MODEL_TYPES
 from .keys import TASK_OWNERS, TRAINER_DEFAULTS, WITHHELD, Key, RunOptions, is_harmless, recipe_keys
 from .recipe_files import RECIPE_VERSION, locate, read_recipe_file
 from .values import coerce
@@ -39,7 +40,10 @@ class Recipe:
         task = str(written.get("task", RunOptions.task))
         if task not in TASK_OWNERS:
             raise UserError(f"`task` must be one of {', '.join(TASK_OWNERS)}; got {task!r}.")
-        keys = recipe_keys(task)
+        model_type = str(written.get("model_type", RunOptions.model_type))
+        if model_type not in MODEL_TYPES:
+            raise UserError(f"`model_type` must be one of {', '.join(MODEL_TYPES)}; got {model_type!r}.")
+        keys = recipe_keys(task, model_type)
         for name in written:
             if name not in keys:
                 raise UserError(_unknown_key(name, task, keys))
@@ -47,7 +51,7 @@ class Recipe:
 
     @property
     def keys(self) -> dict[str, Key]:
-        return recipe_keys(self.values.get("task", RunOptions.task))
+        return recipe_keys(*(self.values.get(name, getattr(RunOptions, name)) for name in ("task", "model_type")))
 
     def __getitem__(self, name: str) -> Any:
         return self.values.get(name, self.keys[name].default)
@@ -126,8 +130,12 @@ def _comparable(name: str, value: Any) -> Any:
 
 
 def _unknown_key(name: str, task: str, keys: Mapping[str, Key]) -> str:
+    if name in ("recipe", "seeds", "grid", "conditions"):
+        return f"`{name}` belongs in a study, which `locality study` runs."
     if name in WITHHELD:
         return f"`{name}` cannot be set in a recipe. {WITHHELD[name]}"
     if others := [other for other in TASK_OWNERS if name in recipe_keys(other)]:
         return f"`{name}` applies to {' and '.join(others)}, not to {task}.{suggest(name, keys)}"
+    if types := [other for other in MODEL_TYPES if name in recipe_keys(task, other)]:
+        return f"`{name}` applies only with `model_type: {types[0]}`."
     return f"Unknown key `{name}`.{suggest(name, keys)}"

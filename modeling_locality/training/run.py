@@ -1,5 +1,6 @@
 """One run, from a recipe to a finished folder."""
 
+import dataclasses
 import hashlib
 import logging
 import shutil
@@ -8,7 +9,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainingArguments, set_seed
+from transformers import AutoConfig, TrainingArguments, set_seed
 
 from ..data.loading import Data
 from ..data.rows import ImageRows
@@ -17,22 +18,31 @@ from ..hub.card import PLOT_FILE, RESULTS_FILE, write_card
 from ..hub.push import push_folder
 from ..storage import read_record, write_record
 from .callback import LocalityCallback
-from .keys import RunOptions
+from .keys import TASK_OWNERS, RunOptions
 from .optimizers import OptimizerOptions
 from .recipe import Recipe, is_local_path
 from .run_folder import REPORT_FOLDER, RunFolder
-from .tasks import SET_UP, Setup, check_config
+from .tasks import SET_UP, Setup
 from .trainer import LocalityTrainer
 
 logger = logging.getLogger(__name__)
 
 
+def check_recipe(recipe: Recipe) -> None:
+    """Refuse bad values before the data, which can take minutes, is read."""
+    for owner in (RunOptions, OptimizerOptions, *TASK_OWNERS[recipe["task"]]):
+        supplied = {"num_labels": 2, "image_processor": None}
+        needed = {field.name: supplied[field.name] for field in dataclasses.fields(owner) if field.name in supplied}
+        owner(**needed, **recipe.given(owner))
+    recipe.data_options()
+    if recipe["model"] is None:
+        with as_user_error("Invalid model options"):
+            AutoConfig.for_model(recipe["model_type"], **recipe.given("config"))
+
+
 def run_recipe(recipe: Recipe) -> dict[str, Any] | None:
     """Start, resume or skip the run. Returns its results on the main process, and None on the others."""
-    RunOptions(**recipe.given(RunOptions))
-    OptimizerOptions(**recipe.given(OptimizerOptions))
-    recipe.data_options()
-    check_config(recipe)
+    check_recipe(recipe)
     folder = RunFolder(recipe)
     args = recipe.training_arguments()
     args.output_dir = str(folder.path)
@@ -97,10 +107,7 @@ def _train(recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFol
         if trainer.is_world_process_zero():
             folder.begin(description)
     trained = sum(parameter.numel() for parameter in setup.model.parameters() if parameter.requires_grad)
-    logger.info(
-        f"Training {trained:,} of {setup.model.num_parameters():,} parameters in {folder.path}; "
-        f"scoring on {setup.data.eval_name}."
-    )
+    logger.info(f"Training {trained:,} parameters in {folder.path}; scoring on {setup.data.eval_name}.")
     results = dict(trainer.train(resume_from_checkpoint=True).metrics)
     # A resumed run has no scores in memory, and the best model may not be the one that was scored last.
     if not (trainer.last_scores and trainer.latest_results()) or args.load_best_model_at_end:

@@ -48,6 +48,11 @@ class RunFolder:
     def holds_work(self) -> bool:
         return (self.path / RESULTS_FILE).exists() or bool(list_checkpoints(self.path))
 
+    @property
+    def holds_only_results(self) -> bool:
+        """A finished run's small result files, kept without its recipe and weights."""
+        return (self.path / RESULTS_FILE).exists() and not (self.path / RECIPE_FILE).exists()
+
     def require_usable(self) -> None:
         """Refuse a folder that holds something else, or a different run's work. Nothing is written."""
         if not (self.path / RUN_FILE).exists():

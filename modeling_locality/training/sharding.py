@@ -16,7 +16,7 @@ def whole_model(model: Any) -> Any:
         return model
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
-    state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    state: dict[str, Any] = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
     inner = getattr(model, "_fsdp_wrapped_module", model)
     plain_class = next(base for base in type(inner).__mro__ if not base.__name__.startswith("FSDP"))
     with torch.random.fork_rng(devices=[]):

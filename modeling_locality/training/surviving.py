@@ -30,7 +30,7 @@ class SurvivingTrainer(Trainer):
         """`resume_from_checkpoint=True` takes the last complete checkpoint, or starts afresh if there is none."""
         if resume_from_checkpoint is True:
             checkpoint = last_complete_checkpoint(Path(self.args.output_dir))
-            resume_from_checkpoint = checkpoint and str(checkpoint)
+            resume_from_checkpoint = None if checkpoint is None else str(checkpoint)
         self._diverged = torch.zeros((), dtype=torch.bool, device=self.args.device)
         with self._stop.listening():
             try:

@@ -9,13 +9,16 @@ from ..conversion.imported import Imported, is_head, label_fields
 from ..conversion.preprocessing import at_size, color_settings, cropping_processor, scaling_processor, with_fixed_size
 from ..data.collation import checked_size, output_size
 from ..data.cutmix import CutMixCollator
-from ..data.loading import Data, load_labelled
+from ..data.loading import Data, load_for_pretraining, load_labelled
 from ..data.mask_collator import MaskCollator
 from ..data.options import MaskOptions
-from ..errors import UserError, as_user_error
+from ..data.views import MultiCropCollator
+from ..errors import UserError
 from ..models import LocalityImageProcessor
 from ..models.configuration_base import as_pair
 from ..models.losses import IGNORE
+from .dino_trainer import DinoTrainer
+from .distillation import Dino, DinoOptions
 from .recipe import Recipe
 from .trainer import LocalityTrainer
 
@@ -28,13 +31,6 @@ class Setup:
     trainer_class: type[LocalityTrainer] = LocalityTrainer
 
 
-def check_config(recipe: Recipe) -> None:
-    """Refuse a bad config before the data, which can take minutes, is read."""
-    if recipe["model"] is None:
-        with as_user_error("Invalid model options"):
-            Imported(fields=recipe.given("config"), tensors={}).make_config()
-
-
 def build_model(
     recipe: Recipe, task: str | None, classes: Sequence[str], **fields: Any
 ) -> tuple[Any, LocalityImageProcessor | None]:
@@ -42,7 +38,8 @@ def build_model(
     fields = recipe.given("config") | fields
     if recipe["model"] is None:
         processor = None
-        model = Imported(fields=fields | label_fields(classes), tensors={}, task=task).build(may_be_new=".")
+        blank = Imported(model_type=recipe["model_type"], fields=fields | label_fields(classes), tensors={}, task=task)
+        model = blank.build(may_be_new=".")
     else:
         conversion = convert_checkpoint(recipe["model"], fields, task, classes)
         model, processor = conversion.model, conversion.processor
@@ -58,7 +55,7 @@ def build_model(
 
 def _require_whole_patch(crop_size: int | Sequence[int], model: Any) -> None:
     if min(as_pair(crop_size)) < model.config.patch_size:
-        raise UserError(f"`crop_size` ({crop_size}) is smaller than the model's patch ({model.config.patch_size}).")
+        raise UserError(f"A crop size of {crop_size} is smaller than the model's patch ({model.config.patch_size}).")
 
 
 def cropping_processor_for(
@@ -78,7 +75,6 @@ def cropping_processor_for(
 
 
 def set_up_classification(recipe: Recipe) -> Setup:
-    CutMixCollator(2, **recipe.given(CutMixCollator))  # refuses bad options before the data is read
     data = load_labelled(recipe.data_options())
     model, inherited = build_model(recipe, "classification", data.class_names)
     processor = cropping_processor_for(recipe, model, inherited)
@@ -88,8 +84,7 @@ def set_up_classification(recipe: Recipe) -> Setup:
 
 
 def set_up_segmentation(recipe: Recipe) -> Setup:
-    options = {name: value for name, value in recipe.given(MaskCollator).items() if name != "crop_size" or value}
-    MaskCollator(image_processor=None, **options)  # refuses bad options before the data is read
+    options = recipe.given(MaskCollator)
     data = load_labelled(recipe.data_options(), MaskOptions(**recipe.given(MaskOptions)))
     assert data.mask_format is not None
     # For those who train the saved model further on the same masks, as they are stored.
@@ -100,10 +95,23 @@ def set_up_segmentation(recipe: Recipe) -> Setup:
     model, inherited = build_model(recipe, "segmentation", data.class_names, semantic_loss_ignore_index=ignore_index)
     if not model.segmentation_head.reads_normalized:
         model.base_model.layernorm.requires_grad_(False)  # unused, which DDP would otherwise wait for
-    crop_size = as_pair(options.pop("crop_size", model.config.image_size))
+    crop_size = as_pair(options.pop("crop_size", None) or model.config.image_size)
     mask_options = dataclasses.asdict(data.mask_format)
     processor = scaling_processor(recipe["input_size"], inherited, tile_size=list(crop_size), mask_options=mask_options)
     return Setup(data, model, MaskCollator(image_processor=processor, crop_size=crop_size, **options))
 
 
-SET_UP = {"classification": set_up_classification, "segmentation": set_up_segmentation}
+def set_up_dino(recipe: Recipe) -> Setup:
+    options, views = DinoOptions(**recipe.given(DinoOptions)), recipe.given(MultiCropCollator)
+    if recipe["trainable"] != "all":
+        raise UserError("DINO trains the whole backbone, so `trainable` must be all.")
+    data = load_for_pretraining(recipe.data_options())
+    encoder, inherited = build_model(recipe, None, [])
+    processor = cropping_processor_for(recipe, encoder, inherited)
+    views["crop_size"] = recipe["crop_size"] or output_size(processor)
+    for size in (views["crop_size"], recipe["local_crop_size"]):
+        _require_whole_patch(size, encoder)
+    return Setup(data, Dino(encoder, options), MultiCropCollator(image_processor=processor, **views), DinoTrainer)
+
+
+SET_UP = {"dino": set_up_dino, "classification": set_up_classification, "segmentation": set_up_segmentation}

@@ -40,7 +40,10 @@ class LocalityTrainer(SurvivingTrainer):
         use_muon: Muon for the blocks' matrices and AdamW for the rest.
     """
 
-    seeded_collators: tuple[type, ...] = (CutMixCollator, MaskCollator)
+    seeded_collators: Any = (CutMixCollator, MaskCollator)
+    data_collator: Any
+    processing_class: Any
+    control: Any
 
     def __init__(
         self,
@@ -193,5 +196,7 @@ class LocalityTrainer(SurvivingTrainer):
 
     def latest_results(self) -> dict[str, Any]:
         """The last evaluation, if it was of the present weights."""
-        latest = next((entry for entry in reversed(self.state.log_history) if "eval_runtime" in entry), {})
+        latest: dict[str, Any] = next(
+            (entry for entry in reversed(self.state.log_history) if "eval_runtime" in entry), {}
+        )
         return latest if latest.get("step") == self.state.global_step else {}

@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
-from modeling_locality import LocalityViTForImageClassification, LocalityViTModel, convert
+from modeling_locality import convert
 from modeling_locality.conversion.converter import convert_checkpoint
 from modeling_locality.errors import UserError
 from tests.support.files import noise
@@ -21,6 +21,9 @@ SOURCES = {
     "dinov2": lambda: hf.Dinov2Model(hf.Dinov2Config(**SIZES)),
     "dinov2-swiglu-classifier": lambda: hf.Dinov2ForImageClassification(hf.Dinov2Config(**SIZES, use_swiglu_ffn=True)),
     "registers-classifier": lambda: hf.Dinov2WithRegistersForImageClassification(hf.Dinov2WithRegistersConfig(**SIZES)),
+    "swin-classifier": lambda: hf.SwinForImageClassification(
+        hf.SwinConfig(image_size=16, patch_size=1, embed_dim=8, depths=[2, 2], num_heads=[1, 2], window_size=2)
+    ),
     "clip-tower": lambda: hf.CLIPVisionModel(hf.CLIPVisionConfig(**WIDE)),
     "clip-projection": lambda: hf.CLIPVisionModelWithProjection(hf.CLIPVisionConfig(**WIDE)),
 }
@@ -37,7 +40,7 @@ def test_transformers_models_keep_their_outputs(name, options, tmp_path):
     source = scramble(SOURCES[name]())
     source.save_pretrained(tmp_path)
     model = convert(tmp_path, **options)
-    assert type(model) is (LocalityViTForImageClassification if "classifier" in name else LocalityViTModel)
+    assert type(model).__name__.endswith("ForImageClassification" if "classifier" in name else "ViTModel")
     flags = {"interpolate_pos_encoding": True} if name.startswith(("vit", "clip")) else {}
     for size in ((16, 16), (8, 28)):
         pixels = torch.randn(2, 3, *size)
@@ -196,7 +199,7 @@ def test_remote_code_never_runs(cli, tmp_path):
     assert "code ran" not in cli("analyze", tmp_path, status=2)
 
 
-@pytest.mark.parametrize("name", ["vit", "vit-registers"])
+@pytest.mark.parametrize("name", ["vit", "vit-registers", "rope", "jumbo", "swin"])
 @torch.no_grad()
 def test_the_authors_outputs(name, shared):
     folder = shared / "reference/locat" / name

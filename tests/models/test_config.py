@@ -1,7 +1,7 @@
 import pytest
 from huggingface_hub.errors import StrictDataclassError
 
-from modeling_locality import LocalityViTConfig, LocalityViTModel
+from modeling_locality import LocalitySwinConfig, LocalityViTConfig, LocalityViTModel
 from tests.support.models import save, tiny, tiny_config
 
 
@@ -26,6 +26,25 @@ from tests.support.models import save, tiny, tiny_config
 def test_an_invalid_field_is_named(field, value):
     with pytest.raises((ValueError, StrictDataclassError), match=field):
         tiny_config(**{field: value})
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"position_embedding_type": "rope", "hidden_size": 12},
+        {"position_embedding_type": "rope", "register_position_embeddings": True},
+        {"num_jumbo_tokens": 2, "pooling": "mean"},
+    ],
+)
+def test_combinations_that_make_no_sense_are_refused(fields):
+    with pytest.raises(StrictDataclassError, match="needs"):
+        tiny_config(**fields)
+
+
+@pytest.mark.parametrize("fields", [{"pooling": "cls"}, {"depths": [2]}, {"num_heads": [5, 6, 12, 24]}])
+def test_an_invalid_swin_field_is_named(fields):
+    with pytest.raises(StrictDataclassError, match=next(iter(fields))):
+        LocalitySwinConfig(**fields)
 
 
 def test_overrides_at_loading_are_checked_too(tmp_path):

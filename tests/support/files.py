@@ -21,6 +21,10 @@ num_train_epochs: 2
 locality_images: 0
 disable_tqdm: yes
 """
+TINY_DINO = (
+    *("--task", "dino", "--local_crop_size", 8, "--num_local_crops", 2),
+    *("--num_prototypes", 32, "--head_hidden_size", 16, "--weight_decay", 0.04),
+)
 
 
 def noise(seed=0, size=(16, 16)):

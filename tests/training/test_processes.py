@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from tests.support.files import class_folders, mask_folders, noise, read_json, write_parquet, write_recipe
+from tests.support.files import TINY_DINO, class_folders, mask_folders, noise, read_json, write_parquet, write_recipe
 from tests.support.models import assert_same_weights
 from tests.support.processes import ROOT, launch_two, run, train_command
 
@@ -16,10 +16,12 @@ pytestmark = pytest.mark.slow
 SGD = ("--optim", "sgd", "--flip_prob", 0, "--use_gaussian_bias", "--locality_images", 21)
 
 
-@pytest.mark.parametrize("task", ["classification", "segmentation"])
+@pytest.mark.parametrize("task", ["classification", "segmentation", "dino"])
 def test_two_processes_match_one(cli, tmp_path, task):
     if task == "classification":
         flags = ("--data", class_folders(tmp_path / "data", train=23), "--cutmix_alpha", 0, "--crop_padding", 0)
+    elif task == "dino":
+        flags = ("--data", class_folders(tmp_path / "data"), *TINY_DINO)
     else:
         flags = (
             "--data",
@@ -46,7 +48,8 @@ def test_two_processes_match_one(cli, tmp_path, task):
     one, two = (read_json(tmp_path / name / "all_results.json") for name in ("one", "two"))
     assert (one["world_size"], two["world_size"], two["eval_samples"]) == (1, 2, 21)
     assert_same_weights(tmp_path / "one", tmp_path / "two", atol=1e-5)
-    for name in ("eval_accuracy" if task == "classification" else "eval_mean_iou", "eval_loss", "eval_min_mad"):
+    scores = {"classification": "eval_accuracy", "segmentation": "eval_mean_iou", "dino": "eval_knn_accuracy"}
+    for name in (scores[task], "train_loss" if task == "dino" else "eval_loss", "eval_min_mad"):
         assert two[name] == pytest.approx(one[name], abs=1e-5)
 
 

@@ -16,8 +16,9 @@ def load(tmp_path, content, **overrides):
 
 
 @pytest.mark.parametrize("task", TASK_OWNERS)
-def test_each_key_has_one_owner(task):
-    counts = Counter(name for group in keys_by_owner(task) for name in group)
+@pytest.mark.parametrize("model_type", ["locality_vit", "locality_swin"])
+def test_each_key_has_one_owner(task, model_type):
+    counts = Counter(name for group in keys_by_owner(task, model_type) for name in group)
     assert max(counts.values()) == 1 and not {"hub_token", "remove_unused_columns"} & counts.keys()
 
 

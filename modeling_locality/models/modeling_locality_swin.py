@@ -1,0 +1,106 @@
+"""The locality Swin, and its task heads."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import initialization as init
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.models.swin.modeling_swin import SwinEmbeddings, SwinRelativePositionBias
+from transformers.utils.output_capturing import OutputRecorder, capture_outputs
+
+from .configuration_locality_swin import LocalitySwinConfig
+from .modeling_base import BackboneModel, ClassificationModel, LocalityPreTrainedModel, SegmentationModel
+from .pooling import refine
+from .swin_stage import LocalitySwinAttention, LocalitySwinStage
+
+
+class LocalitySwinPreTrainedModel(LocalityPreTrainedModel):
+    config: LocalitySwinConfig
+    config_class = LocalitySwinConfig
+    base_model_prefix = "swin"
+    _no_split_modules = ["SwinLayer"]
+    _can_record_outputs = {"hidden_states": LocalitySwinStage, "attentions": OutputRecorder(LocalitySwinAttention, 1)}
+
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, SwinRelativePositionBias):
+            init.trunc_normal_(module.relative_position_bias_table, std=self.config.initializer_range)
+            init.copy_(module.relative_position_index, module._create_relative_position_index().view(-1))
+
+
+class LocalitySwinModel(LocalitySwinPreTrainedModel):
+    """The encoder, for any height and width.
+
+    `last_hidden_state` is (batch, tokens, width), after the final LayerNorm and before PRR. `hidden_states` holds the
+    embedding and each stage's output, and `attentions` each block's (batch * windows, heads, tokens, tokens).
+    """
+
+    _auto_class = "AutoModel"
+
+    def __init__(self, config: LocalitySwinConfig) -> None:
+        super().__init__(config)
+        stages = range(len(config.depths))
+        self.embeddings = SwinEmbeddings(config)
+        self.layers = nn.ModuleList(LocalitySwinStage(config, index) for index in stages)
+        self.layernorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
+        self.stride = config.patch_size * 2 ** stages[-1]
+        self.stage_widths = [config.embed_dim * 2**index for index in (0, *stages)]
+        self.pooled_width = config.hidden_size
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.embeddings.patch_embeddings
+
+    @capture_outputs(tie_last_hidden_states=False)
+    def forward(self, pixel_values: Tensor, **kwargs: Any) -> BaseModelOutputWithPooling:
+        config = self.config
+        if pixel_values.ndim != 4 or pixel_values.shape[1] != config.num_channels:
+            shape = tuple(pixel_values.shape)
+            raise ValueError(f"`pixel_values` must be (batch, {config.num_channels}, height, width); got {shape}.")
+        hidden_states, _ = self.embeddings(pixel_values.to(self.embeddings.norm.weight.dtype))
+        for index, stage in enumerate(self.layers):
+            grid = config.stage_grid(max(index - 1, 0), pixel_values.shape[2:])
+            hidden_states = stage(hidden_states, grid, kwargs.get("output_attentions"))
+        tokens = self.layernorm(hidden_states)
+        refined = refine(tokens, config.num_heads[-1], tokens.shape[1]) if config.pooling == "prr" else tokens
+        return BaseModelOutputWithPooling(last_hidden_state=tokens, pooler_output=refined.mean(1))
+
+    def feature_maps(self, outputs: Any, shape: Sequence[int], indices: Sequence[int], normalize: bool) -> list[Tensor]:
+        """Some stages as (batch, width, rows, columns). Only the last has a LayerNorm with weights."""
+        maps = []
+        for index in (index % len(outputs.hidden_states) for index in indices):
+            tokens = outputs.hidden_states[index]
+            if normalize:
+                is_last = index == len(self.layers)
+                tokens = self.layernorm(tokens) if is_last else F.layer_norm(tokens, tokens.shape[-1:])
+            maps.append(tokens.mT.unflatten(2, self.config.stage_grid(max(index - 1, 0), shape[-2:])))
+        return maps
+
+
+class LocalitySwinForImageClassification(ClassificationModel, LocalitySwinPreTrainedModel):
+    """A linear classifier on the pooled vector."""
+
+    def __init__(self, config: LocalitySwinConfig) -> None:
+        super().__init__(config)
+        self.swin = LocalitySwinModel(config)
+        self._add_head()
+
+
+class LocalitySwinForSemanticSegmentation(SegmentationModel, LocalitySwinPreTrainedModel):
+    """The head that `config.segmentation_head` names."""
+
+    def __init__(self, config: LocalitySwinConfig) -> None:
+        super().__init__(config)
+        self.swin = LocalitySwinModel(config)
+        self._add_head()
+
+
+class LocalitySwinBackbone(BackboneModel, LocalitySwinPreTrainedModel):
+    """Feature maps for transformers' own decoders, such as UperNet."""
+
+    def __init__(self, config: LocalitySwinConfig) -> None:
+        super().__init__(config)
+        self.swin = LocalitySwinModel(config)
+        self._add_head()

@@ -1,0 +1,186 @@
+"""What every variant must do."""
+
+import copy
+
+import pytest
+import torch
+import transformers as hf
+
+from modeling_locality import CutMixCollator, LocalitySwinConfig, LocalityTrainer, analyze, convert
+from modeling_locality.models.rope import MixedRoPE
+from tests.support.files import noise
+from tests.support.models import LOCAT, save, scramble, tiny_config, tiny_processor
+from tests.support.processes import run_without_package
+
+SWIN = {"image_size": 16, "patch_size": 2, "embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2], "window_size": 4}
+VARIANTS = {
+    "plain": {},
+    "locat": LOCAT,
+    "registers": LOCAT | {"num_register_tokens": 3, "register_position_embeddings": True, "image_size": [16, 24]},
+    "converted": {"use_swiglu_ffn": True, "use_pre_layernorm": True, "layerscale_value": 0.5, "pooling": "cls_mean"},
+    "test-time": {
+        "num_register_tokens": 1,
+        "register_neurons": [[0, 3]],
+        "use_gaussian_bias": True,
+        "gaussian_bias_gate": True,
+    },
+    "rope": LOCAT | {"position_embedding_type": "rope", "num_register_tokens": 1},
+    "jumbo": LOCAT | {"num_jumbo_tokens": 3, "num_register_tokens": 2, "layerscale_value": 0.1},
+    "jumbo-rope": {"num_jumbo_tokens": 2, "position_embedding_type": "rope"},
+    "swin": LOCAT | SWIN,
+    "swin-plain": SWIN,
+}
+every_variant = pytest.mark.parametrize("variant", VARIANTS)
+
+
+def build(variant, auto_class=hf.AutoModelForImageClassification, **fields):
+    fields = VARIANTS[variant] | {"num_labels": 3} | fields
+    return scramble(
+        auto_class.from_config(LocalitySwinConfig(**fields) if "swin" in variant else tiny_config(**fields)), 0.2
+    )
+
+
+def rectangle():
+    return {"pixel_values": torch.randn(2, 3, 12, 28), "labels": torch.tensor([0, 2])}
+
+
+def loss_and_gradients(model, batch):
+    model.zero_grad()
+    (loss := model(**batch).loss).backward()
+    return loss.detach(), [parameter.grad.clone() for parameter in model.parameters()]
+
+
+@every_variant
+def test_save_and_load_through_every_auto_class(variant, tmp_path):
+    model, pixels = build(variant), rectangle()["pixel_values"]
+    expected = model.base_model(pixels).last_hidden_state
+    folder = save(model, tmp_path)
+    assert torch.equal(hf.AutoModelForImageClassification.from_pretrained(folder)(pixels).logits, model(pixels).logits)
+    for loaded in (
+        hf.AutoModel.from_pretrained(folder),
+        hf.AutoModelForSemanticSegmentation.from_pretrained(folder),
+        convert(folder),
+    ):
+        assert torch.equal(loaded.base_model(pixels).last_hidden_state, expected)
+    assert len(hf.pipeline("image-classification", model=str(folder))(noise())) == 3
+
+
+@every_variant
+def test_eager_equals_sdpa_and_both_return_attentions(variant):
+    model, batch = build(variant), rectangle()
+    expected = loss_and_gradients(model, batch)
+    maps = model(**batch, output_attentions=True).attentions
+    model.set_attn_implementation("eager")
+    assert model.config._attn_implementation == "eager"
+    torch.testing.assert_close(loss_and_gradients(model, batch), expected, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(model(**batch, output_attentions=True).attentions, maps)
+    assert len(maps) == (4 if "swin" in variant else 2)
+
+
+@every_variant
+def test_gradient_checkpointing_recomputes_and_changes_nothing(variant):
+    model, batch, calls = build(variant, drop_path_rate=0.3).train(), rectangle(), []
+    next(m for name, m in model.named_modules() if name.endswith("q_proj")).register_forward_hook(
+        lambda *_: calls.append(1)
+    )
+    torch.manual_seed(1)
+    expected = loss_and_gradients(model, batch)
+    model.activation_checkpointing_enable()
+    torch.manual_seed(1)
+    torch.testing.assert_close(loss_and_gradients(model, batch), expected)
+    assert len(calls) == 3
+
+
+@every_variant
+def test_a_small_input_does_not_change_a_later_result(variant):
+    model, pixels = build(variant), torch.randn(1, 3, 32, 32)
+    expected = model(pixels).logits
+    model(torch.randn(1, 3, 4, 4))
+    assert torch.equal(model(pixels).logits, expected)
+
+
+@every_variant
+def test_bfloat16_weights_and_autocast(variant):
+    model, pixels = build(variant), rectangle()["pixel_values"]
+    expected = model(pixels).logits
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(model(pixels).logits.float(), expected, atol=0.15, rtol=0.05)
+    torch.testing.assert_close(model.bfloat16()(pixels).logits.float(), expected, atol=0.15, rtol=0.05)
+
+
+@every_variant
+def test_analysis_sees_every_block_on_a_rectangle(variant):
+    model, pixels = build(variant), torch.randn(2, 3, 16, 32)
+    result, prefix = analyze(model, pixels).to_dict(), model.config.num_prefix_tokens
+    own = [
+        maps.diagonal(dim1=2, dim2=3)[..., prefix:].mean((0, 2)).tolist()
+        for maps in model(pixels, output_attentions=True).attentions
+    ]
+    assert result["self_attention"] == [pytest.approx(heads, abs=1e-5) for heads in own]
+    assert result["num_prefix_tokens"] == prefix and result["grid"][1] == 2 * result["grid"][0]
+
+
+@every_variant
+@pytest.mark.parametrize("head", ["linear", "mlp", "multiscale"])
+def test_segmentation_heads(variant, head):
+    model = build(variant, hf.AutoModelForSemanticSegmentation, segmentation_head=head)
+    outputs = model(torch.randn(1, 3, 13, 27), labels=torch.randint(3, (1, 13, 27)))
+    outputs.loss.backward()
+    assert (
+        outputs.logits.shape == (1, 3, 13, 27) and next(model.base_model.get_input_embeddings().parameters()).grad.any()
+    )
+
+
+@every_variant
+def test_the_backbones_channels_are_those_of_its_maps(variant):
+    backbone = build(variant, hf.AutoBackbone, out_indices=[0, 1, 2])
+    assert [maps.shape[1] for maps in backbone(torch.randn(1, 3, 16, 24)).feature_maps] == backbone.channels
+
+
+@every_variant
+def test_resuming_under_the_trainer_is_exact(variant, tmp_path):
+    start, rows = (
+        build(variant, drop_path_rate=0.2),
+        [{"image": noise(index), "label": index % 3} for index in range(8)],
+    )
+
+    def train(resume):
+        args = hf.TrainingArguments(
+            tmp_path, use_cpu=True, max_steps=3, save_steps=1, per_device_train_batch_size=4, disable_tqdm=True
+        )
+        trainer = LocalityTrainer(copy.deepcopy(start), args, CutMixCollator(3, image_processor=tiny_processor()), rows)
+        trainer.train(resume)
+        return trainer.model.state_dict()
+
+    torch.testing.assert_close(train(None), train(str(tmp_path / "checkpoint-1")), atol=0, rtol=0)
+
+
+def test_every_variant_runs_as_remote_code_without_the_package(tmp_path):
+    noise().save(tmp_path / "photo.png")
+    inputs = tiny_processor()(noise(), return_tensors="pt")
+    for variant in VARIANTS:
+        torch.save((model := build(variant))(**inputs).logits, tmp_path / f"{variant}.pt")
+        save(model, tmp_path / variant)
+    code = f"""
+import torch, transformers as hf
+from PIL import Image
+for variant in {list(VARIANTS)}:
+    options = dict(pretrained_model_name_or_path=variant, trust_remote_code=True)
+    inputs = hf.AutoImageProcessor.from_pretrained(**options)(Image.open("photo.png"), return_tensors="pt")
+    expected = torch.load(f"{{variant}}.pt")
+    model = hf.AutoModelForImageClassification.from_pretrained(**options)
+    model._apply(torch.clone)  # weights mapped from a file are unaligned, which can change a matmul's last bit
+    assert torch.equal(model(**inputs).logits, expected)
+    best = hf.pipeline("image-classification", model=variant, trust_remote_code=True)("photo.png")[0]
+    assert abs(best["score"] - expected.softmax(1).max()) < 1e-6
+    assert hf.AutoModel.from_pretrained(**options)(**inputs).pooler_output.ndim == 2
+    assert hf.AutoModelForSemanticSegmentation.from_pretrained(**options)(**inputs).logits.shape == (1, 3, 16, 16)
+    print("passed", variant)
+"""
+    assert run_without_package(code, cwd=tmp_path).count("passed ") == len(VARIANTS)
+
+
+def test_ropes_first_frequencies():
+    frequencies = MixedRoPE(3, 16).initial_frequencies()
+    torch.testing.assert_close(frequencies.norm(dim=0), (10 ** (-torch.arange(4) / 4)).repeat(3, 2))
+    assert (frequencies[..., :4] * frequencies[..., 4:]).sum(0).abs().max() < 1e-6
