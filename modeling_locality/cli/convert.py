@@ -3,7 +3,7 @@ from pathlib import Path
 
 from transformers import CONFIG_MAPPING
 
-from ..analysis.registers import calibrate
+from ..analysis.registers import MIN_COSINE, calibrate
 from ..conversion.additions import option_types
 from ..conversion.converter import convert_checkpoint, require_no_model
 from ..errors import UserError
@@ -20,6 +20,7 @@ def run(arguments: Sequence[str]) -> None:
     parser.flag("output_dir", str, "Where the model goes.", required=True)
     parser.flag("test_time_registers", bool, "Remove outlier tokens without training.", False)
     parser.flag("data", str, "Photos to calibrate on and to check with. About 50 do well.")
+    parser.flag("min_cosine", float, "How close CLS must stay to the original while calibrating.", MIN_COSINE)
     parser.flag("device", str, "For calibrating. By default the accelerator, if there is one.")
     parsed, written = parser.parse_with_extras(arguments)
     if parsed.test_time_registers != bool(parsed.data):
@@ -34,7 +35,7 @@ def run(arguments: Sequence[str]) -> None:
     conversion = convert_checkpoint(parsed.source, options)
     if parsed.test_time_registers:
         conversion.model.to(choose_device(parsed.device))
-        conversion, report = calibrate(conversion, parsed.data)
+        conversion, report = calibrate(conversion, parsed.data, parsed.min_cosine)
         print(report)
     conversion.save(folder)
     write_card(folder, base_model=None if Path(parsed.source).expanduser().exists() else parsed.source)
