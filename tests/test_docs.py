@@ -1,0 +1,37 @@
+import re
+
+import pytest
+from transformers import TrainingArguments
+
+import modeling_locality
+from modeling_locality.models import MODEL_TYPES
+from modeling_locality.training.keys import TASK_OWNERS, recipe_keys
+from tests.support.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_reference_has_every_key_and_public_name():
+    keys = {name: key for task in TASK_OWNERS for kind in MODEL_TYPES for name, key in recipe_keys(task, kind).items()}
+    names = [name for name, key in keys.items() if key.owner is not TrainingArguments] + modeling_locality.__all__
+    reference = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in names if f"`{name}`" not in reference] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
+        assert (page.parent / path).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.slow
+def test_the_python_snippets_run(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cli("train", "quickstart", "--num_train_epochs", 1)
+    snippets = {page: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
+    for page, blocks in snippets.items():
+        exec(compile("\n".join(blocks), page.name, "exec"), {})
+    assert (tmp_path / "runs/python/model.safetensors").exists() and (tmp_path / "reports/quickstart/report.html").exists()
