@@ -34,4 +34,6 @@ def test_the_python_snippets_run(cli, tmp_path, monkeypatch):
     snippets = {page: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
     for page, blocks in snippets.items():
         exec(compile("\n".join(blocks), page.name, "exec"), {})
-    assert (tmp_path / "runs/python/model.safetensors").exists() and (tmp_path / "reports/quickstart/report.html").exists()
+    assert (tmp_path / "runs/python/model.safetensors").exists() and (
+        tmp_path / "reports/quickstart/report.html"
+    ).exists()

@@ -1,15 +1,15 @@
 """Labels from `metadata.csv`, `metadata.jsonl` or Tiny-ImageNet's `val_annotations.txt`."""
 
-import csv
 import io
 import json
-import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..errors import UserError, as_user_error, some
 from ..storage import read_text
+from .delimited import Row, column_name, read_table
 from .folders import Listing, Parts, read_class_folders, wrapper_depth
 from .options import DataOptions
 from .records import Record, Source, clean_name, labelled_source, split_role
@@ -18,48 +18,6 @@ METADATA_FILES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 TINY_IMAGENET_FILE = "val_annotations.txt"
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "class_name", "category", "target")
 _FILE_COLUMNS = ("file_name", "filename", "file", "image", "image_path", "path", "file_path", "filepath")
-
-Row = tuple[int, dict[str, str]]  # the line number, and the cells by column
-
-
-def _column(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", clean_name(name).lower())
-
-
-def _csv_rows(path: Path, file_columns: Sequence[str]) -> Iterator[Row]:
-    lines = io.StringIO(read_text(path), newline="").readlines()
-    # The header is the first line that names the file column, and it settles the delimiter.
-    headers = (
-        (start, delimiter, cells)
-        for start, line in enumerate(lines[:50])
-        for delimiter in ",;\t|"
-        if len(
-            cells := [
-                _column(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            ]
-        )
-        > 1
-        and set(cells) & set(file_columns)
-    )
-    start, delimiter, header = next(headers, (0, "", []))
-    if not header:
-        raise UserError(f"{path} needs a header with a `{file_columns[0]}` column and a label column.")
-    if repeated := [name for name in header if name and header.count(name) > 1]:
-        raise UserError(f"{path} has two columns named `{repeated[0]}`. Keep one.")
-    reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        number = start + 1 + reader.line_num
-        if any(cell.strip() for cell in cells[len(header) :]):
-            raise UserError(
-                f"{path}, line {number}, has more cells than the header. Quote any `{delimiter}` in a cell."
-            )
-        if any("\n" in cell.strip() and delimiter in cell.partition("\n")[2] for cell in cells):
-            raise UserError(f"{path} has a quote that is not closed, in the row that ends on line {number}.")
-        if any(cell.strip() for cell in cells) and [_column(cell) for cell in cells] != header:
-            yield (
-                number,
-                {name: cell for name, cell in zip(header, [*cells, *[""] * len(header)], strict=False) if name},
-            )
 
 
 def _jsonl_rows(path: Path) -> Iterator[Row]:
@@ -75,7 +33,7 @@ def _jsonl_rows(path: Path) -> Iterator[Row]:
             if isinstance(value, list | dict):
                 continue  # never a file name or a single label
             value = int(value) if isinstance(value, float) and value.is_integer() else value
-            cells[_column(key)] = "" if value is None else str(value)
+            cells[column_name(key)] = "" if value is None else str(value)
         yield number, cells
 
 
@@ -88,15 +46,16 @@ def _choose(path: Path, columns: Sequence[str], wanted: Sequence[str], fallback:
 
 def _entries(path: Path, options: DataOptions) -> Iterator[tuple[int, str, str, str]]:
     """(line, file, label, split) for each row."""
-    file_columns = [_column(options.image_column)] if options.image_column else list(_FILE_COLUMNS)
-    with as_user_error(f"{path} is not a valid table", csv.Error):
-        rows = list(_jsonl_rows(path) if path.suffix.lower() == ".jsonl" else _csv_rows(path, file_columns))
+    file_columns = [column_name(options.image_column)] if options.image_column else list(_FILE_COLUMNS)
+    rows = list(_jsonl_rows(path)) if path.suffix.lower() == ".jsonl" else read_table(path, file_columns)
+    if rows is None:
+        raise UserError(f"{path} needs a header with a `{file_columns[0]}` column and a label column.")
     if not rows:
         raise UserError(f"{path} has no rows.")
     columns = list(dict.fromkeys(name for _, cells in rows for name in cells))
     file = _choose(path, columns, file_columns, [], "--image_column")
     if options.label_column:
-        label = _choose(path, columns, [_column(options.label_column)], [], "--label_column")
+        label = _choose(path, columns, [column_name(options.label_column)], [], "--label_column")
     else:
         label = _choose(
             path, columns, LABEL_COLUMNS, [c for c in columns if c not in (file, "split")], "--label_column"
@@ -166,10 +125,11 @@ def _require_one_spelling(labels: set[str]) -> None:
     seen: dict[str, str] = {}
     for label in sorted(labels):
         # Single letters are classes in both cases in character recognition.
-        if len(label) > 1 and (other := seen.setdefault(" ".join(label.casefold().split()), label)) != label:
+        spelling = " ".join(unicodedata.normalize("NFKC", label).casefold().removesuffix(".").split())
+        if len(label) > 1 and (other := seen.setdefault(spelling, label)) != label:
             raise UserError(
-                f"The labels {other!r} and {label!r} differ only in case or spacing. Spell them alike if they are "
-                "one class, or rename one if they are two."
+                f"The labels {other!r} and {label!r} differ only in case, spacing or a full stop. Spell them alike "
+                "if they are one class, or rename one if they are two."
             )
 
 

@@ -81,8 +81,8 @@ def split_role(name: str) -> str | None:
 
 
 def clean_name(name: str) -> str:
-    """One spelling per name: macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", name.strip())
+    """One spelling per name: macOS stores accents apart from their letters, and pasted text has no-break spaces."""
+    return unicodedata.normalize("NFC", name.replace("\xa0", " ").strip())
 
 
 def sort_names(names: Iterable[str]) -> list[str]:

@@ -125,6 +125,7 @@ def test_label_files_as_people_save_them(tmp_path, name, content):
         (b"file_name,label\na.png,x\n", "b.png has no label"),
         (b"file_name,label\na.png,x\nb.png,y\na.png,y\n", "line 4: a.png is listed again"),
         (b"file_name,label\na.png,cat\nb.png,Cat\n", "differ only in case"),
+        (b"file_name,label\na.png,cat\nb.png,cat.\n", "full stop"),
         (b"file_name,label\na.png,x\nb.png,y,z\n", "line 3, has more cells"),
         (b'file_name,label\na.png,"x\nb.png,y\n', "quote that is not closed"),
         (b"file_name,kind,size\na.png,x,1\n", "--label_column"),

@@ -160,6 +160,19 @@ def test_class_name_files(tmp_path, name, text):
     assert read_class_names([str(tmp_path / name)]) == ["sky", "NA"]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"B";"Name";"note";"G";"R"\n"3";"a";"x";"2";"1"\n"6";"b";"";"5";"4"',
+        "id,name,hex\n1,b,#040506\n0,a,#010203",
+        "1 b 4 5 6\n0 a 1 2 3",
+    ],
+)
+def test_colour_maps_follow_their_headers_and_ids(tmp_path, text):
+    (tmp_path / "colors.csv").write_text(text)
+    assert read_color_map(str(tmp_path / "colors.csv")) == (["a", "b"], [0x1010203, 0x1040506])
+
+
 def test_hub_masks_in_vocs_colours(tmp_path):
     mask = Image.fromarray(line((0, 0, 0), (192, 128, 128), (224, 224, 192)))
     for split in ("train", "val"):
