@@ -1,5 +1,7 @@
 # locality train classification/finetune --model facebook/dinov2-small --data DATA
 # A starting point for fine-tuning any checkpoint that `convert` reads on your own classes. Its settings are untuned.
+model: "" # required
+
 crop_scale: [0.35, 1.0]
 auto_augment: rand
 mix_prob: 0.5

@@ -1,6 +1,7 @@
 # locality train segmentation/probe --model facebook/dinov2-small --data DATA
 # LocAt's MLP head on a frozen backbone, for a few hundred images. docs/segment.md has its CamVid score and time.
 task: segmentation
+model: "" # required
 trainable: head
 segmentation_head: mlp
 

@@ -1,7 +1,6 @@
 """The `locality` command. Each subcommand is one file that parses, calls and prints."""
 
 import logging
-import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -40,8 +39,7 @@ def _fail(error: BaseException, status: int) -> int:
     message = str(error)
     if message.startswith("Caught "):  # a data loader worker's error arrives wrapped in its traceback
         message = message.rpartition(f"{type(error).__name__}: ")[2].strip()
-    if status != 2 or os.environ.get("RANK", "0") == "0":
-        print(message if isinstance(error, KeyboardInterrupt) else f"error: {message}", file=sys.stderr)
+    print(message if isinstance(error, KeyboardInterrupt) else f"error: {message}", file=sys.stderr)
     return status
 
 

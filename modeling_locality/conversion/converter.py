@@ -28,14 +28,15 @@ logger = logging.getLogger(__name__)
 @dataclasses.dataclass
 class Conversion:
     model: Any
-    processor: LocalityImageProcessor
-    notes: list[str]
     drift: Drift
+
+    @property
+    def processor(self) -> LocalityImageProcessor:
+        return self.model.image_processor
 
     def save(self, folder: str | os.PathLike) -> None:
         require_no_model(Path(folder))
         self.model.save_pretrained(folder)
-        self.processor.save_pretrained(folder)
 
 
 def require_no_model(folder: Path) -> None:
@@ -46,13 +47,15 @@ def require_no_model(folder: Path) -> None:
 def convert(source: ModelSource, *, output_dir: str | os.PathLike | None = None, **options: Any) -> Any:
     """Read a pretrained model into the matching locality class (a classifier stays a classifier), with its labels.
 
+    Its preprocessing is `model.image_processor`, which `save_pretrained` saves too.
+
     An added Gaussian bias is gated, so the outputs stay the same until it is trained. Other options can move them,
     and how far is logged. A tensor left over or left random is an error.
 
     Args:
         source: A Hub id, a folder or a model: transformers' ViT, DINOv2, CLIP or Swin, a timm ViT, the LocAt
             authors' checkpoints, or ours.
-        output_dir: Also save the model and its preprocessing here.
+        output_dir: Also save the model here.
         options: Config fields to change, such as `use_gaussian_bias`, `pooling` or `num_register_tokens`.
     """
     conversion = convert_checkpoint(source, options)
@@ -96,7 +99,8 @@ def convert_checkpoint(
         logger.warning(note)
     has_moved = any(value and value > 1e-4 for value in dataclasses.astuple(drift))
     logger.log(logging.WARNING if has_moved else logging.INFO, str(drift))
-    return Conversion(model, processor, changed.notes, drift)
+    model.image_processor = processor
+    return Conversion(model, drift)
 
 
 def load_task_model(source: ModelSource) -> tuple[Any, LocalityImageProcessor]:
@@ -122,7 +126,9 @@ def _faithful_copy(pretrained: Pretrained) -> tuple[Imported, Any]:
 
 def restate(model: Any, options: Mapping[str, Any]) -> Any:
     """A copy of one of our models with other options, none of which may need new weights."""
-    return with_options(_import_ours(model), options).build()
+    restated = with_options(_import_ours(model), options).build()
+    restated.image_processor = model.image_processor
+    return restated
 
 
 def _import(model: Any) -> Imported:

@@ -122,6 +122,8 @@ def _load(location: str) -> Any:
 
 
 def _find_processor(model: Any, location: str) -> LocalityImageProcessor | None:
+    if is_ours(model) and model.image_processor is not None:
+        return model.image_processor
     if (inner := timm_model(model)) is not None:
         embedding = getattr(inner, "patch_embed", None)
         is_fixed = getattr(embedding, "strict_img_size", False)

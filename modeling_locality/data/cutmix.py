@@ -105,13 +105,13 @@ class CutMixCollator:
         return {"pixel_values": pixel_values, "labels": targets}
 
     def evaluation_batch(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
-        """The processor's `pixel_values` and plain class ids, with nothing random."""
+        """The processor's `pixel_values` and the labels as they are, with nothing random."""
         if "pixel_values" in rows[0]:
             batch = {"pixel_values": torch.stack([torch.as_tensor(row["pixel_values"]) for row in rows])}
         else:
             batch = dict(self.processor(self._images(rows), return_tensors="pt"))
-        if "label" in rows[0] or "labels" in rows[0]:
-            batch["labels"] = self._labels(rows)
+        if key := next((key for key in ("label", "labels") if key in rows[0]), None):
+            batch["labels"] = torch.stack([torch.as_tensor(row[key]) for row in rows])
         return batch
 
     @staticmethod

@@ -29,6 +29,8 @@ class LocalityPreTrainedModel(PreTrainedModel):
     _supports_attention_backend = True
     _can_compile_fullgraph = True
 
+    image_processor: Any = None  # set by `convert`, and saved with the model
+
     def __init__(self, config: Any) -> None:
         config.validate()  # overrides given to `from_pretrained` skip the config's own checks
         super().__init__(config)
@@ -51,6 +53,11 @@ class LocalityPreTrainedModel(PreTrainedModel):
                 "`modeling_locality.convert`."
             )
         return (model, info) if output_loading_info else model
+
+    def save_pretrained(self, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any) -> None:
+        if self.image_processor is not None and is_main_process:
+            self.image_processor.save_pretrained(save_directory)
+        super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
 
     def _encode(self, pixel_values: Tensor, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Run the encoder for a dense task: its outputs, and the optional ones that the caller asked for."""

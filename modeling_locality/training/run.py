@@ -13,7 +13,7 @@ from transformers import AutoConfig, TrainingArguments, set_seed
 
 from ..data.loading import Data
 from ..data.rows import ImageRows
-from ..errors import as_user_error
+from ..errors import UserError, as_user_error
 from ..hub.card import PLOT_FILE, RESULTS_FILE, write_card
 from ..hub.push import push_folder
 from ..storage import read_record, write_record
@@ -35,6 +35,8 @@ def check_recipe(recipe: Recipe) -> None:
         needed = {field.name: supplied[field.name] for field in dataclasses.fields(owner) if field.name in supplied}
         owner(**needed, **recipe.given(owner))
     recipe.data_options()
+    if recipe["model"] == "" or (recipe["model"] is None and recipe["trainable"] != "all"):
+        raise UserError("This recipe starts from a trained checkpoint. Give `--model` a Hub id or a folder.")
     if recipe["model"] is None:
         with as_user_error("Invalid model options"):
             AutoConfig.for_model(recipe["model_type"], **recipe.given("config"))

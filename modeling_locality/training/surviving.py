@@ -38,10 +38,25 @@ class SurvivingTrainer(Trainer):
             finally:
                 self.is_in_train = False
 
-    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+    def _evaluation_is_overdue(self) -> bool:
+        """Whether a signal stopped the run at a step that had still to be evaluated."""
+        step, strategy = self.state.global_step, self.args.eval_strategy
+        if not step or any(entry["step"] == step and "eval_runtime" in entry for entry in self.state.log_history):
+            return False
+        return (
+            self.state.epoch % 1 == 0
+            if strategy == "epoch"
+            else strategy == "steps" and step % self.state.eval_steps == 0
+        )
+
+    def _run_epoch(self, **kwargs: Any) -> None:
+        if kwargs["epoch"] == kwargs["epochs_trained"] and self._evaluation_is_overdue():
+            self.control.should_evaluate = True
+            names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
+            self._maybe_log_save_evaluate(self._tr_loss, None, *(kwargs[name] for name in names))
         # Resumed from its last step, the stock loop would take one more.
         if self.state.global_step < self.state.max_steps:
-            super()._run_epoch(*args, **kwargs)
+            super()._run_epoch(**kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         # Dropout and stochastic depth depend on the step and the rank alone, whatever ran between two steps.

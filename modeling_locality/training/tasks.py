@@ -43,6 +43,7 @@ def build_model(
     else:
         conversion = convert_checkpoint(recipe["model"], fields, task, classes)
         model, processor = conversion.model, conversion.processor
+        model.image_processor = None  # the run saves its own
     if model.config.num_channels != 3:
         raise UserError("Images are read as RGB, grey ones too, so `num_channels` must be 3.")
     if recipe["trainable"] == "head_and_bias" and not model.config.use_gaussian_bias:

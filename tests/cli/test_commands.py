@@ -21,6 +21,7 @@ def test_every_command_has_help(command, capsys):
         (["train"], "recipe"),
         (["train", "quickstrat"], "Did you mean 'quickstart'"),
         (["train", "segmentation/probe"], "--data"),
+        (["train", "segmentation/finetune", "--data", "x"], "--model"),
         (["analyze", "x", "--max_imags", "3"], "Did you mean 'max_images'"),
         (["analyze", "x", "--batch-size", "many"], "whole number"),
         (["evaluate", "x", "--data", "y", "--protocol", "z"], "must be one of"),

@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
-from modeling_locality import convert
+from modeling_locality import analyze, convert
 from modeling_locality.conversion.converter import convert_checkpoint
 from modeling_locality.errors import UserError
 from tests.support.files import noise
@@ -170,6 +170,14 @@ def test_the_command_saves_the_preprocessing_and_overwrites_nothing(cli, tmp_pat
     torch.testing.assert_close(*(each(photo, return_tensors="pt").pixel_values for each in (ours, theirs)))
     assert hf.AutoModel.from_pretrained(tmp_path / "ours").config.gaussian_bias_gate
     assert "already holds a model" in cli("convert", source, "--output_dir", source, status=2)
+
+
+def test_a_converted_model_carries_its_preprocessing(tmp_path):
+    theirs = hf.ViTImageProcessor(size={"height": 24, "width": 24})
+    model = convert(save(SOURCES["vit"](), tmp_path / "source", theirs))
+    assert analyze(model, [noise()]).to_dict()["grid"] == [6, 6]
+    model.save_pretrained(tmp_path / "ours")
+    assert hf.AutoImageProcessor.from_pretrained(tmp_path / "ours").image_mean == (0.5, 0.5, 0.5)
 
 
 class Payload:

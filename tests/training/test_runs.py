@@ -65,6 +65,13 @@ def test_a_finished_run_is_a_model_that_scores_and_predicts_the_same(train, cli,
     assert_same_weights(folder, tmp_path / "again")
 
 
+def test_a_recipe_can_compile_the_model(train, tmp_path):
+    flags = ("--use_gaussian_bias", "--max_steps", 2, "--optim", "sgd", "--locality_images", 2)
+    train("eager", *flags)
+    train("compiled", *flags, "--torch_compile", "--torch_compile_backend", "eager")
+    assert_same_weights(tmp_path / "eager", tmp_path / "compiled", atol=1e-6)
+
+
 def test_a_run_that_held_images_out_is_scored_on_those(cli, tmp_path):
     data = class_folders(tmp_path / "data", train=30) / "train"
     cli("train", write_recipe(tmp_path), "--data", data, "--output_dir", tmp_path / "run")
@@ -109,6 +116,9 @@ def test_a_signal_saves_and_the_rerun_ends_bit_for_bit_the_same(
     assert f"saved step {step}" in train("broken", *NOISY, *flags, status=128 + number)
     assert not (tmp_path / "broken/all_results.json").exists()
     train("broken", *NOISY, *flags, "--dataloader_num_workers", workers)
+    logs = (read_json(tmp_path / name / "trainer_state.json")["log_history"] for name in ("whole", "broken"))
+    whole, broken = ([entry["eval_loss"] for entry in log if "eval_loss" in entry] for log in logs)
+    assert whole == broken
     assert_same_weights(tmp_path / "whole", tmp_path / "broken")
 
 
@@ -185,7 +195,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint_and_the_rerun_finishes(train
         (("--poling", "prr"), "Did you mean 'pooling'"),
         (("--num_attention_heads", 3), "multiple of"),
         (("--per_device_train_batch_size", 0), "at least 1"),
-        (("--trainable", "head_and_bias"), "use_gaussian_bias"),
+        (("--trainable", "head"), "Give `--model`"),
         (("--model", "./no/such/folder"), "no model folder"),
         (("--data", "demo:cats"), "demo:digits"),
         (("--bf16", "maybe"), "true, false or auto"),
