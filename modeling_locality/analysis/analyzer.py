@@ -50,6 +50,11 @@ def batch_processor(pretrained: Pretrained, image_size: int | Sequence[int] | No
     return processor
 
 
+def _shown_name(name: str) -> str:
+    """A report gets passed on, so it keeps only the end of an absolute path."""
+    return "/".join(Path(name).parts[1:][-2:]) if Path(name).expanduser().is_absolute() else name
+
+
 def analyze(
     model: ModelSource,
     data: Any = None,
@@ -108,7 +113,7 @@ def analyze(
 
     history = Path(pretrained.name, HISTORY_FILE)
     result = AnalysisResult(
-        name=pretrained.name,
+        name=_shown_name(pretrained.name),
         per_image=per_image,
         layouts=[observer.layouts[layer] for layer in range(len(subject.blocks))],
         settings={

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.options import DataOptions, MaskOptions
-from ..data.splitting import DEFAULT_HOLDOUT
+from ..data.sources import resolved_name
 from ..errors import UserError
 from ..evaluation.frozen import score_features
 from ..evaluation.hummingbird import score_hummingbird
@@ -14,7 +14,6 @@ from ..evaluation.options import EvaluationOptions
 from ..evaluation.supervised import score_model
 from ..hub.card import RUN_FILE
 from ..storage import read_record, write_record
-from ..training.recipe_files import read_recipe_file
 from .flags import Parser, options_from
 from .printing import print_figures, print_table
 
@@ -28,14 +27,11 @@ _PROTOCOLS: dict[str, Callable[..., dict[str, Any]]] = {
 
 def _as_trained(data: DataOptions, model: Path) -> DataOptions:
     """A run that held images out is scored on those again, and not on the ones that it trained on."""
-    if data.eval_split or data.holdout_fraction or not (model / RUN_FILE).exists():
+    run_file = (model.parent if model.name.startswith("checkpoint-") else model) / RUN_FILE
+    holdout = read_record(run_file)["holdout"] if run_file.exists() else None
+    if data.eval_split or data.holdout_fraction or not holdout or holdout["data"] != resolved_name(data.data):
         return data
-    recipe = read_recipe_file(model / "recipe.yaml")
-    is_same_data = Path(recipe["data"]).resolve() == Path(data.data).resolve()
-    if not is_same_data or not read_record(model / RUN_FILE)["eval_split"].endswith("held out"):
-        return data
-    fraction = recipe.get("holdout_fraction", "null")
-    return dataclasses.replace(data, holdout_fraction=DEFAULT_HOLDOUT if fraction == "null" else float(fraction))
+    return dataclasses.replace(data, holdout_fraction=holdout["fraction"])
 
 
 def run(arguments: Sequence[str]) -> None:

@@ -1,9 +1,10 @@
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from ..conversion.converter import load_task_model
 from ..data.collation import checked_size
+from ..data.images import IMAGE_SUFFIXES
 from ..data.loading import load_photos
 from ..data.options import DataOptions
 from ..errors import UserError
@@ -13,6 +14,14 @@ from ..inference.predicting import write_labels, write_masks
 from .flags import Parser, options_from
 
 _UNUSED = ("data", "train_split", "holdout_fraction", "label_column", "class_names", "max_train_samples")
+
+
+def _from_several(names: Sequence[str], sources: Sequence[Any]) -> Iterator[dict[str, Any]]:
+    """Each row's name starts with its folder's, since two folders may hold the same file names."""
+    for name, rows in zip(names, sources, strict=True):
+        path = Path(name).resolve()
+        folder = path.parent.name if path.suffix.lower() in IMAGE_SUFFIXES else path.name
+        yield from (row | {"name": f"{folder or '.'}/{row['name']}"} for row in rows)
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -33,7 +42,7 @@ def run(arguments: Sequence[str]) -> None:
     model, processor = load_task_model(parsed.model)
     model.to(choose_device(parsed.device))
     sources = [load_photos(options_from(parsed, DataOptions, data=name), "all").rows["all"] for name in parsed.images]
-    rows = progress(sources[0] if len(sources) == 1 else chain(*sources), "Predicting")
+    rows = progress(sources[0] if len(sources) == 1 else _from_several(parsed.images, sources), "Predicting")
     folder = Path(parsed.output_dir)
     with evaluating(model), precision(model, parsed.bf16):
         if hasattr(model, "classifier"):

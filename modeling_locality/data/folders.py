@@ -4,6 +4,7 @@ The files are listed here because `datasets` guesses splits from words anywhere 
 """
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -95,15 +96,28 @@ def _holds_splits(images: list[Parts]) -> bool:
     )
 
 
+def _plain_folders(images: list[Parts]) -> list[Parts]:
+    """`seg_train/seg_train/cat/1.jpg` and `train_images/cat/1.jpg`, beside their like, as `train/cat/1.jpg`."""
+    plain = [parts[1:] if len(parts) > 3 and parts[0] == parts[1] else parts for parts in images]
+    tops = {parts[0] for parts in plain if len(parts) > 1}
+    words = {top: next((word for word in re.split(r"[-_ .]", top) if split_role(word)), top) for top in tops}
+    nested = {parts[0] for parts in plain if len(parts) > 2 and parts[1].lower() != "images"}
+    roles = [role for top in tops if (role := split_role(words[top]))]
+    has_nested_train = any(split_role(words[top]) == "train" for top in nested)
+    if has_nested_train and len(set(roles)) == len(roles) > 1:
+        return [(words.get(parts[0], parts[0]), *parts[1:]) for parts in plain]
+    return plain if nested and tops == nested and len(roles) == len(tops) else images
+
+
 def read_class_folders(listing: Listing) -> Source:
     """`[split/]class/.../image`. Images with no class folder above them have no label."""
     images = listing.images()
     depth = wrapper_depth(images)
-    has_splits = _holds_splits([parts[depth:] for parts in images])
+    plain = _plain_folders([parts[depth:] for parts in images])
+    has_splits = _holds_splits(plain)
     splits: dict[str, list[Record]] = defaultdict(list)
     strays = []
-    for parts in images:
-        folders = parts[depth:-1]
+    for parts, (*folders, _) in zip(images, plain, strict=True):
         if has_splits and not folders:
             strays.append(f"{'/'.join(parts)} is outside the split folders")
             continue

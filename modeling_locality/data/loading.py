@@ -1,5 +1,6 @@
 """The one loader: find the data, choose its splits, check it, and settle its classes."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from torch.utils.data import ConcatDataset
 
 from ..errors import UserError, some
 from .class_files import read_class_names
-from .mask_rules import decide_mask_format, require_known_values
+from .mask_rules import decide_mask_format, require_known_values, require_same_encoding
 from .masks import MaskFormat
 from .options import DataOptions, MaskOptions
 from .records import LazyRecords, Records, RecordStream, Source
@@ -28,6 +29,7 @@ class Data:
     rows: dict[str, Rows]
     eval_name: str
     class_names: list[str]
+    holdout_fraction: float | None = None
     mask_format: MaskFormat | None = None
     notices: list[str] = field(default_factory=list)
 
@@ -45,31 +47,44 @@ def load_labelled(
     Args:
         with_train: Also load the training split. Without it, data that has a single split is scored whole.
         known_classes: A trained model's classes, which the data's labels are matched to.
-        known_format: How that model's masks were read. It applies unless `masks` sets an option.
+        known_format: How that model's masks were read. It applies unless `masks` renumbers them in its own way.
     """
     source = find_source(options)
     require_targets(source, options, wants_masks=masks is not None)
-    splits, eval_name = choose_splits(source, options, with_train)
-    known_format = known_format if masks == MaskOptions() else None
+    splits, eval_name, holdout_fraction = choose_splits(source, options, with_train)
+    if known_format and masks:
+        renumbers = dataclasses.replace(masks, ignore_index=None) != MaskOptions()
+        known_format = None if renumbers else known_format.also_ignoring(masks.ignore_index)
     surveyor = Surveyor(
         target="label" if masks is None else "mask",
         decode_photos=options.check_data,
         ignore_exif=options.ignore_exif,
         by_color=known_format.by_color if known_format else bool(masks and masks.color_map),
+        collective=True,
     )
     survey = _drop_or_refuse_faults(source, splits, surveyor, options)
     given = read_class_names(options.class_names) if options.class_names else None
 
     mask_format = label_ids = None
     if masks is None:
-        names, label_ids = match_labels(source.class_names, survey, known_classes or given)
+        # Given beside a model's classes, the names say what the data calls each of them.
+        names, label_ids = match_labels(source.class_names, survey, given or known_classes)
+        if known_classes and len(names) != len(known_classes):
+            raise UserError(f"`class_names` lists {len(names)} classes, but the model has {len(known_classes)}.")
     else:
         mask_format, names = settle_masks(source, survey, masks, known_classes or given, known_format)
     for notice in source.notices:
         logger.warning(notice)
     decode = Decoder(label_ids=label_ids, mask_format=mask_format, ignore_exif=options.ignore_exif)
     rows = {key: as_rows(records, decode, options.skip_bad_files) for key, records in splits.items()}
-    return Data(rows=rows, eval_name=eval_name, class_names=names, mask_format=mask_format, notices=source.notices)
+    return Data(
+        rows=rows,
+        eval_name=eval_name,
+        class_names=names,
+        holdout_fraction=holdout_fraction,
+        mask_format=mask_format,
+        notices=source.notices,
+    )
 
 
 def load_photos(options: DataOptions, part: str = "eval") -> Data:
@@ -77,10 +92,13 @@ def load_photos(options: DataOptions, part: str = "eval") -> Data:
 
     `eval` is the evaluation split or else the training one, `train` is the training split, and `all` is every split.
     """
-    source = find_source(options)
-    source.bad_files = []  # faults in labels and pairing do not matter here
+    wants_all = part == "all" and not options.eval_split and not options.streaming
+    source = find_source(options, "unused" if wants_all else "optional")
+    if source.bad_files:  # faults in labels and pairing are no obstacle here
+        source.notices.append(f"Left out: {some(source.bad_files, 3, '; ')}.")
+        source.bad_files = []
     records: Records
-    if part == "all" and not options.eval_split and not options.streaming:
+    if wants_all:
         name = "all"
         joined: ConcatDataset = ConcatDataset(list(source.splits.values()))  # type: ignore[arg-type]
         records = LazyRecords(joined.__getitem__, range(len(joined)))
@@ -101,7 +119,7 @@ def load_photos(options: DataOptions, part: str = "eval") -> Data:
 
 def load_for_pretraining(options: DataOptions) -> Data:
     """Labels are optional. Where the data has them, and a split to score, the rows carry them."""
-    source = find_source(options)
+    source = find_source(options, "optional")
     scored = eval_split(source, options)
     if not source.has_masks and source.class_names and (scored or options.holdout_fraction):
         return load_labelled(options)
@@ -120,6 +138,8 @@ def settle_masks(
     if mask_format is None:
         mask_format, names, notices = decide_mask_format(survey.pixels, survey.first_file, options, names)
         source.notices += notices
+    else:
+        require_same_encoding(mask_format, survey.pixels)
     require_known_values(mask_format, survey.first_file)
     if survey.num_turned:
         source.notices.append(
@@ -149,7 +169,11 @@ def require_targets(source: Source, options: DataOptions, wants_masks: bool) -> 
         raise UserError(f"Found no labels in {options.data}. {cure}")
 
 
-def choose_splits(source: Source, options: DataOptions, with_train: bool) -> tuple[dict[str, Records], str]:
+def choose_splits(
+    source: Source, options: DataOptions, with_train: bool
+) -> tuple[dict[str, Records], str, float | None]:
+    """The records by key, a name for what is scored, and the share that was held out for it."""
+    fraction = None
     scored = eval_split(source, options)
     if scored is None and not with_train and not options.holdout_fraction:
         scored = train_split(source, options)
@@ -165,7 +189,7 @@ def choose_splits(source: Source, options: DataOptions, with_train: bool) -> tup
         if not options.holdout_fraction:
             source.notices.append(f"The data has no labelled validation or test split, so {scored}, is scored.")
     limits = {"train": options.max_train_samples, "eval": options.max_eval_samples}
-    return {key: limit(splits[key], limits[key]) for key in splits if with_train or key == "eval"}, scored
+    return {key: limit(splits[key], limits[key]) for key in splits if with_train or key == "eval"}, scored, fraction
 
 
 def _drop_or_refuse_faults(
@@ -199,6 +223,11 @@ def match_labels(
     ids = {name: index for index, name in enumerate(names)}
     if not survey.labels.keys() <= ids.keys() and not all(name.isdecimal() for name in names):
         ids |= {str(index): index for index in range(len(names)) if str(index) not in ids}
+    cure = "`--class_names` lists the data's own labels in the order of the classes."
     if unknown := sorted(survey.labels.keys() - ids.keys()):
-        raise UserError(f"The data's labels {some(unknown)} are not among the {len(names)} classes ({some(names)}).")
+        raise UserError(
+            f"The data's labels {some(unknown)} are not among the {len(names)} classes ({some(names)}). {cure}"
+        )
+    if repeated := [name for index, name in enumerate(names) if ids[name] != index and name in survey.labels]:
+        raise UserError(f"Two classes are called {repeated[0]!r}, so that label is ambiguous. {cure}")
     return names, ids

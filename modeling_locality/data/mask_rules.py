@@ -70,6 +70,13 @@ def decide_mask_format(
     if names and values is None and ignore == len(names) - 1 + shift:
         names = names[:-1]  # the list ends with a name for the ignored value
     count = len(values) if values else len(names) if names else max(kept) + 1 - shift
+    if count < 2:
+        raise UserError(
+            f"The masks hold a single class (their values are {some(found)}). Check `--ignore_index`. Masks whose "
+            "shapes are in the alpha channel must be saved as grey images."
+        )
+    if count == 2 and ignore is None and 255 in pixels and 255 in ignored:
+        notices.append(f"255 is ignored (see {first_file[255]}). If it marks the object there, store it as 1.")
     if count > MAX_CLASSES:
         raise UserError(
             f"{first_file[kept[-1]]} holds {describe_value(kept[-1])}, which would make {count} classes. "
@@ -108,6 +115,8 @@ def _color_format(found: list[int], options: MaskOptions, names: Sequence[str] |
         own_names, values = read_color_map(str(options.color_map))
         ignored = []
     names = list(names or own_names)
+    if options.ignore_index == len(names) == len(values) - 1:
+        names.append("ignored")  # a trained model's classes, which lack the map's last line
     if len(names) != len(values):
         raise UserError(f"The colour map has {len(values)} classes, but {len(names)} class names were given.")
     if options.ignore_index is not None and 0 <= options.ignore_index < len(values):
@@ -115,6 +124,16 @@ def _color_format(found: list[int], options: MaskOptions, names: Sequence[str] |
         if options.ignore_index == len(values) - 1:
             names, values = names[:-1], values[:-1]
     return MaskFormat(num_labels=len(values), ignored=ignored, values=values, by_color=True), names
+
+
+def require_same_encoding(known: MaskFormat, pixels: Counter[int]) -> None:
+    """Two-class masks store the object as 1 or as 255, and each rule would read the other kind as empty."""
+    if known.threshold and max(pixels, default=0) == 1:
+        raise UserError("The model trained on masks of 0 and 255, but these hold 0 and 1. Give `--label_map compact`.")
+    if not known.threshold and known.num_labels == 2 and not known.values and set(pixels) == {0, 255}:
+        raise UserError(
+            "The model trained on masks of 0 and 1, but these hold 0 and 255. Give `--label_map threshold`."
+        )
 
 
 def require_known_values(mask_format: MaskFormat, first_file: Mapping[int, str]) -> None:

@@ -1,7 +1,7 @@
 """Decoding masks, and the rule that turns their values into class ids."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -96,6 +96,12 @@ class MaskFormat:
         """The class whose pixels are all ignored, as with `ignore_index=0`. It stays out of the mean IoU."""
         unused = set(range(self.num_labels)) - set(self._ids.values())
         return None if self.threshold else min(unused, default=None)
+
+    def also_ignoring(self, index: int | None) -> "MaskFormat":
+        """`index` is a stored value, or with a colour map a class id."""
+        if index is not None and self.by_color:
+            index = self.values[index] if self.values and 0 <= index < len(self.values) else None
+        return self if index is None or index in self.ignored else replace(self, ignored=[*self.ignored, index])
 
     def class_id(self, value: int) -> int | None:
         """None for a value outside the classes."""

@@ -11,14 +11,21 @@ from .folders import Listing, read_class_folders, wrapper_depth
 from .label_files import METADATA_FILES, TINY_IMAGENET_FILE, read_metadata, read_tiny_imagenet
 from .mask_folders import read_mask_folders
 from .options import DataOptions
-from .records import Source
+from .records import Source, labelled_source
 
 
 def is_hub_id(name: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) is not None and not Path(name).exists()
 
 
-def find_source(options: DataOptions) -> Source:
+def resolved_name(name: str) -> str:
+    """The same text for the same data, from any working directory."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.exists() else name
+
+
+def find_source(options: DataOptions, labels: str = "required") -> Source:
+    """`labels` may be `optional`, so that a faulty label file is no obstacle, or `unused`, to list every photo."""
     name = options.data
     if name.startswith("demo:"):
         return read_demo(name)
@@ -31,10 +38,10 @@ def find_source(options: DataOptions) -> Source:
         return read_hub(options)
     if path.is_file() and path.suffix.lower() == ".zip":
         path = unpack(path)
-    return _read_listing(Listing.of(path) if path.is_dir() else Listing(path.parent, [(path.name,)]), options)
+    return _read_listing(Listing.of(path) if path.is_dir() else Listing(path.parent, [(path.name,)]), options, labels)
 
 
-def _read_listing(listing: Listing, options: DataOptions) -> Source:
+def _read_listing(listing: Listing, options: DataOptions, labels: str) -> Source:
     images = listing.images()
     saved = listing.named(["dataset_dict.json"]) or (listing.with_suffix([".arrow"]) and listing.named(["state.json"]))
     if saved:
@@ -56,9 +63,18 @@ def _read_listing(listing: Listing, options: DataOptions) -> Source:
         if lists := [parts for parts in listing.named(CLASS_FILES) if len(parts) <= top and not options.class_names]:
             source.class_names = read_class_names([listing.path(lists[0])])
             source.notices.append(f"Class names come from {'/'.join(lists[0])}.")
+        if labels != "required":
+            left_out = len(images) - sum(len(records) for records in source.splits.values())  # type: ignore[arg-type]
+            source.notices.append(f"{left_out} images are taken for masks, and left out.")
         return source
+    if labels == "unused":
+        return labelled_source("images", {"train": [listing.record(parts) for parts in images]})
     if listing.named(METADATA_FILES):
-        return read_metadata(listing, options)
+        try:
+            return read_metadata(listing, options)
+        except UserError:
+            if labels == "required":
+                raise
     if listing.named([TINY_IMAGENET_FILE]):
         return read_tiny_imagenet(listing)
     return read_class_folders(listing)

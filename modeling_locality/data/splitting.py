@@ -1,6 +1,7 @@
 """Choosing the records to train on and the records to score."""
 
 from collections.abc import Sequence
+from hashlib import blake2b
 
 import numpy as np
 
@@ -73,6 +74,10 @@ def hold_out(records: Records, fraction: float) -> tuple[Records, Records]:
         raise UserError("Nothing can be held out of a stream. Name a split with `--eval_split`, or do not stream.")
     if len(records) < 2:
         raise UserError("The data has one image, too few to both train and score.")
-    order = _shuffled(len(records))
+    # Files are ranked by a hash of their names, so that adding or removing some leaves the others on their side.
+    hashes = (
+        [blake2b(ascii(record.name).encode()).digest() for record in records] if isinstance(records, list) else None
+    )
+    order = _shuffled(len(records)) if hashes is None else np.argsort(hashes)
     count = min(max(1, round(fraction * len(records))), len(records) - 1)
     return select(records, np.sort(order[count:])), select(records, np.sort(order[:count]))

@@ -47,6 +47,7 @@ class Surveyor:
     decode_photos: bool = True
     ignore_exif: bool = False
     by_color: bool = False
+    collective: bool = False  # every process calls it together
 
     def _inspect(self, record: Record, survey: Survey) -> None:
         if self.target == "label" and record.label is None:
@@ -86,10 +87,10 @@ class Surveyor:
         return survey
 
     def __call__(self, records: Records, name: str) -> Survey:
-        """Under several processes each reads its share, and all get the whole result."""
+        """When collective, each process reads its share, and all get the whole result."""
         if isinstance(records, RecordStream):
             records = list(islice(records, STREAM_SAMPLE))
-        rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        rank, world = (dist.get_rank(), dist.get_world_size()) if self.collective and dist.is_initialized() else (0, 1)
         indices = range(len(records))
         chunks = [indices[start : start + _CHUNK] for start in indices[::_CHUNK]][rank::world]
         survey = Survey()

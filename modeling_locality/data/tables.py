@@ -10,6 +10,7 @@ from typing import Any
 
 import datasets
 import pyarrow.compute
+from datasets.utils.file_utils import xopen
 
 from ..errors import UserError, as_user_error, some
 from .folders import Listing
@@ -97,7 +98,11 @@ def _find_columns(features: Mapping[str, Any], options: DataOptions, is_main: bo
 
 def _encoded(cell: Any) -> Encoded:
     if isinstance(cell, Mapping):
-        return cell["bytes"] or cell.get("path") or b""
+        path = cell.get("path") or ""
+        if cell["bytes"] or "://" not in path:
+            return cell["bytes"] or path
+        with as_user_error(f"Cannot read {path}", OSError), xopen(path, "rb") as file:  # in a zip, or on the Hub
+            return file.read()
     return b"" if cell is None else cell
 
 

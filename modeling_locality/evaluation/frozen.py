@@ -28,7 +28,8 @@ Features = tuple[Tensor, Tensor]  # (images, width) and (images,) labels
 
 def nearest(memory: Tensor, queries: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The cosines and indices of each query's nearest rows of `memory`. Both hold unit vectors."""
-    found = [(part @ memory.T).topk(min(count, len(memory))) for part in queries.split(_QUERIES_AT_ONCE)]
+    with torch.autocast(memory.device.type, enabled=False):
+        found = [(part @ memory.T).topk(min(count, len(memory))) for part in queries.split(_QUERIES_AT_ONCE)]
     return torch.cat([part.values for part in found]), torch.cat([part.indices for part in found])
 
 

@@ -1,5 +1,6 @@
 """The model card. Its generated part sits between two markers, and whatever the user adds around them is kept."""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -33,6 +34,7 @@ _OPTIONS = (
     *("num_hidden_layers", "hidden_size", "image_size", "patch_size", "use_gaussian_bias", "gaussian_bias_gate"),
     *("pooling", "num_register_tokens", "position_embedding_type", "num_jumbo_tokens", "window_size"),
 )
+_RUN_KEYS = ("base_model", "datasets", "license")
 _GENERATED_KEYS = ("library_name", "pipeline_tag", "model-index")
 
 
@@ -105,7 +107,10 @@ def _generate(
         options=options,
         recipe=_fenced_yaml(run["recipe"]) if "recipe" in run else None,
     )
-    return metadata.to_dict(), body.replace(_END, "").strip()
+    # Noted in the card, so that a later model's card can tell these from the user's own metadata.
+    claims = {key: value for key, value in metadata.to_dict().items() if key in _RUN_KEYS and "recipe" in run}
+    note = f"<!-- From the run: {json.dumps(claims).replace('>', ' ')} -->\n\n" if claims else ""
+    return metadata.to_dict(), note + body.replace(_END, "").strip()
 
 
 def _user_parts(card: str) -> tuple[dict[str, Any], str, str]:
@@ -120,6 +125,10 @@ def _user_parts(card: str) -> tuple[dict[str, Any], str, str]:
     before, found, rest = card.partition(_BEGIN)
     if not found or _END not in rest:
         return metadata, "", card.replace(_BEGIN, "").replace(_END, "").strip()
+    if note := re.search(r"<!-- From the run: (.*) -->", rest):
+        with as_user_error("The generated part of README.md is damaged"):
+            claims = json.loads(note[1])
+        metadata = {key: value for key, value in metadata.items() if claims.get(key) != value}
     return metadata, before.strip(), rest.partition(_END)[2].strip()
 
 

@@ -11,7 +11,7 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
     peak = float(values.max())
     if image.mode.startswith("I;16"):
-        white = 65535.0
+        white = 4095.0 if peak <= 4095 else 65535.0  # 12-bit sensors write 16-bit files
     else:  # 32-bit integers and floats have no fixed range
         white = next(top for top in (1.0, 255.0, 65535.0, peak) if peak <= top)
     return Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))

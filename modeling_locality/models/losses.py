@@ -28,7 +28,7 @@ def cross_entropy(
     else:
         labels = labels.long()
         ids = labels.masked_fill(labels == ignore_index, IGNORE)
-        loss = F.cross_entropy(logits, ids, reduction="sum") / (ids != IGNORE).sum().clamp_min(1)
+        loss = F.cross_entropy(logits, ids, reduction="none").sum() / (ids != IGNORE).sum().clamp_min(1)
     if num_items_in_batch is None:
         return loss
     return loss * ((labels != IGNORE).sum() / torch.as_tensor(num_items_in_batch).clamp_min(1))

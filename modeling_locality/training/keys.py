@@ -79,6 +79,7 @@ WITHHELD = {
     "num_labels": "The data decides it; `class_names` fixes the classes.",
     "semantic_loss_ignore_index": "Use `ignore_index`.",
     "resume_from_checkpoint": "Running the same command again resumes; `model` starts from a checkpoint's weights.",
+    "save_only_model": "A run resumed without its optimizer would silently be another run.",
     "warmup_ratio": "Give `warmup_steps` a fraction, such as 0.05.",
 }
 # Where a run differs from the Trainer's own defaults.

@@ -13,6 +13,7 @@ from transformers import AutoConfig, TrainingArguments, set_seed
 
 from ..data.loading import Data
 from ..data.rows import ImageRows
+from ..data.sources import resolved_name
 from ..errors import UserError, as_user_error
 from ..hub.card import PLOT_FILE, RESULTS_FILE, write_card
 from ..hub.push import push_folder
@@ -78,9 +79,11 @@ def _describe(recipe: Recipe, args: TrainingArguments, data: Data) -> dict[str, 
         "data_name": name if is_demo else "a local data set",
         "eval_split": data.eval_name,
         "base_model": None if model is None or is_local_path(model) else model,
+        "holdout": data.holdout_fraction and {"data": resolved_name(name), "fraction": data.holdout_fraction},
         "license": recipe["license"],
         "conditions": {
             "processes": args.world_size,
+            "total batch size": args.train_batch_size * args.world_size * args.gradient_accumulation_steps,
             "training images": len(train) if isinstance(train, Sized) else None,
             "fingerprint of the classes": hashlib.sha256(ascii(data.class_names).encode()).hexdigest()[:12],
         },
@@ -90,6 +93,10 @@ def _describe(recipe: Recipe, args: TrainingArguments, data: Data) -> dict[str, 
 def _train(recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFolder) -> None:
     description = _describe(recipe, args, setup.data)
     folder.require_same_conditions(description["conditions"])
+    if args.n_gpu > 1:
+        logger.warning(
+            f"One process has {args.n_gpu} GPUs and a batch of {args.train_batch_size}. Prefer `accelerate launch`."
+        )
     rows = setup.data.rows
     if args.dataloader_num_workers and isinstance(rows["train"], ImageRows):
         rows["train"].fill_cache()

@@ -58,10 +58,11 @@ class RunFolder:
         if not (self.path / RUN_FILE).exists():
             names = [path.name for path in self.path.iterdir()] if self.path.is_dir() else []
             harmless = (".log", ".out", ".err", ".txt", ".yaml", ".yml", CARD_FILE)
-            if foreign := sorted(name for name in names if not name.startswith(".") and not name.endswith(harmless)):
+            others = (name for name in names if not name.startswith(".") and not name.endswith(harmless))
+            if foreign := sorted({*others, *({RECIPE_FILE} & set(names))}):
                 raise UserError(f"{self.path} holds other files ({some(foreign, 3)}). Give an empty `--output_dir`.")
         elif self.holds_work and not self.recipe["overwrite"]:
-            self._refuse(self.recipe.differences(Recipe.of(read_recipe_file(self.path / RECIPE_FILE))))
+            self._refuse(self._recipe_changes())
         model = self.recipe["model"]
         if self.recipe["overwrite"] and model and Path(model).resolve().is_relative_to(self.path.resolve()):
             raise UserError("`--overwrite` would delete the checkpoint that `model` starts from. Use another folder.")
@@ -69,9 +70,22 @@ class RunFolder:
     def require_same_conditions(self, conditions: Mapping[str, Any]) -> None:
         """The same recipe can still meet other data, or another number of processes."""
         if self.holds_work and not self.recipe["overwrite"]:
-            earlier = read_record(self.path / RUN_FILE)["conditions"]
-            changed = [name for name in earlier if earlier[name] != conditions.get(name)]
-            self._refuse([f"{name}: {earlier[name]} -> {conditions.get(name)}" for name in changed])
+            self._refuse(self._condition_changes(conditions))
+
+    def _recipe_changes(self) -> list[str]:
+        return self.recipe.differences(Recipe.of(read_recipe_file(self.path / RECIPE_FILE)))
+
+    def _condition_changes(self, conditions: Mapping[str, Any]) -> list[str]:
+        earlier = read_record(self.path / RUN_FILE)["conditions"]
+        return [
+            f"{name}: {old} -> {conditions.get(name)}" for name, old in earlier.items() if old != conditions.get(name)
+        ]
+
+    def _is_interrupted(self, conditions: Mapping[str, Any]) -> bool:
+        """Whether the folder holds this very run, unfinished. Repeating a command resumes, even with `overwrite`."""
+        if (self.path / RESULTS_FILE).exists() or not self.holds_work:
+            return False
+        return not self._recipe_changes() and not self._condition_changes(conditions)
 
     def _refuse(self, changes: list[str]) -> None:
         if changes:
@@ -79,7 +93,8 @@ class RunFolder:
 
     def begin(self, description: Mapping[str, Any]) -> None:
         """Record the run. Only now, when everything has been checked, does `overwrite` delete anything."""
-        if self.recipe["overwrite"] and (self.path / RUN_FILE).exists():
+        is_ours = (self.path / RUN_FILE).exists()
+        if self.recipe["overwrite"] and is_ours and not self._is_interrupted(description["conditions"]):
             for pattern in _OUTPUTS:
                 for path in self.path.glob(pattern):
                     path.unlink()

@@ -1,8 +1,21 @@
-"""A plain model to evaluate and observe, when the one in training is sharded."""
+"""A plain model to evaluate, observe and save, when the one in training is sharded."""
 
 from typing import Any
 
 import torch
+
+
+def is_sharded(model: Any) -> bool:
+    return any(type(module).__name__.startswith(("FSDP", "FullySharded")) for module in model.modules())
+
+
+def plain_copy(model: Any, state: dict[str, Any]) -> Any:
+    inner = getattr(model, "_fsdp_wrapped_module", model)
+    plain_class = next(base for base in type(inner).__mro__ if not base.__name__.startswith("FSDP"))
+    with torch.random.fork_rng(devices=[]):
+        copy = plain_class(inner.config)
+    copy.load_state_dict(state)
+    return copy.to(next(iter(state.values())).device).eval()
 
 
 def whole_model(model: Any) -> Any:
@@ -10,16 +23,8 @@ def whole_model(model: Any) -> Any:
 
     A sharded forward pass is a collective, so processes with different numbers of batches or tiles would hang.
     """
-    if not any(
-        "FSDP" in type(module).__name__ or "FullySharded" in type(module).__name__ for module in model.modules()
-    ):
+    if not is_sharded(model):
         return model
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
-    state: dict[str, Any] = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
-    inner = getattr(model, "_fsdp_wrapped_module", model)
-    plain_class = next(base for base in type(inner).__mro__ if not base.__name__.startswith("FSDP"))
-    with torch.random.fork_rng(devices=[]):
-        copy = plain_class(inner.config)
-    copy.load_state_dict(state)
-    return copy.to(next(iter(state.values())).device).eval()
+    return plain_copy(model, get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)))

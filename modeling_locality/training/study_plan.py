@@ -58,8 +58,9 @@ class Study:
         for condition in conditions:
             if clashes := condition.keys.keys() & overrides.keys():
                 raise UserError(f"`{clashes.pop()}` is what the condition {condition.name!r} sets, so no flag can.")
-            if reserved := (condition.keys.keys() | shared_keys.keys()) & {"seed", "output_dir", "hub_model_id"}:
-                raise UserError(f"A study cannot set `{reserved.pop()}` for its runs. For seeds, use `seeds`.")
+            if reserved := (condition.keys.keys() | shared_keys.keys()) & {"seed", "output_dir", "push_to_hub"}:
+                cure = "For seeds, use `seeds`; to publish a run, `locality push`."
+                raise UserError(f"A study cannot set `{reserved.pop()}` for its runs. {cure}")
         return cls(short_name, path, content.get("recipe"), shared_keys, seeds, conditions)
 
     def folder(self, root: Path, condition: Condition, seed: int) -> Path:

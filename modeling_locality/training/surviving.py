@@ -38,6 +38,11 @@ class SurvivingTrainer(Trainer):
             finally:
                 self.is_in_train = False
 
+    def _init_training_state(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
+        position = super()._init_training_state(max_steps, *args, **kwargs)
+        self.state.compute_steps(self.args, max_steps)  # the checkpoint's own intervals would win over new ones
+        return position
+
     def _evaluation_is_overdue(self) -> bool:
         """Whether a signal stopped the run at a step that had still to be evaluated."""
         step, strategy = self.state.global_step, self.args.eval_strategy

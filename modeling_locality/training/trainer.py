@@ -19,7 +19,7 @@ from ..inference.scoring import ClassificationScorer, Scorer, SegmentationScorer
 from .callback import LocalityCallback
 from .loaders import Loader, TrainLoader, evaluation_loader, is_shareable_stream
 from .optimizers import MuonWithAdamW, OptimizerOptions, is_decayed, parameter_groups
-from .sharding import whole_model
+from .sharding import is_sharded, plain_copy, whole_model
 from .surviving import SurvivingTrainer
 
 logger = logging.getLogger(__name__)
@@ -150,6 +150,14 @@ class LocalityTrainer(SurvivingTrainer):
             raise UserError(f"`use_muon` pairs Muon with AdamW, so it cannot be used with `optim: {args.optim.value}`.")
         self.optimizer: Any = (MuonWithAdamW if options.use_muon else optimizer_class)(groups, **settings)
         return self.optimizer
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if not is_sharded(self.model) or state_dict is None:
+            super()._save(output_dir, state_dict)
+        elif self.args.should_save:  # FSDP swaps the model's class, and the class decides which code is saved
+            plain_copy(self.model, state_dict).save_pretrained(output_dir or self.args.output_dir)
+            if self.processing_class is not None:
+                self.processing_class.save_pretrained(output_dir or self.args.output_dir)
 
     def save_final_model(self) -> None:
         self.save_model(_internal_call=True)

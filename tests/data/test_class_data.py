@@ -38,6 +38,42 @@ def test_without_splits_a_class_called_train_is_a_class_and_a_tenth_is_held_out(
     assert labels(load(tmp_path), "eval") == labels(data, "eval")
 
 
+def test_new_files_leave_the_trained_ones_out_of_the_held_out_share(tmp_path):
+    write_images(tmp_path, *(f"{name}/{index}.png" for name in "ab" for index in range(25)))
+    trained = labels(load(tmp_path), "train")
+    assert not labels(load(write_images(tmp_path, "a/00.png")), "eval").keys() & trained.keys()
+
+
+@pytest.mark.parametrize("folder", ["{0}_images", "seg_{0}/seg_{0}", "{0}/{0}"])
+def test_splits_with_longer_names_are_not_classes(tmp_path, folder):
+    names = (f"{folder.format(split)}/{name}/1.png" for split in ("train", "test") for name in ("cat", "dog"))
+    data = load(write_images(tmp_path, *names))
+    assert (data.class_names, data.eval_name) == (["cat", "dog"], "test")
+
+
+def test_a_models_classes_can_be_called_otherwise_in_the_data(tmp_path):
+    write_images(tmp_path, "val/n1/1.png", "val/crane/1.png")
+
+    def ids(**options):
+        given = DataOptions(data=str(tmp_path), **options)
+        return [
+            row["label"]
+            for row in load_labelled(given, with_train=False, known_classes=["crane", "n1", "crane"]).rows["eval"]
+        ]
+
+    assert ids(class_names=["crane", "n1", "n2"]) == [0, 1]
+    with pytest.raises(UserError, match="Two classes are called 'crane'"):
+        ids()
+
+
+def test_hub_images_inside_an_archive(tmp_path, monkeypatch):
+    with zipfile.ZipFile(tmp_path / "train.zip", "w") as archive:
+        archive.write(write_image(tmp_path / "a.png"), "a.png")
+    rows = {"image": [{"bytes": None, "path": f"zip://a.png::{tmp_path}/train.zip"}] * 2, "label": ["x", "y"]}
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: {"train": datasets.Dataset.from_dict(rows)})
+    assert load("user/name").rows["train"][0]["image"].shape == (3, 16, 16)
+
+
 def test_a_class_missing_from_a_split_keeps_its_id(tmp_path):
     data = load(write_images(tmp_path, "train/a/1.png", "train/b/1.png", "train/c/1.png", "val/a/1.png", "val/c/1.png"))
     assert [row["label"] for row in data.rows["eval"]] == [0, 2]

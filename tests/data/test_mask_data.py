@@ -107,6 +107,29 @@ def test_0_and_255_become_two_classes_for_the_whole_set(tmp_path, caplog):
     assert ids(load(write_pairs(tmp_path / "ids", line(0, 255), line(0, 1)))) == [0, IGNORE]
 
 
+def rescore(root, trained, **options):
+    known = {"known_classes": trained.class_names, "known_format": trained.mask_format}
+    return ids(load_labelled(DataOptions(data=str(root)), MaskOptions(**options), with_train=False, **known), "eval")
+
+
+@pytest.mark.parametrize(("first", "second", "cure"), [(1, 255, "threshold"), (255, 1, "compact")])
+def test_scoring_two_class_masks_of_the_other_encoding_is_refused_with_a_cure(tmp_path, first, second, cure):
+    trained, other = load(write_pairs(tmp_path / "a", line(0, first))), write_pairs(tmp_path / "b", line(0, second))
+    with pytest.raises(UserError, match=f"label_map {cure}"):
+        rescore(other, trained)
+    assert rescore(other, trained, label_map=cure) == [0, 1]
+
+
+def test_an_ignore_index_at_scoring_adds_to_the_saved_format(tmp_path):
+    trained = load(write_pairs(tmp_path, line(0, 1, 2, 3)), reduce_labels=True)
+    assert rescore(tmp_path, trained, ignore_index=3) == [IGNORE, 0, 1, IGNORE]
+
+
+def test_masks_with_one_class_are_refused(tmp_path):
+    with pytest.raises(UserError, match="single class"):
+        load(write_pairs(tmp_path, line(0, 255)), ignore_index=255)
+
+
 def test_blurred_binary_masks_ask_for_a_threshold(tmp_path):
     write_pairs(tmp_path, line(0, 0, 3, 100, 140, 252, 255, 255))
     with pytest.raises(UserError, match="label_map threshold"):
@@ -129,6 +152,7 @@ def test_colour_masks_need_a_colour_map(tmp_path):
     (colors := tmp_path / "colors.csv").write_text("name,r,g,b\ngrass,9,200,9\nsky,128,128,128\nvoid,0,0,0\n")
     data = load(tmp_path / "data", color_map=str(colors), ignore_index=2)
     assert (ids(data), data.class_names) == ([1, 0, IGNORE], ["grass", "sky"])
+    assert rescore(tmp_path / "data", data, color_map=str(colors), ignore_index=2) == [1, 0, IGNORE]
 
 
 @pytest.mark.parametrize(

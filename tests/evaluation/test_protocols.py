@@ -29,7 +29,8 @@ def test_knn_is_scikit_learns():
     features, labels, queries = torch.randn(300, 8), torch.randint(5, (300,)), torch.randn(400, 8)
     oracle = KNeighborsClassifier(20, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07))
     expected = oracle.fit(features, labels).predict(queries)
-    assert knn_scores((features, labels), queries, 5).argmax(1).tolist() == expected.tolist()
+    with torch.autocast("cpu"):  # as under the Trainer
+        assert knn_scores((features, labels), queries, 5).argmax(1).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("protocol", ["knn", "linear"])

@@ -24,6 +24,13 @@ def test_a_runs_card_is_true_and_private(cli, tmp_path):
     assert yaml.safe_load(card.text.split("```yaml")[1].split("```")[0])["learning_rate"] == 0.01
 
 
+def test_an_overwritten_runs_claims_do_not_survive(cli, tmp_path):
+    flags = ("--data", class_folders(tmp_path / "data"), "--max_steps", 1, "--output_dir", tmp_path / "run")
+    for extra, licence in ((("--license", "mit"), "mit"), (("--overwrite",), None)):
+        cli("train", write_recipe(tmp_path), *flags, *extra)
+        assert ModelCard.load(tmp_path / "run/README.md").data.license == licence
+
+
 def test_the_users_text_and_metadata_are_kept_from_both_copies(tmp_path):
     write_card(save(tiny(), tmp_path), base_model="user/base")
     generated = (tmp_path / "README.md").read_text()

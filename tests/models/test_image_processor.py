@@ -18,6 +18,7 @@ def palette_image():
     [
         (Image.new("L", (4, 4), 90), (90, 90, 90)),
         (Image.fromarray(np.full((4, 4), 100 * 257, np.uint16)), (100, 100, 100)),
+        (Image.fromarray(np.full((4, 4), 819, np.uint16)), (51, 51, 51)),
         (Image.new("I", (4, 4), 100 * 257), (100, 100, 100)),
         (Image.new("F", (4, 4), 0.2), (51, 51, 51)),
         (Image.new("1", (4, 4), 1), (255, 255, 255)),

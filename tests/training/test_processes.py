@@ -101,6 +101,10 @@ for module in (*model.vit.layers, model):
 copy = whole_model(model)
 if args.process_index == 0:  # alone, which would hang on a sharded model
     assert torch.equal(copy(pixels).logits, expected)
+    trainer.model = model
+    trainer._save(folder + "/sharded", copy.state_dict())
+    assert "_fsdp" not in open(folder + "/sharded/config.json").read()
+    assert open(folder + "/sharded/modeling_locality_vit.py").read()
     print("all checks passed")
 dist.barrier()
 """

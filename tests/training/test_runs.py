@@ -13,7 +13,7 @@ from sklearn.metrics import jaccard_score
 from transformers import pipeline
 
 from modeling_locality import LocalityTrainer
-from tests.support.files import class_folders, mask_folders, noise, read_json, write_parquet, write_recipe
+from tests.support.files import class_folders, mask_folders, noise, read_json, write_images, write_parquet, write_recipe
 from tests.support.models import assert_same_weights, save, tiny
 
 NOISY = ("--auto_augment", "rand", "--drop_path_rate", 0.3, "--hidden_dropout_prob", 0.1, "--use_gaussian_bias")
@@ -75,7 +75,7 @@ def test_a_recipe_can_compile_the_model(train, tmp_path):
 def test_a_run_that_held_images_out_is_scored_on_those(cli, tmp_path):
     data = class_folders(tmp_path / "data", train=30) / "train"
     cli("train", write_recipe(tmp_path), "--data", data, "--output_dir", tmp_path / "run")
-    cli("evaluate", tmp_path / "run", "--data", data, "--output_dir", tmp_path)
+    cli("evaluate", tmp_path / "run/checkpoint-14", "--data", data, "--output_dir", tmp_path)
     assert read_json(tmp_path / "results.json")["samples"] == 3
 
 
@@ -90,6 +90,31 @@ def test_a_finished_or_different_run_is_never_overwritten_unasked(train, tmp_pat
     train("run", "--num_train_epochs", 1, "--overwrite")
     assert [path.name for path in (tmp_path / "run").glob("checkpoint-*")] == ["checkpoint-6"]
     assert "holds other files" in train("data", "--overwrite", status=2)
+
+
+def test_repeating_a_command_with_overwrite_resumes_it(train, tmp_path, monkeypatch):
+    at_step(monkeypatch, 3, send(signal.SIGTERM))
+    train("run", "--overwrite", status=143)
+    at_step(monkeypatch, 1, lambda _: pytest.fail("it started again"))
+    train("run", "--overwrite", "--save_strategy", "steps", "--save_steps", 5)
+    assert (tmp_path / "run/checkpoint-10").exists()
+
+
+def test_the_users_own_recipe_file_is_not_replaced(train, tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/recipe.yaml").write_text("# my notes")
+    assert "recipe.yaml" in train("mine", status=2)
+
+
+def test_predict_takes_every_photo_and_keeps_folders_apart(cli, tmp_path):
+    write_images(tmp_path, "a/1.png", "a/test/1.png", "b/1.png")
+    (tmp_path / "b/metadata.csv").write_text("file_name,width,height\n1.png,16,16")
+    model = save(tiny(), tmp_path / "model")
+    cli("predict", model, tmp_path / "a", tmp_path / "b", "--output_dir", tmp_path)
+    rows = csv.DictReader((tmp_path / "predictions.csv").read_text().splitlines())
+    assert [row["file"] for row in rows] == ["a/1.png", "a/test/1.png", "b/1.png"]
+    cli("analyze", model, "--data", tmp_path / "b", "--output_dir", tmp_path)
+    assert str(tmp_path) not in (tmp_path / "report.html").read_text()
 
 
 def test_a_folder_in_use_is_refused(train, tmp_path):
