@@ -28,7 +28,7 @@ _PROTOCOLS: dict[str, Callable[..., dict[str, Any]]] = {
 def _as_trained(data: DataOptions, model: Path) -> DataOptions:
     """A run that held images out is scored on those again, and not on the ones that it trained on."""
     run_file = (model.parent if model.name.startswith("checkpoint-") else model) / RUN_FILE
-    holdout = read_record(run_file)["holdout"] if run_file.exists() else None
+    holdout = read_record(run_file).get("holdout") if run_file.exists() else None
     if data.eval_split or data.holdout_fraction or not holdout or holdout["data"] != resolved_name(data.data):
         return data
     return dataclasses.replace(data, holdout_fraction=holdout["fraction"])

@@ -1,0 +1,42 @@
+"""What users stored with a released version must keep opening. Never regenerate these files."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForImageClassification, AutoModelForSemanticSegmentation
+
+from modeling_locality import analyze
+from tests.support.files import read_json
+from tests.support.processes import ROOT
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, monkeypatch):
+    shutil.unpack_archive(ROOT / "tests/released/format-1.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["finished", "jumbo-rope", "swin", "test-time"])
+def test_checkpoints_give_the_logits_that_they_gave(name):
+    expected = load_file("expected.safetensors")
+    auto_class = AutoModelForImageClassification if name == "finished" else AutoModelForSemanticSegmentation
+    logits = auto_class.from_pretrained(name)(expected["pixel_values"]).logits
+    torch.testing.assert_close(logits, expected[name], atol=1e-4, rtol=1e-4)
+
+
+def test_a_finished_run_is_recognised_and_its_history_and_metrics_keep_their_keys(cli, tmp_path):
+    assert "holds this run, finished" in cli("train", "finished/recipe.yaml")
+    result, stored = (
+        analyze("finished", "demo:digits", max_images=2),
+        read_json(tmp_path / "finished/report/metrics.json"),
+    )
+    assert len(result.history) == 2 and stored.keys() - {"format_version"} <= result.to_dict().keys()
+
+
+def test_an_interrupted_run_resumes(cli, tmp_path):
+    before = read_json(tmp_path / "interrupted/checkpoint-3/trainer_state.json")["log_history"]
+    cli("train", "interrupted/recipe.yaml")
+    after = read_json(tmp_path / "interrupted/trainer_state.json")
+    assert after["global_step"] == 4 and after["log_history"][: len(before)] == before
