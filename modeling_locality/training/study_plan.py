@@ -20,6 +20,7 @@ class Condition:
     name: str
     levels: dict[str, str]  # by factor
     keys: dict[str, Any]
+    seeds: list[int]
     published: str = ""
 
 
@@ -29,12 +30,11 @@ class Study:
     path: Path
     recipe: str | None
     shared_keys: dict[str, Any]
-    seeds: list[int]
     conditions: list[Condition]
 
     @classmethod
     def load(cls, name: str, overrides: Mapping[str, Any] | None = None) -> "Study":
-        """`overrides` change the base recipe, except `seeds`, which replaces the study's."""
+        """`overrides` change the base recipe, except `seeds`, which replaces every list of seeds."""
         path, short_name = locate(name)
         content, overrides = read_mapping(path), dict(overrides or {})
         for key in content:
@@ -44,14 +44,16 @@ class Study:
             raise UserError(f"{path} is from a newer release. Upgrade modeling-locality.")
         if ("grid" in content) == ("conditions" in content):
             raise UserError(f"{path} needs either `grid` or `conditions`.")
-        seeds = coerce("seeds", overrides.pop("seeds", content.get("seeds", ["0"])), list[int])
-        if not seeds or len(set(seeds)) < len(seeds):
-            raise UserError(f"`seeds` must list distinct numbers; got {seeds}.")
+        flagged_seeds = overrides.pop("seeds", None)
         found = _grid(content["grid"]) if "grid" in content else _named(content["conditions"])
         published = _mapping(content.get("published", {}), "published")
         if unknown := published.keys() - found.keys():
             raise UserError(f"`published` names {unknown.pop()!r}; the conditions are {', '.join(found)}.")
-        conditions = [Condition(name, *found[name], str(published.get(name, ""))) for name in found]
+        conditions = []
+        for title, (levels, keys) in found.items():
+            written_seeds = keys.pop("seeds", content.get("seeds", ["0"]))
+            seeds = _seeds(written_seeds if flagged_seeds is None else flagged_seeds)
+            conditions.append(Condition(title, levels, keys, seeds, str(published.get(title, ""))))
         if len({_folder_name(condition.name).casefold() for condition in conditions}) < len(conditions):
             raise UserError("Two conditions would share a folder. Give them names that differ in letters or digits.")
         shared_keys = _mapping(content.get("set", {}), "set") | overrides
@@ -61,7 +63,11 @@ class Study:
             if reserved := (condition.keys.keys() | shared_keys.keys()) & {"seed", "output_dir", "push_to_hub"}:
                 cure = "For seeds, use `seeds`; to publish a run, `locality push`."
                 raise UserError(f"A study cannot set `{reserved.pop()}` for its runs. {cure}")
-        return cls(short_name, path, content.get("recipe"), shared_keys, seeds, conditions)
+        return cls(short_name, path, content.get("recipe"), shared_keys, conditions)
+
+    @property
+    def seeds(self) -> list[int]:
+        return list(dict.fromkeys(seed for condition in self.conditions for seed in condition.seeds))
 
     def folder(self, root: Path, condition: Condition, seed: int) -> Path:
         return root / _folder_name(condition.name) / f"seed-{seed}"
@@ -70,6 +76,8 @@ class Study:
         """Seed by seed, so that a study stopped early has whole comparisons."""
         recipes = []
         for seed, condition in itertools.product(self.seeds, self.conditions):
+            if seed not in condition.seeds:
+                continue
             keys = dict(condition.keys)
             base = keys.pop("recipe", self.recipe)
             if not isinstance(base, str):
@@ -84,6 +92,13 @@ Found = dict[str, tuple[dict[str, str], dict[str, Any]]]  # a condition's name -
 
 def _folder_name(name: str) -> str:
     return re.sub(r"[^\w.+=-]+", "_", name).strip("._") or "_"
+
+
+def _seeds(written: Any) -> list[int]:
+    seeds: list[int] = coerce("seeds", written, list[int])
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise UserError(f"`seeds` must list distinct numbers; got {seeds}.")
+    return seeds
 
 
 def _mapping(value: Any, what: str) -> dict[str, Any]:

@@ -51,7 +51,8 @@ def _by_condition(outcomes: Sequence[Outcome], score: str | None) -> Figure | No
 
 
 def write_study_report(study: Study, outcomes: Sequence[Outcome], tables: tuple[Table, Table], root: Path) -> Path:
-    finished, total = sum(len(outcome.results) for outcome in outcomes), len(outcomes) * len(study.seeds)
+    finished = sum(len(outcome.results) for outcome in outcomes)
+    total = sum(len(condition.seeds) for condition in study.conditions)
     score = next((metric for metric in measured(outcomes) if metric in SCORES), None)
     spread = "With one seed there is no spread, and a difference may be chance."
     sections = [

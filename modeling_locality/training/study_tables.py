@@ -53,7 +53,7 @@ class Outcome:
 def read_outcomes(study: Study, root: Path) -> list[Outcome]:
     outcomes = []
     for condition in study.conditions:
-        folders = {seed: study.folder(root, condition, seed) for seed in study.seeds}
+        folders = {seed: study.folder(root, condition, seed) for seed in condition.seeds}
         results = {
             seed: read_record(path) for seed, folder in folders.items() if (path := folder / RESULTS_FILE).exists()
         }
@@ -130,11 +130,11 @@ def write_tables(outcomes: Sequence[Outcome], root: Path) -> tuple[Table, Table]
     ]
     effects = [["Main effect", "Seeds", *metrics], *effects] if effects else []
 
-    write_text(root / "summary.md", "\n".join(_markdown(table) for table in (summary, effects) if table))
+    write_text(root / "summary.md", "\n".join(markdown_table(table) for table in (summary, effects) if table))
     return summary, effects
 
 
-def _markdown(table: Table) -> str:
+def markdown_table(table: Table) -> str:
     lines = [[markdown_text(cell).replace("&#177;", "±") for cell in row] for row in table]
     lines.insert(1, ["---"] * len(table[0]))
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)

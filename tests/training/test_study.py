@@ -3,11 +3,13 @@ import json
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import datasets
 import pytest
 
 from modeling_locality import LocalityTrainer
+from modeling_locality.training.study_plan import Study
 from tests.support.files import class_folders, noise, write_parquet, write_recipe
 
 GRID = """\
@@ -80,6 +82,18 @@ def test_a_failed_run_leaves_the_others(study, tmp_path):
     wild, calm = table(tmp_path / "out/summary.csv")
     assert (wild["seeds"], wild["accuracy_mean"], calm["condition"], calm["seeds"]) == ("0", "", "'=<b>calm", "1")
     assert "<b>" not in (tmp_path / "out/report.html").read_text() + (tmp_path / "out/summary.md").read_text()
+
+
+def test_a_condition_may_have_its_own_seeds(tmp_path):
+    write_recipe(tmp_path, "data: demo:digits\n")
+    (tmp_path / "study.yaml").write_text("recipe: tiny.yaml\nseeds: [3]\nconditions:\n  a:\n  b: {seeds: [3, 5]}\n")
+
+    def runs(**flags):
+        recipes = Study.load(str(tmp_path / "study.yaml"), flags).recipes(Path())
+        return [recipe["output_dir"] for recipe in recipes]
+
+    assert runs() == ["a/seed-3", "b/seed-3", "b/seed-5"]
+    assert runs(seeds=["7"]) == ["a/seed-7", "b/seed-7"]
 
 
 def test_means_spreads_and_main_effects_by_hand(study, tmp_path):
