@@ -11,6 +11,13 @@ class UserError(ValueError):
     """A mistake in what the user gave. The message names the cause and the cure. Exit status 2."""
 
 
+class NewerFormat(UserError):
+    """A stored file that this release is too old to read."""
+
+    def __init__(self, path: object) -> None:
+        super().__init__(f"{path} was written by a newer release. Upgrade modeling-locality to read it.")
+
+
 class RunError(RuntimeError):
     """A failure that is nobody's mistake, such as a full disk or a diverged loss. Exit status 1."""
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from .errors import UserError, as_user_error
+from .errors import NewerFormat, UserError, as_user_error
 
 FORMAT_VERSION = 1
 
@@ -48,7 +48,7 @@ def read_record(path: Path) -> dict[str, Any]:
     """Read a file that `write_record` wrote, in this release or an earlier one."""
     record = read_json(path)
     if record.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-        raise UserError(f"{path} was written by a newer release. Upgrade modeling-locality to read it.")
+        raise NewerFormat(path)
     return record
 
 

@@ -17,7 +17,7 @@ from ..data.loading import load_photos
 from ..data.options import DataOptions
 from ..data.splitting import subset_indices
 from ..errors import UserError
-from ..inference.devices import batched
+from ..inference.iteration import batched
 
 DEMO_PHOTOS = "demo:photos"
 

@@ -8,8 +8,8 @@ from ..data.images import IMAGE_SUFFIXES
 from ..data.loading import load_photos
 from ..data.options import DataOptions
 from ..errors import UserError
-from ..evaluation.supervised import progress
 from ..inference.devices import choose_device, evaluating, precision
+from ..inference.iteration import progress
 from ..inference.predicting import write_labels, write_masks
 from .flags import Parser, options_from
 

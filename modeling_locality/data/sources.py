@@ -64,7 +64,7 @@ def _read_listing(listing: Listing, options: DataOptions, labels: str) -> Source
             source.class_names = read_class_names([listing.path(lists[0])])
             source.notices.append(f"Class names come from {'/'.join(lists[0])}.")
         if labels != "required":
-            left_out = len(images) - sum(len(records) for records in source.splits.values())  # type: ignore[arg-type]
+            left_out = len(images) - sum(map(len, source.splits.values()))  # type: ignore[arg-type]
             source.notices.append(f"{left_out} images are taken for masks, and left out.")
         return source
     if labels == "unused":

@@ -15,9 +15,9 @@ from ..conversion.pretrained import ModelSource
 from ..data.loading import load_labelled
 from ..data.options import DataOptions, MaskOptions
 from ..inference.devices import precision
+from ..inference.iteration import progress
 from ..metrics.scores import Accuracy
 from .options import EvaluationOptions
-from .supervised import progress
 
 NEIGHBOURS, TEMPERATURE = 20, 0.07
 LINEAR_C = 0.1

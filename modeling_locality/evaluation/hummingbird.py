@@ -20,6 +20,7 @@ from ..data.loading import load_labelled
 from ..data.options import DataOptions, MaskOptions
 from ..errors import UserError
 from ..inference.devices import precision
+from ..inference.iteration import progress
 from ..metrics.layout import TokenLayout
 from ..metrics.scores import ConfusionMatrix
 from ..models.image_processing_locality import resized_argmax
@@ -27,7 +28,7 @@ from ..models.losses import IGNORE
 from .dense import WholePhotos
 from .frozen import nearest
 from .options import EvaluationOptions
-from .supervised import mask_protocol, progress
+from .supervised import mask_protocol
 
 NEIGHBOURS, TEMPERATURE = 30, 0.02
 

@@ -22,10 +22,10 @@ from ..data.options import DataOptions, MaskOptions
 from ..data.splitting import subset_indices
 from ..errors import UserError, as_user_error, some
 from ..inference.devices import precision
+from ..inference.iteration import progress
 from ..storage import read_json
 from .dense import WholePhotos
 from .options import EvaluationOptions
-from .supervised import progress
 
 CANDIDATES = 100
 OFFSETS = [round(-0.1 * step, 1) + 0.0 for step in range(11)]

@@ -1,10 +1,7 @@
 """Scoring a classifier or segmenter with its own head."""
 
 import dataclasses
-from collections.abc import Sized
 from typing import Any
-
-from tqdm.auto import tqdm
 
 from ..conversion.converter import load_task_model
 from ..conversion.imported import label_names
@@ -16,14 +13,10 @@ from ..data.loading import load_labelled
 from ..data.masks import MaskFormat
 from ..data.options import DataOptions, MaskOptions
 from ..errors import UserError
-from ..inference.devices import batched, choose_device, evaluating, precision
+from ..inference.devices import choose_device, evaluating, precision
+from ..inference.iteration import batched, progress
 from ..inference.scoring import ClassificationScorer, Scorer, SegmentationScorer
 from .options import EvaluationOptions
-
-
-def progress(rows: Any, description: str) -> Any:
-    total = len(rows) if isinstance(rows, Sized) else None
-    return tqdm(rows, description, total, unit="image", leave=False, disable=None)
 
 
 def score_model(

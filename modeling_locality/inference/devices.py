@@ -1,16 +1,12 @@
 """Where and in what precision a model runs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import as_user_error
-
-T = TypeVar("T")
 
 
 def choose_device(name: str | None = None) -> torch.device:
@@ -48,9 +44,3 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
-
-
-def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while batch := list(islice(iterator, size)):
-        yield batch

@@ -7,7 +7,8 @@ from typing import Any
 from ..data.overlays import PALETTE, mask_image, overlay
 from ..errors import UserError
 from ..storage import write_csv
-from .devices import batched, to_model
+from .devices import to_model
+from .iteration import batched
 from .segmenting import segment
 
 LEGEND_FILE = "legend.csv"

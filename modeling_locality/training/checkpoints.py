@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from ..errors import UserError
+from ..errors import NewerFormat, UserError
 from ..storage import read_record, write_record
 
 logger = logging.getLogger(__name__)
@@ -37,9 +37,9 @@ def seal(checkpoint: Path) -> None:
 def is_complete(checkpoint: Path) -> bool:
     try:
         return read_record(checkpoint / _MANIFEST)["files"].items() <= _sizes(checkpoint).items()
-    except (UserError, KeyError) as error:
-        if "newer release" in str(error):
-            raise
+    except NewerFormat:
+        raise
+    except (UserError, KeyError):
         return False
 
 

@@ -76,7 +76,7 @@ class _Schedules(TrainerCallback):
 
 
 class DinoTrainer(LocalityTrainer):
-    seeded_collators = (MultiCropCollator,)
+    _seeded_collators = (MultiCropCollator,)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -95,7 +95,7 @@ class DinoTrainer(LocalityTrainer):
         self._schedules.teacher_sum += torch.cat([rows.sum(0), rows.new_tensor([len(rows)])])
         return loss
 
-    def make_scorer(self) -> Scorer:
+    def _make_scorer(self) -> Scorer:
         features, labels = [], []
         with evaluating(self.model), self.accelerator.autocast():
             images = Images(self.train_dataset, limit=KNN_MEMORY)

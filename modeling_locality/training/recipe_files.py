@@ -28,9 +28,8 @@ def locate(name: str, beside: Path | None = None) -> tuple[Path, str]:
     for base in (beside.parent if beside else Path(), root):
         for path in (base / given, base / f"{given}.yaml"):
             if path.is_file() and (path := path.resolve()) != beside:
-                return path, path.relative_to(root).with_suffix("").as_posix() if path.is_relative_to(
-                    root
-                ) else path.stem
+                short = path.relative_to(root) if path.is_relative_to(root) else Path(path.name)
+                return path, short.with_suffix("").as_posix()
     names = shipped_names()
     raise UserError(f"There is no recipe {name!r}.{suggest(name, names) or ' Shipped are: ' + ', '.join(names) + '.'}")
 

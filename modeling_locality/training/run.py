@@ -112,23 +112,23 @@ def _train(recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFol
             **recipe.given(OptimizerOptions),
         )
     trainer.accelerator.wait_for_everyone()  # all have read the folder before the main process changes it
-    with trainer.writing("the recipe"):
+    with trainer._writing("the recipe"):
         if trainer.is_world_process_zero():
             folder.begin(description)
     trained = sum(parameter.numel() for parameter in setup.model.parameters() if parameter.requires_grad)
     logger.info(f"Training {trained:,} parameters in {folder.path}; scoring on {setup.data.eval_name}.")
     results = dict(trainer.train(resume_from_checkpoint=True).metrics)
     # A resumed run has no scores in memory, and the best model may not be the one that was scored last.
-    if not (trainer.last_scores and trainer.latest_results()) or args.load_best_model_at_end:
+    if not (trainer._last_scores and trainer._latest_results()) or args.load_best_model_at_end:
         trainer.evaluate()
-    results |= trainer.latest_results() | trainer.last_scores
+    results |= trainer._latest_results() | trainer._last_scores
     results |= {"train_samples": description["conditions"]["training images"], "world_size": args.world_size}
     _finish(trainer, locality, folder.path, results)
 
 
 def _finish(trainer: LocalityTrainer, locality: LocalityCallback | None, folder: Path, results: dict[str, Any]) -> None:
-    with trainer.writing("the final model"):
-        trainer.save_final_model()
+    with trainer._writing("the final model"):
+        trainer._save_final_model()
         if trainer.is_world_process_zero():
             trainer.save_state()
             if locality and locality.result:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError, suggest
+from ..errors import NewerFormat, UserError, suggest
 from .recipe import Recipe
 from .recipe_files import locate, read_mapping, read_recipe_file
 from .values import coerce
@@ -41,7 +41,7 @@ class Study:
             if key not in _KEYS:
                 raise UserError(f"{path} has the key `{key}`; a study's are {', '.join(_KEYS)}.{suggest(key, _KEYS)}")
         if content.get("study_version", "1") != "1":
-            raise UserError(f"{path} is from a newer release. Upgrade modeling-locality.")
+            raise NewerFormat(path)
         if ("grid" in content) == ("conditions" in content):
             raise UserError(f"{path} needs either `grid` or `conditions`.")
         flagged_seeds = overrides.pop("seeds", None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -37,7 +38,7 @@ def _by_condition(outcomes: Sequence[Outcome], score: str | None) -> Figure | No
     figure = Figure(figsize=(8.5, 3.4), layout="constrained")
     axis, handles = figure.subplots(), {}
     for index, outcome in enumerate(outcomes):
-        style = {"color": f"C{index}", "marker": "os^D"[index // 10 % 4]}
+        style: dict[str, Any] = {"color": f"C{index}", "marker": "os^D"[index // 10 % 4]}
         for seed, history in outcome.histories.items():
             if score is None:
                 steps, values = ([entry[name] for entry in history] for name in ("step", "min_mad"))

@@ -115,7 +115,7 @@ class SurvivingTrainer(Trainer):
         return f"The last good checkpoint is {checkpoint}." if checkpoint else "No checkpoint had been saved yet."
 
     @contextmanager
-    def writing(self, what: str) -> Iterator[None]:
+    def _writing(self, what: str) -> Iterator[None]:
         """Turn a failed write on any process into the same clear error on all."""
         failure = None
         try:
@@ -140,10 +140,10 @@ class SurvivingTrainer(Trainer):
         home = Path(self._get_output_dir(trial))
         name = f"checkpoint-{self.state.global_step}"
         staged, final = home / STAGING / name, home / name
-        with self.writing(name):
+        with self._writing(name):
             if self.args.should_save:
                 shutil.rmtree(staged.parent, ignore_errors=True)
-        with self.writing(name):
+        with self._writing(name):
             self._is_staging = True
             try:
                 super()._save_checkpoint(model, trial)
@@ -151,7 +151,7 @@ class SurvivingTrainer(Trainer):
                 self._is_staging = False
         if self.state.best_model_checkpoint == str(staged):
             self.state.best_model_checkpoint = str(final)
-        with self.writing(name):
+        with self._writing(name):
             if self.args.should_save:
                 self.state.save_to_json(str(staged / TRAINER_STATE_NAME))
                 seal(staged)

@@ -40,7 +40,7 @@ class LocalityTrainer(SurvivingTrainer):
         use_muon: Muon for the blocks' matrices and AdamW for the rest.
     """
 
-    seeded_collators: Any = (CutMixCollator, MaskCollator)
+    _seeded_collators: Any = (CutMixCollator, MaskCollator)
     data_collator: Any
     processing_class: Any
     control: Any
@@ -54,7 +54,7 @@ class LocalityTrainer(SurvivingTrainer):
         use_muon: bool = False,
         **kwargs: Any,
     ) -> None:
-        self.optimizer_options = OptimizerOptions(
+        self._optimizer_options = OptimizerOptions(
             layer_decay=layer_decay,
             head_learning_rate=head_learning_rate,
             bias_learning_rate=bias_learning_rate,
@@ -62,8 +62,8 @@ class LocalityTrainer(SurvivingTrainer):
         )
         super().__init__(*args, **kwargs)
         self._train_loader: TrainLoader | None = None
-        self.last_scores: dict[str, Any] = {}
-        if isinstance(self.data_collator, self.seeded_collators):
+        self._last_scores: dict[str, Any] = {}
+        if isinstance(self.data_collator, self._seeded_collators):
             if self.args.label_smoothing_factor:
                 raise UserError("Give `label_smoothing_factor` to the collator; the Trainer's fails on soft labels.")
             self.processing_class = self.processing_class or self.data_collator.processor
@@ -73,7 +73,7 @@ class LocalityTrainer(SurvivingTrainer):
 
     def _loads(self, dataset: Any) -> bool:
         is_usable = is_shareable_stream(dataset) or (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__"))
-        return is_usable and isinstance(self.data_collator, self.seeded_collators)
+        return is_usable and isinstance(self.data_collator, self._seeded_collators)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -96,7 +96,7 @@ class LocalityTrainer(SurvivingTrainer):
 
     def _get_dataloader(self, dataset: Any, description: str, *args: Any, **kwargs: Any) -> Any:
         collator, strips = self.data_collator, self.args.remove_unused_columns
-        if description == "Training" or not isinstance(collator, self.seeded_collators):
+        if description == "Training" or not isinstance(collator, self._seeded_collators):
             return super()._get_dataloader(dataset, description, *args, **kwargs)
         if description == "Evaluation" and self.compute_metrics is None and self._loads(dataset):
             batch_size = 1 if isinstance(collator, MaskCollator) else self.args.eval_batch_size
@@ -107,7 +107,7 @@ class LocalityTrainer(SurvivingTrainer):
         finally:
             self.data_collator, self.args.remove_unused_columns = collator, strips
 
-    def make_scorer(self) -> Scorer:
+    def _make_scorer(self) -> Scorer:
         if isinstance(self.data_collator, MaskCollator):
             return SegmentationScorer(self.processing_class, self.model.config.num_labels)
         return ClassificationScorer()
@@ -116,7 +116,7 @@ class LocalityTrainer(SurvivingTrainer):
         if not isinstance(dataloader, Loader):
             return super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
         self.callback_handler.eval_dataloader = dataloader
-        model, scorer = whole_model(self.model), self.make_scorer()
+        model, scorer = whole_model(self.model), self._make_scorer()
         try:
             with evaluating(model), self.accelerator.autocast():
                 for batch in dataloader:
@@ -132,15 +132,15 @@ class LocalityTrainer(SurvivingTrainer):
             dist.all_reduce(total := tensor.to(self.args.device))
             tensor.copy_(total)
         scores = scorer.compute()
-        self.last_scores = {f"{metric_key_prefix}_{name}": value for name, value in scores.items()}
-        numbers = {name: value for name, value in self.last_scores.items() if not isinstance(value, list)}
+        self._last_scores = {f"{metric_key_prefix}_{name}": value for name, value in scores.items()}
+        numbers = {name: value for name, value in self._last_scores.items() if not isinstance(value, list)}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=numbers, num_samples=scores["samples"])
 
     def get_decay_parameter_names(self, model: torch.nn.Module) -> list[str]:
         return [name for name, parameter in model.named_parameters() if is_decayed(name, parameter)]
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
-        args, options = self.args, self.optimizer_options
+        args, options = self.args, self._optimizer_options
         if self.optimizer is not None or options == OptimizerOptions():
             return super().create_optimizer(model)
         model = self.model if model is None else model
@@ -159,7 +159,7 @@ class LocalityTrainer(SurvivingTrainer):
             if self.processing_class is not None:
                 self.processing_class.save_pretrained(output_dir or self.args.output_dir)
 
-    def save_final_model(self) -> None:
+    def _save_final_model(self) -> None:
         self.save_model(_internal_call=True)
 
     def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
@@ -171,7 +171,7 @@ class LocalityTrainer(SurvivingTrainer):
         if not is_ours(self.model):
             super().create_model_card(*args, **kwargs)
         elif self.is_world_process_zero():
-            write_card(Path(self.args.output_dir), results=self.latest_results(), license=kwargs.get("license"))
+            write_card(Path(self.args.output_dir), results=self._latest_results(), license=kwargs.get("license"))
 
     def _push(self, folder: Path, **options: Any) -> Any:
         args = self.args
@@ -195,14 +195,14 @@ class LocalityTrainer(SurvivingTrainer):
         """Save the model and upload it with its processor, remote code and card. It waits for the upload."""
         if not is_ours(self.model):
             return super().push_to_hub(commit_message, blocking, **kwargs)
-        self.save_final_model()
+        self._save_final_model()
         if not self.is_world_process_zero():
             return None
         self.create_model_card(**kwargs)
         options = {name: kwargs.get(name) for name in ("token", "revision", "private")}
-        return self._push(Path(self.args.output_dir), message=commit_message, results=self.latest_results(), **options)
+        return self._push(Path(self.args.output_dir), message=commit_message, results=self._latest_results(), **options)
 
-    def latest_results(self) -> dict[str, Any]:
+    def _latest_results(self) -> dict[str, Any]:
         """The last evaluation, if it was of the present weights."""
         latest: dict[str, Any] = next(
             (entry for entry in reversed(self.state.log_history) if "eval_runtime" in entry), {}

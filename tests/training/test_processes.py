@@ -21,7 +21,8 @@ def test_two_processes_match_one(cli, tmp_path, task):
     if task == "classification":
         flags = ("--data", class_folders(tmp_path / "data", train=23), "--cutmix_alpha", 0, "--crop_padding", 0)
     elif task == "dino":
-        flags = ("--data", class_folders(tmp_path / "data"), *TINY_DINO)
+        # The Trainer averages the loss over processes only when it logs.
+        flags = ("--data", class_folders(tmp_path / "data"), *TINY_DINO, "--logging_steps", 1)
     else:
         flags = (
             "--data",
