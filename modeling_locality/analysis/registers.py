@@ -108,11 +108,10 @@ def _search(model: Any, pixel_values: Tensor, original: _Pass, min_cosine: float
         _set_neurons(model, neurons)
         latest = _run(model, pixel_values)
         logger.debug(f"{len(neurons)} neurons: outliers {latest.fraction:.3%}, cosine {latest.cosine(original):.4f}")
-        if latest.cosine(original) < min_cosine:
-            break
-        if latest.fraction < lowest:
+        # CLS can drift while the outliers are half moved and recover once all are, so a low cosine ends nothing.
+        if latest.cosine(original) >= min_cosine and latest.fraction < lowest:
             best, lowest = neurons, latest.fraction
-        if lowest <= _GONE:
+        if latest.fraction <= _GONE:
             break
     return best
 
@@ -166,7 +165,7 @@ def add_test_time_registers(model: ModelSource, images: Any, *, min_cosine: floa
     Args:
         model: Anything that `convert` reads.
         images: Anything that `analyze` takes as data. Up to 64 are used.
-        min_cosine: Stop adding neurons before CLS's cosine with the original falls below this.
+        min_cosine: The least cosine of CLS with the original that a choice of neurons may leave.
     """
     conversion = convert_checkpoint(model, {})
     conversion.model.to(next(model.parameters()).device if isinstance(model, torch.nn.Module) else choose_device())

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -46,6 +48,17 @@ def test_a_test_time_register_removes_planted_outliers_and_saves_as_an_ordinary_
     result = analyze(loaded, unseen).to_dict()
     assert result["max_outlier_fraction"] == 0 and result["prefix_norms"][-1][1] > 50
     torch.testing.assert_close(loaded(unseen).pooler_output[2], model(unseen[2:3]).pooler_output[0])
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("name", ["facebook/dinov2-base", "google/vit-base-patch16-224"])
+def test_pretrained_models_lose_their_outliers_on_unseen_photos(name, shared, caplog):
+    """ViT-Base gets there only through a round in which CLS is below `min_cosine`."""
+    add_test_time_registers(name, shared / "data/coco-sample/images")
+    print(caplog.text)
+    figures = re.search(r"from ([\d.]+)% to ([\d.]+)% of patches, and CLS has cosine ([\d.]+) ", caplog.text)
+    before, after, cosine = map(float, figures.groups())
+    assert before > 1 and after < 0.1 and cosine >= 0.97
 
 
 def test_without_outliers_nothing_changes(caplog):
