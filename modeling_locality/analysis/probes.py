@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.pipeline import make_pipeline
@@ -93,12 +94,14 @@ def _held_out(model: Any, features: list, targets: list, is_test: np.ndarray) ->
     return fitted.predict(part(features, is_test)), wanted
 
 
-def _accuracy(features: list, targets: list, is_test: np.ndarray) -> float:
-    return float(np.equal(*_held_out(LogisticRegression(max_iter=200), features, targets, is_test)).mean())
+def _accuracy(features: list, targets: list, is_test: np.ndarray, guess: bool = False) -> float:
+    model = DummyClassifier() if guess else LogisticRegression(max_iter=200)
+    return float(np.equal(*_held_out(model, features, targets, is_test)).mean())
 
 
-def _pixel_error(features: list, targets: list, is_test: np.ndarray) -> float:
-    predicted, wanted = _held_out(RidgeCV(np.logspace(0, 5, 6)), features, targets, is_test)
+def _pixel_error(features: list, targets: list, is_test: np.ndarray, guess: bool = False) -> float:
+    model = DummyRegressor() if guess else RidgeCV(np.logspace(0, 5, 6))
+    predicted, wanted = _held_out(model, features, targets, is_test)
     return float(np.linalg.norm(predicted.reshape(wanted.shape) - wanted, axis=1).mean())
 
 
@@ -118,8 +121,10 @@ def probe_outliers(subject: Subject, batches: Iterable[Batch], layer: int, rule:
 
     is_test = np.random.default_rng(0).permutation(images) < images // 4
     result["neighbour_cosine"] = {kind: float(np.concatenate(t["cosine"]).mean()) for kind, t in tokens.items()}
-    result["position_accuracy"] = {kind: _accuracy(t["state"], t["position"], is_test) for kind, t in tokens.items()}
-    result["pixel_error"] = {kind: _pixel_error(t["state"], t["pixels"], is_test) for kind, t in tokens.items()}
+    # Outliers favour a few places and flat patches, which makes theirs easier to guess without reading the token.
+    for name, score, target in (("position_accuracy", _accuracy, "position"), ("pixel_error", _pixel_error, "pixels")):
+        for key, guess in ((name, False), (f"{name}_by_guessing", True)):
+            result[key] = {kind: score(t["state"], t[target], is_test, guess) for kind, t in tokens.items()}
     cosine = result["neighbour_cosine"]
     degree = "more" if cosine["outlier"] > cosine["normal"] else "less"
     notes = [

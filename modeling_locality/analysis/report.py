@@ -22,7 +22,9 @@ from .result import AnalysisResult
 _PROBE_ROWS = {
     "neighbour_cosine": "Cosine with the 4 neighbours, after the patch embedding",
     "position_accuracy": "Grid position from the token (top-1)",
+    "position_accuracy_by_guessing": "The same by guessing the commonest position",
     "pixel_error": "Pixels from the token (L2 error)",
+    "pixel_error_by_guessing": "The same by guessing the mean patch",
     "class_accuracy": "Image class from one token (top-1)",
 }
 

@@ -47,7 +47,11 @@ def _by_condition(outcomes: Sequence[Outcome], score: str | None) -> Figure | No
                 point = outcome.values("min_mad")[seed], outcome.values(score)[seed]
                 (handles[outcome.condition.name],) = axis.plot(*point, linestyle="", **style)
     axis.set(xlabel="min_mad" if score else "Training step", ylabel=score or "min_mad")
-    figure.legend(handles.values(), [plots.short(name, 50) for name in handles], loc="outside right upper")
+    # From 0, so that small differences in MAD look small.
+    axis.update_datalim([(0, 0)], updatex=score is not None, updatey=score is None)
+    axis.autoscale_view()
+    names = [plots.short(name, 50) for name in handles]
+    figure.legend(handles.values(), names, loc="outside right upper", frameon=True)
     return figure
 
 

@@ -91,5 +91,8 @@ def test_probes_find_the_class_in_outliers_that_hold_it_and_position_in_normal_t
     assert probes["num_outliers"] == 320
     assert probes["class_accuracy"]["outlier"] == 1 and probes["class_accuracy"]["normal"] < 0.5
     assert probes["position_accuracy"]["normal"] > 0.9 and probes["position_accuracy"]["outlier"] < 0.25
+    assert probes["position_accuracy_by_guessing"]["normal"] == pytest.approx(1 / 16, abs=0.06)
+    # The norm of a patch of 48 standard normal values.
+    assert probes["pixel_error_by_guessing"]["outlier"] == pytest.approx(48**0.5, abs=0.3)
     assert probes["pixel_error"]["normal"] < probes["pixel_error"]["outlier"]
     assert probes["neighbour_cosine"]["normal"] == pytest.approx(0, abs=0.1)
