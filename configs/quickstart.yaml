@@ -1,5 +1,5 @@
 # locality train quickstart
-# A 0.1M-parameter ViT with the Gaussian bias and PRR on scikit-learn's digits. No network; under a minute on two cores.
+# A 0.1M-parameter ViT with the Gaussian bias and PRR on scikit-learn's digits. No network; about a minute on two cores.
 data: demo:digits
 image_size: 24
 patch_size: 4
