@@ -14,6 +14,8 @@ CASES = [  # built for, run on, prefix tokens, gated
     ((3, 3), (5, 2), 1, False),
     ((1, 1), (2, 2), 0, False),
     ((32, 32), (2, 3), 1, False),
+    ((4, 5), (4, 5), 3, True),  # long enough for the backward pass to recompute the probabilities
+    ((3, 3), (6, 3), 1, False),
 ]
 
 
@@ -32,7 +34,7 @@ def test_the_mask_is_the_formula(case):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(("batch", "heads", "chunk"), [(3, 2, 200), (1, 3, 200), (2, 2, 1), (2, 2, 2**19)])
+@pytest.mark.parametrize(("batch", "heads", "chunk"), [(3, 2, 200), (5, 2, 1100), (1, 3, 200), (2, 2, 1), (2, 2, 2**19)])
 def test_the_fast_path_has_the_formulas_output_and_gradients(case, batch, heads, chunk, monkeypatch):
     monkeypatch.setattr(lean_attention, "SCORES_PER_CHUNK", chunk)
     module, (query, key, value) = inputs(*case, batch, heads)
@@ -45,11 +47,12 @@ def test_the_fast_path_has_the_formulas_output_and_gradients(case, batch, heads,
     )
 
 
-def test_gradcheck():
-    module, tensors = inputs((2, 3), (3, 2), 2, True, batch=1)
+@pytest.mark.parametrize("grid", [(3, 2), (3, 5)], ids=["kept", "recomputed"])
+def test_gradcheck(grid):
+    module, tensors = inputs((2, 3), grid, 2, True, batch=1)
 
     def attend(query, key, value, *_):
-        return LeanGaussianAttention.apply(query, key, value, 0.5, *module(query, (3, 2)))
+        return LeanGaussianAttention.apply(query, key, value, 0.5, *module(query, grid))
 
     assert torch.autograd.gradcheck(attend, (*tensors, *module.parameters()))
 
