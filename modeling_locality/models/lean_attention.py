@@ -1,30 +1,55 @@
 """Attention with the Gaussian bias on the CPU, in memory that grows with the tokens and not with their square.
 
-SDPA's fused CPU kernel gives no gradient for a mask. Here a few heads are scored at a time, so that the scores stay
-in cache; the bias is added in place from its factors; and the backward pass computes the probabilities again,
-unless the sequence is so short that keeping them takes no more room than q, k, v and the output do.
+SDPA's fused CPU kernel gives no gradient for a mask. Here a few heads and queries are scored at a time, so that the
+scores stay in cache; the bias is added in place from its factors; and the backward pass computes the probabilities
+again, unless the sequence is so short that keeping them takes no more room than q, k, v and the output do.
 Scores are (heads, keys, queries), as the factors are, so every elementwise loop runs along the queries.
 """
 
-import math
 from collections.abc import Iterator
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .gaussian_bias import Gaussian
 
-SCORES_PER_CHUNK = 2**19
+SCORES_PER_CHUNK = 2**20
+QUERIES_PER_CHUNK = 512
 
 
-def _chunks(batch: int, heads: int, tokens: int) -> Iterator[tuple[Any, Any]]:
-    """(image, head) indices that each give a 3-D view: one head of several images, or several heads of one."""
-    size = max(1, SCORES_PER_CHUNK // tokens**2)
-    if min(size, batch) >= min(size, heads):
-        size = math.ceil(batch / max(1, round(batch / size)))  # even shares, with no sliver at the end
-        return ((slice(start, start + size), head) for start in range(0, batch, size) for head in range(heads))
-    return ((image, slice(start, start + size)) for image in range(batch) for start in range(0, heads, size))
+class _Chunk(NamedTuple):
+    """`heads` gives a 3-D view of (batch, heads, ...): one head of several images, or several heads of one."""
+
+    heads: tuple[Any, Any]
+    queries: slice
+
+    def of_rows(self, tensor: Tensor) -> Tensor:
+        return tensor[self.heads][:, self.queries]
+
+    def of_columns(self, tensor: Tensor) -> Tensor:
+        return tensor[self.heads][..., self.queries]
+
+    def of_gaussian(self, gaussian: Gaussian) -> Gaussian:
+        return Gaussian(*map(self.of_columns, gaussian[:3]), *(offsets[:, self.queries] for offsets in gaussian[3:]))
+
+
+def _shares(length: int, size: float) -> list[slice]:
+    """Even slices of about `size`, with no sliver at the end."""
+    size = -(-length // max(1, round(length / max(size, 1))))
+    return [slice(start, start + size) for start in range(0, length, max(size, 1))]
+
+
+def _chunks(batch: int, heads: int, tokens: int) -> Iterator[_Chunk]:
+    queries = _shares(tokens, QUERIES_PER_CHUNK)
+    size = SCORES_PER_CHUNK / (tokens * queries[0].stop)
+    groups: Iterator[tuple[Any, Any]] = (
+        product(_shares(batch, size), range(heads))
+        if min(size, batch) >= min(size, heads)
+        else product(range(batch), _shares(heads, size))
+    )
+    return (_Chunk(group, span) for group in groups for span in queries)
 
 
 def _product(left: Tensor, right: Tensor, scaling: float) -> Tensor:
@@ -38,14 +63,20 @@ def _patch_keys(scores: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     return scores[:, -grid[0] * grid[1] :].unflatten(1, grid)
 
 
-def _probabilities(
-    query: Tensor, key: Tensor, gaussian: Gaussian, chunk: tuple[Any, Any], scaling: float
+def _scores(
+    query: Tensor, key: Tensor, gaussian: Gaussian, chunk: _Chunk, scaling: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    strength, row_rate, column_rate = (part[chunk] for part in gaussian[:3])
-    rows, columns = Gaussian(strength, row_rate, column_rate, *gaussian[3:]).factors()
-    scores = _product(key[chunk], query[chunk].mT, scaling).to(rows.dtype)
-    _patch_keys(scores, rows, columns).addcmul_((strength * rows).unsqueeze(2), columns.unsqueeze(1))
-    return scores.softmax(dim=1), rows, columns
+    """A chunk's biased scores, and the bias's two factors."""
+    bells = chunk.of_gaussian(gaussian)
+    rows, columns = bells.factors()
+    scores = _product(key[chunk.heads], chunk.of_rows(query).mT, scaling).to(rows.dtype)
+    _patch_keys(scores, rows, columns).addcmul_((bells.strength * rows).unsqueeze(2), columns.unsqueeze(1))
+    return scores, rows, columns
+
+
+def _accumulate(total: Tensor, chunk: _Chunk, part: Tensor) -> None:
+    """Every span of queries adds to a key's gradient. The first one also clears it."""
+    (total[chunk.heads].add_ if chunk.queries.start else total[chunk.heads].copy_)(part)
 
 
 class LeanGaussianAttention(torch.autograd.Function):
@@ -54,45 +85,57 @@ class LeanGaussianAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scaling: float, *parts: Tensor) -> Tensor:
         batch, heads, tokens, width = query.shape
-        output = value.new_empty(batch, tokens, heads, width)
-        by_head = output.transpose(1, 2)
+        gaussian = Gaussian(*parts)
+        output, log_sums = value.new_empty(batch, tokens, heads, width), torch.empty_like(gaussian.strength)
         keeps = tokens <= 4 * width and any(ctx.needs_input_grad)
         kept: list[Tensor] = []
         for chunk in _chunks(batch, heads, tokens):
-            probabilities, rows, columns = _probabilities(query, key, Gaussian(*parts), chunk, scaling)
+            scores, rows, columns = _scores(query, key, gaussian, chunk, scaling)
+            # torch's softmax is several times slower than this along any axis but the last.
+            peaks = scores.amax(1, keepdim=True)
+            sums = scores.sub_(peaks).exp_().sum(1, keepdim=True)
+            probabilities = scores.mul_(sums.reciprocal())
+            chunk.of_columns(log_sums).copy_(sums.log_().add_(peaks))
+            attended = torch.bmm(probabilities.to(value.dtype).mT, value[chunk.heads])
+            chunk.of_rows(output.transpose(1, 2)).copy_(attended)
             kept += (probabilities, rows, columns) if keeps else ()
-            by_head[chunk] = torch.bmm(probabilities.to(value.dtype).mT, value[chunk])
         ctx.scaling = scaling
-        ctx.save_for_backward(query, key, value, output, *parts, *kept)
+        ctx.save_for_backward(query, key, value, output, log_sums, *parts, *kept)
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, *rest = ctx.saved_tensors
+        query, key, value, output, log_sums, *rest = ctx.saved_tensors
         gaussian, kept = Gaussian(*rest[: len(Gaussian._fields)]), rest[len(Gaussian._fields) :]
         dtype = gaussian.strength.dtype
-        grad_query, grad_key, grad_value = (torch.empty_like(tensor) for tensor in (query, key, value))
+        grad_query = torch.empty_like(query)
+        grad_key, grad_value = (torch.empty_like(tensor, dtype=dtype) for tensor in (key, value))
         grad_strength, grad_row, grad_column = (torch.empty_like(part) for part in gaussian[:3])
         # Softmax's backward pass subtracts sum_t P dP from dP, and that sum equals dO . O.
         expected = (grad_output.to(dtype) * output).sum(-1).transpose(1, 2).unsqueeze(2).contiguous()
         grad_output = grad_output.transpose(1, 2)
 
         for index, chunk in enumerate(_chunks(*query.shape[:3])):
-            found = kept[3 * index : 3 * index + 3]
-            probabilities, rows, columns = found or _probabilities(query, key, gaussian, chunk, ctx.scaling)
-            grad_value[chunk] = torch.bmm(probabilities.to(value.dtype), grad_output[chunk])
-            grad_scores = torch.bmm(value[chunk], grad_output[chunk].mT).to(dtype)
-            grad_scores.sub_(expected[chunk]).mul_(probabilities)
+            if kept:
+                probabilities, rows, columns = kept[3 * index : 3 * index + 3]
+            else:
+                scores, rows, columns = _scores(query, key, gaussian, chunk, ctx.scaling)
+                probabilities = scores.sub_(chunk.of_columns(log_sums)).exp_()
+            incoming = chunk.of_rows(grad_output)
+            _accumulate(grad_value, chunk, torch.bmm(probabilities.to(value.dtype), incoming))
+            grad_scores = torch.bmm(value[chunk.heads], incoming.mT).to(dtype)
+            grad_scores.sub_(chunk.of_columns(expected)).mul_(probabilities)
             rounded = grad_scores.to(query.dtype)
-            grad_key[chunk] = _product(rounded, query[chunk], ctx.scaling)
-            grad_query[chunk] = _product(rounded.mT, key[chunk], ctx.scaling)
+            _accumulate(grad_key, chunk, _product(rounded, chunk.of_rows(query), ctx.scaling))
+            chunk.of_rows(grad_query).copy_(_product(rounded.mT, key[chunk.heads], ctx.scaling))
 
             weighted = _patch_keys(grad_scores, rows, columns).mul_(columns.unsqueeze(1)).mul_(rows.unsqueeze(2))
             by_row, by_column = weighted.sum(2), weighted.sum(1)
-            grad_strength[chunk] = by_row.sum(1, keepdim=True)
-            grad_row[chunk] = by_row.mul_(gaussian.row_offsets).sum(1, keepdim=True)
-            grad_column[chunk] = by_column.mul_(gaussian.column_offsets).sum(1, keepdim=True)
+            chunk.of_columns(grad_strength).copy_(by_row.sum(1, keepdim=True))
+            for grad, sums, offsets in zip((grad_row, grad_column), (by_row, by_column), gaussian[3:], strict=True):
+                chunk.of_columns(grad).copy_(sums.mul_(offsets[:, chunk.queries]).sum(1, keepdim=True))
 
         grad_rates = grad_row.mul_(gaussian.strength), grad_column.mul_(gaussian.strength)
-        return grad_query, grad_key, grad_value, None, grad_strength, *grad_rates, None, None
+        grad_inputs = grad_query, grad_key.to(key.dtype), grad_value.to(value.dtype)
+        return *grad_inputs, None, grad_strength, *grad_rates, None, None
