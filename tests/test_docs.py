@@ -5,7 +5,10 @@ from transformers import TrainingArguments
 
 import modeling_locality
 from modeling_locality.models import MODEL_TYPES
+from modeling_locality.storage import write_record
 from modeling_locality.training.keys import TASK_OWNERS, recipe_keys
+from modeling_locality.training.study_plan import Study
+from results.rebuild import PAGE, rebuilt_page, transfer_table
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,6 +28,19 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_results_page_shows_what_the_result_files_hold(tmp_path):
+    assert rebuilt_page(tmp_path) == PAGE.read_text()
+
+
+def test_transfer_scores_count_only_runs_that_have_both(tmp_path):
+    for seed, (hummingbird, probe) in enumerate([(0.2, 0.5), (0.4, 0.5), (0.9, None)]):
+        write_record(tmp_path / f"plain/seed-{seed}/hummingbird/results.json", {"mean_iou": hummingbird})
+        if probe:
+            write_record(tmp_path / f"plain/seed-{seed}/probe/all_results.json", {"eval_mean_iou": probe})
+    table = transfer_table(Study.load("studies/cpu-architecture"), tmp_path)
+    assert table[1:] == [["plain", "2", "0.3000 ± 0.1414", "0.5000 ± 0.0000"]]
 
 
 @pytest.mark.slow

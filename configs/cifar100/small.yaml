@@ -1,5 +1,5 @@
 # locality train cifar100/small
-# Baseline on a 0.3M-parameter ViT with Muon: the base of the CPU-sized studies. docs/results.md has its accuracy.
+# Baseline on a 0.3M-parameter ViT with Muon, sized for a CPU. docs/results.md has its accuracy.
 extends: cifar100/baseline
 hidden_size: 96
 num_hidden_layers: 4

@@ -34,7 +34,9 @@ def test_the_mask_is_the_formula(case):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(("batch", "heads", "chunk"), [(3, 2, 200), (5, 2, 1100), (1, 3, 200), (2, 2, 1), (2, 2, 2**19)])
+@pytest.mark.parametrize(
+    ("batch", "heads", "chunk"), [(3, 2, 200), (5, 2, 1100), (1, 3, 200), (2, 2, 1), (2, 2, 2**19)]
+)
 @pytest.mark.parametrize("queries", [4, 512])
 def test_the_fast_path_has_the_formulas_output_and_gradients(case, batch, heads, chunk, queries, monkeypatch):
     monkeypatch.setattr(lean_attention, "QUERIES_PER_CHUNK", queries)
