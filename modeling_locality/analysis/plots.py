@@ -100,6 +100,7 @@ def draw_plane(figure: Figure, axes: Any, summaries: Sequence[dict[str, Any]]) -
         dots = axis.scatter(mad, np.concatenate(summary["entropy"]), c=depth, vmin=0, vmax=1, s=20, linewidths=0)
         axis.update_datalim([(0, 0), (0, 1)])
         axis.set_xlabel(LABELS["mad"])
+        axis.tick_params(labelbottom=True)  # a shared axis hides them above the last row, which may be partly empty
     for axis in axes.flat[len(summaries) :]:
         axis.set_visible(False)
     for axis in axes[:, 0]:
