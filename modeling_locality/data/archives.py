@@ -11,7 +11,7 @@ from filelock import FileLock
 from huggingface_hub import cached_assets_path
 
 from ..errors import UserError, as_user_error
-from .folders import is_litter
+from .listing import is_litter
 
 MAX_UNPACKED_BYTES = 10**12
 MAX_EXPANSION = 500  # of a zip that unpacks to over a gigabyte; images are compressed already

@@ -10,15 +10,15 @@ from PIL import Image, ImageDraw, ImageOps
 from ..errors import UserError, some
 from ..models.losses import IGNORE
 from .class_files import read_class_names
-from .loading import choose_splits, match_labels, require_targets, settle_masks
 from .masks import MaskFormat
 from .options import DataOptions, MaskOptions
 from .overlays import overlay
 from .records import Record, RecordStream, Source
 from .rows import Decoder
 from .sources import find_source
-from .splitting import subset_indices
-from .survey import Survey, Surveyor
+from .splitting import choose_splits, subset_indices
+from .survey import Survey, Surveyor, all_faults
+from .targets import match_labels, require_targets, settle_masks
 
 _CELL, _COLUMNS, _SHEET_SIZE = 256, 4, 12
 
@@ -42,7 +42,7 @@ def check_data(options: DataOptions, masks: MaskOptions) -> Check:
         surveyor = Surveyor(target=target, ignore_exif=options.ignore_exif, by_color=bool(masks.color_map))
         surveys[name] = surveyor(records, name)
     check = Check(source=source, surveys=surveys, total=reduce(Survey.merge, surveys.values(), Survey()))
-    if faults := [*source.bad_files, *(fault for survey in surveys.values() for fault in survey.faults.values())]:
+    if faults := all_faults(source, surveys.values()):
         listed = some(faults, 20, "\n  ")
         if options.skip_bad_files:
             source.notices.append(f"{len(faults)} files would be skipped:\n  {listed}")

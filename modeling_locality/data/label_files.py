@@ -9,8 +9,9 @@ from pathlib import Path
 
 from ..errors import UserError, as_user_error, some
 from ..storage import read_text
+from .class_folders import read_class_folders
 from .delimited import Row, column_name, read_table
-from .folders import Listing, Parts, read_class_folders, wrapper_depth
+from .listing import Listing, Parts, wrapper_depth
 from .options import DataOptions
 from .records import Record, Source, clean_name, labelled_source, split_role
 

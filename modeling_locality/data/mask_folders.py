@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..errors import UserError
 from ..storage import read_text
-from .folders import Listing, Parts, wrapper_depth
+from .listing import Listing, Parts, wrapper_depth
 from .mask_rules import VOC_CLASSES
 from .records import Record, Source, clean_name, split_role
 

@@ -6,9 +6,10 @@ from pathlib import Path
 from ..errors import UserError
 from .archives import unpack
 from .class_files import CLASS_FILES, read_class_names
+from .class_folders import read_class_folders
 from .demo import read_demo
-from .folders import Listing, read_class_folders, wrapper_depth
 from .label_files import METADATA_FILES, TINY_IMAGENET_FILE, read_metadata, read_tiny_imagenet
+from .listing import Listing, wrapper_depth
 from .mask_folders import read_mask_folders
 from .options import DataOptions
 from .records import Source, labelled_source

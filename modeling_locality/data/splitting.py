@@ -81,3 +81,26 @@ def hold_out(records: Records, fraction: float) -> tuple[Records, Records]:
     order = _shuffled(len(records)) if hashes is None else np.argsort(hashes)
     count = min(max(1, round(fraction * len(records))), len(records) - 1)
     return select(records, np.sort(order[count:])), select(records, np.sort(order[:count]))
+
+
+def choose_splits(
+    source: Source, options: DataOptions, with_train: bool
+) -> tuple[dict[str, Records], str, float | None]:
+    """The records by key, a name for what is scored, and the share that was held out for it."""
+    fraction = None
+    scored = eval_split(source, options)
+    if scored is None and not with_train and not options.holdout_fraction:
+        scored = train_split(source, options)
+        source.notices.append("The data has no validation or test split, so all of it is scored.")
+    trained = train_split(source, options) if with_train or scored is None else None
+    if unlabelled := {trained, scored} & source.unlabelled:
+        raise UserError(f"The split {unlabelled.pop()!r} has no labels. Choose another with `--eval_split`.")
+    splits = {key: source.splits[name] for key, name in (("train", trained), ("eval", scored)) if name}
+    if scored is None or (scored == trained and not options.eval_split):
+        fraction = options.holdout_fraction or DEFAULT_HOLDOUT
+        splits["train"], splits["eval"] = hold_out(splits["train"], fraction)
+        scored = f"{fraction:.0%} of {trained}, held out"
+        if not options.holdout_fraction:
+            source.notices.append(f"The data has no labelled validation or test split, so {scored}, is scored.")
+    limits = {"train": options.max_train_samples, "eval": options.max_eval_samples}
+    return {key: limit(splits[key], limits[key]) for key in splits if with_train or key == "eval"}, scored, fraction

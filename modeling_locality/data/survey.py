@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from ..errors import UserError
 from .images import is_turned, open_image, upright
 from .masks import count_values, mask_name, mask_values, open_mask
-from .records import Record, Records, RecordStream
+from .records import Record, Records, RecordStream, Source
 
 STREAM_SAMPLE = 256  # a stream cannot be read twice cheaply, so only its start is checked
 _CHUNK = 64
@@ -39,6 +39,11 @@ class Survey:
         self.first_file = other.first_file | self.first_file
         self.num_turned += other.num_turned
         return self
+
+
+def all_faults(source: Source, surveys: Iterable[Survey]) -> list[str]:
+    """What was wrong with finding the files, and then with reading them."""
+    return [*source.bad_files, *(fault for survey in surveys for fault in survey.faults.values())]
 
 
 @dataclass(kw_only=True, frozen=True)

@@ -13,8 +13,8 @@ import pyarrow.compute
 from datasets.utils.file_utils import xopen
 
 from ..errors import UserError, as_user_error, some
-from .folders import Listing
 from .label_files import LABEL_COLUMNS
+from .listing import Listing
 from .options import DataOptions
 from .records import Encoded, LazyRecords, Record, Records, RecordStream, Source, clean_name, sort_names, split_role
 

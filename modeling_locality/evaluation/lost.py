@@ -16,7 +16,7 @@ from ..analysis.analyzer import open_subject
 from ..analysis.observer import AttentionCall, Observer, Watcher
 from ..conversion.pretrained import ModelSource
 from ..data.archives import unpack
-from ..data.folders import Listing
+from ..data.listing import Listing
 from ..data.loading import load_photos
 from ..data.options import DataOptions, MaskOptions
 from ..data.splitting import subset_indices
