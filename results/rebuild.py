@@ -31,31 +31,38 @@ def transfer_table(study: Study, root: Path) -> Table:
     return [["Condition", "Seeds", *TRANSFER], *rows] if rows else []
 
 
-def blocks(scratch: Path) -> Iterator[tuple[str, str]]:
-    """Each generated block of the page, by name. The studies' plots are left in `scratch/STUDY`."""
-    for root in sorted(RESULTS.glob("cpu-*")):
-        study = Study.load(f"studies/{root.name}")
-        outcomes = read_outcomes(study, root)
-        tables = write_tables(outcomes, scratch / root.name)
-        write_study_report(study, outcomes, tables, scratch / root.name)
-        yield root.name, read_text(scratch / root.name / "summary.md")
-        if table := transfer_table(study, root):
-            yield f"{root.name} transfer", markdown_table(table)
+def studies() -> Iterator[tuple[Study, Path]]:
+    """Each study that has results, and their folder."""
+    return ((Study.load(f"studies/{root.name}"), root) for root in sorted(RESULTS.glob("cpu-*")))
 
 
 def rebuilt_page(scratch: Path) -> str:
-    found = dict(blocks(scratch))
+    """The page, with a fresh table between each `<!-- NAME -->` and its `<!-- end -->`."""
+    blocks = {}
+    for study, root in studies():
+        write_tables(read_outcomes(study, root), scratch)
+        blocks[root.name] = read_text(scratch / "summary.md")
+        if table := transfer_table(study, root):
+            blocks[f"{root.name} transfer"] = markdown_table(table)
     return re.sub(
         r"<!-- (.+?) -->\n.*?<!-- end -->",
-        lambda match: f"<!-- {match[1]} -->\n{found[match[1]]}<!-- end -->",
+        lambda match: f"<!-- {match[1]} -->\n{blocks[match[1]]}<!-- end -->",
         read_text(PAGE),
         flags=re.DOTALL,
     )
 
 
+def redraw_plots(scratch: Path) -> None:
+    """Replace the plots that the page shows with those of the studies' reports."""
+    for study, root in studies():
+        outcomes = read_outcomes(study, root)
+        write_study_report(study, outcomes, write_tables(outcomes, scratch), scratch)
+        (images := PAGE.parent / "images" / root.name).mkdir(exist_ok=True)
+        for plot in re.findall(rf"\(images/{root.name}/(\w+\.png)\)", read_text(PAGE)):
+            shutil.copyfile(scratch / plot, images / plot)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        write_text(PAGE, page := rebuilt_page(Path(folder)))
-        for name, plot in re.findall(r"\(images/(cpu-[\w-]+)/(\w+\.png)\)", page):
-            (images := PAGE.parent / "images" / name).mkdir(exist_ok=True)
-            shutil.copyfile(Path(folder, name, plot), images / plot)
+        write_text(PAGE, rebuilt_page(Path(folder)))
+        redraw_plots(Path(folder))

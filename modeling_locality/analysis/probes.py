@@ -94,13 +94,11 @@ def _held_out(model: Any, features: list, targets: list, is_test: np.ndarray) ->
     return fitted.predict(part(features, is_test)), wanted
 
 
-def _accuracy(features: list, targets: list, is_test: np.ndarray, guess: bool = False) -> float:
-    model = DummyClassifier() if guess else LogisticRegression(max_iter=200)
+def _accuracy(model: Any, features: list, targets: list, is_test: np.ndarray) -> float:
     return float(np.equal(*_held_out(model, features, targets, is_test)).mean())
 
 
-def _pixel_error(features: list, targets: list, is_test: np.ndarray, guess: bool = False) -> float:
-    model = DummyRegressor() if guess else RidgeCV(np.logspace(0, 5, 6))
+def _pixel_error(model: Any, features: list, targets: list, is_test: np.ndarray) -> float:
     predicted, wanted = _held_out(model, features, targets, is_test)
     return float(np.linalg.norm(predicted.reshape(wanted.shape) - wanted, axis=1).mean())
 
@@ -121,10 +119,15 @@ def probe_outliers(subject: Subject, batches: Iterable[Batch], layer: int, rule:
 
     is_test = np.random.default_rng(0).permutation(images) < images // 4
     result["neighbour_cosine"] = {kind: float(np.concatenate(t["cosine"]).mean()) for kind, t in tokens.items()}
+    classifier = LogisticRegression(max_iter=200)
     # Outliers favour a few places and flat patches, which makes theirs easier to guess without reading the token.
-    for name, score, target in (("position_accuracy", _accuracy, "position"), ("pixel_error", _pixel_error, "pixels")):
-        for key, guess in ((name, False), (f"{name}_by_guessing", True)):
-            result[key] = {kind: score(t["state"], t[target], is_test, guess) for kind, t in tokens.items()}
+    for name, score, model, target in (
+        ("position_accuracy", _accuracy, classifier, "position"),
+        ("position_accuracy_by_guessing", _accuracy, DummyClassifier(), "position"),
+        ("pixel_error", _pixel_error, RidgeCV(np.logspace(0, 5, 6)), "pixels"),
+        ("pixel_error_by_guessing", _pixel_error, DummyRegressor(), "pixels"),
+    ):
+        result[name] = {kind: score(model, t["state"], t[target], is_test) for kind, t in tokens.items()}
     cosine = result["neighbour_cosine"]
     degree = "more" if cosine["outlier"] > cosine["normal"] else "less"
     notes = [
@@ -139,5 +142,7 @@ def probe_outliers(subject: Subject, batches: Iterable[Batch], layer: int, rule:
         one_each = {kind: [states[:1] for states in t["state"]] for kind, t in tokens.items()}
         one_each |= {"cls": [state[None] for state in collector.cls]} if collector.cls else {}
         labels = [np.array([label]) for label in collector.labels]
-        result["class_accuracy"] = {kind: _accuracy(states, labels, is_test) for kind, states in one_each.items()}
+        result["class_accuracy"] = {
+            kind: _accuracy(classifier, states, labels, is_test) for kind, states in one_each.items()
+        }
     return result | {"notes": notes}
