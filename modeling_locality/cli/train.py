@@ -13,7 +13,11 @@ _SHOWN = (
 
 
 def run(arguments: Sequence[str]) -> None:
-    parser = Parser("train", "Every recipe key is also a flag, such as --data, --model or --num_train_epochs.")
+    parser = Parser(
+        "train",
+        "Every recipe key is also a flag, such as --data, --model, --output_dir or --num_train_epochs. "
+        "docs/reference.md lists them, and most fields of transformers' TrainingArguments work too.",
+    )
     recipes = (name for name in shipped_names() if not name.startswith("studies/"))
     parser.add_argument("recipe", help=f"A YAML file, or one of: {', '.join(recipes)}.")
     parsed, overrides = parser.parse_with_extras(arguments)

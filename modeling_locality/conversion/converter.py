@@ -86,6 +86,9 @@ def convert_checkpoint(
             changed.task = task
             may_be_new = "|".join(filter(None, [may_be_new, r"^(classifier|segmentation_head)\."]))
 
+    if changed.task == "classification" and any(map(is_head, changed.tensors)):
+        _require_same_pooled_width(config.pooling, options.get("pooling", config.pooling))
+
     model, drift = faithful, Drift(0.0, 0.0, 0.0 if imported.task == "classification" else None)
     if options or classes is not None:
         model = changed.build(may_be_new)
@@ -101,6 +104,14 @@ def convert_checkpoint(
     logger.log(logging.WARNING if has_moved else logging.INFO, str(drift))
     model.image_processor = processor
     return Conversion(model, drift)
+
+
+def _require_same_pooled_width(old: str, new: str) -> None:
+    if (old == "cls_mean") != (new == "cls_mean"):
+        raise UserError(
+            f"The classifier was trained on `{old}` pooling, and `{new}` gives it a vector of another width. To "
+            f"train a new head, use `locality train classification/finetune --model SOURCE --pooling {new}`."
+        )
 
 
 def load_task_model(source: ModelSource) -> tuple[Any, LocalityImageProcessor]:

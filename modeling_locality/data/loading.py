@@ -123,6 +123,8 @@ def load_for_pretraining(options: DataOptions) -> Data:
     scored = eval_split(source, options)
     if not source.has_masks and source.class_names and (scored or options.holdout_fraction):
         return load_labelled(options)
+    if not source.has_masks and source.class_names:
+        logger.warning("The data has no split to score k-NN accuracy on. `--holdout_fraction 0.1` makes one.")
     rows = load_photos(options, "train").rows["train"]
     decode = Decoder(ignore_exif=options.ignore_exif)
     splits = {"train": rows.records, "eval": limit(rows.records, options.max_eval_samples or 256)}

@@ -25,7 +25,8 @@ def require_targets(source: Source, options: DataOptions, wants_masks: bool) -> 
         cure = (
             f"No photo has a mask with its stem: {some(source.bad_files, 3, '; ')}."
             if wants_masks
-            else "Put the images in one folder per class, add a `metadata.csv`, or give `--label_column`."
+            else "Put the images in one folder per class, add a `metadata.csv`, or give `--label_column`. "
+            "(`analyze`, `predict` and DINO need no labels.)"
         )
         raise UserError(f"Found no labels in {options.data}. {cure}")
 

@@ -119,7 +119,7 @@ def test_what_cannot_be_reproduced_is_refused(make, message):
     [
         ({"use_gaussian_bias": False}, "left over"),
         ({"layerscale_value": 1.0}, "left random"),
-        ({"pooling": "cls_mean"}, "do not fit"),
+        ({"pooling": "cls_mean"}, "trained on `cls` pooling.*--pooling cls_mean"),
         ({"num_attention_heads": 4}, "cannot become 4"),
         ({"poling": "prr"}, "Did you mean 'pooling'"),
         ({"pooling": "max"}, "must be one of"),
@@ -128,6 +128,15 @@ def test_what_cannot_be_reproduced_is_refused(make, message):
 def test_options_that_would_lose_or_invent_weights_are_refused(options, message):
     with pytest.raises(UserError, match=message):
         convert(tiny(use_gaussian_bias=True), **options)
+
+
+def test_a_pooling_of_another_width_needs_a_new_head():
+    source = tiny(pooling="cls_mean")
+    with pytest.raises(UserError, match="trained on `cls_mean` pooling"):
+        convert(source, pooling="prr")
+    names = list(source.config.id2label.values())
+    retrainable = convert_checkpoint(source, {"pooling": "prr"}, "classification", names).model
+    assert retrainable.classifier.in_features == source.config.hidden_size
 
 
 def test_a_file_that_lacks_a_tensor_is_refused(tmp_path):

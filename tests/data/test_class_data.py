@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from modeling_locality.data import archives
-from modeling_locality.data.loading import load_labelled, load_photos
+from modeling_locality.data.loading import load_for_pretraining, load_labelled, load_photos
 from modeling_locality.data.options import DataOptions
 from modeling_locality.errors import UserError
 from tests.support.files import noise, write_image, write_images, write_parquet
@@ -255,6 +255,14 @@ def test_a_saved_data_set(tmp_path):
 def test_folders_that_cannot_be_trained_on(tmp_path, files, message):
     with pytest.raises(UserError, match=message):
         load(write_images(tmp_path, *files))
+
+
+def test_pretraining_holds_nothing_out_unasked_and_says_how_to_get_a_score(tmp_path, caplog):
+    write_images(tmp_path, "a/1.png", "a/2.png", "b/1.png", "b/2.png")
+    assert len(load_for_pretraining(DataOptions(data=str(tmp_path))).rows["train"]) == 4
+    assert "--holdout_fraction" in caplog.text
+    scored = load_for_pretraining(DataOptions(data=str(tmp_path), holdout_fraction=0.25))
+    assert len(labels(scored, "train")) == 3 and len(labels(scored, "eval")) == 1
 
 
 def test_a_missing_path(tmp_path):

@@ -78,6 +78,11 @@ def test_a_run_that_held_images_out_is_scored_on_those(cli, tmp_path):
     cli("evaluate", tmp_path / "run/checkpoint-14", "--data", data, "--output_dir", tmp_path)
     assert read_json(tmp_path / "results.json")["samples"] == 3
 
+    moved = data.rename(tmp_path / "moved")
+    assert "--holdout_fraction 0.1" in cli("evaluate", tmp_path / "run", "--data", moved)
+    cured = cli("evaluate", tmp_path / "run", "--data", moved, "--holdout_fraction", 0.1, "--output_dir", tmp_path)
+    assert "training images" not in cured and read_json(tmp_path / "results.json")["samples"] == 3
+
 
 def test_a_finished_or_different_run_is_never_overwritten_unasked(train, tmp_path):
     train("run")
