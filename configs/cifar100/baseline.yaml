@@ -1,6 +1,6 @@
 # locality train cifar100/baseline
 # The compact ViT (2.4M parameters) of arXiv 2605.16390, with crops and flips only.
-# Published: min_mad 0.316. Not run at full length here. The paper's optimiser settings are unknown; these are ours.
+# Published: min_mad 0.316. Not run at full length here. We do not know the paper's optimiser settings.
 data: uoft-cs/cifar100
 image_size: 32
 patch_size: 4
