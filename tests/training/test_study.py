@@ -142,7 +142,10 @@ def test_mistakes_are_refused_before_any_run(study, tmp_path, flags, text, messa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "count"), [("cutmix-ablation", 8), ("protocols", 6), ("architecture", 7)])
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("cutmix-ablation", 8), ("protocols", 6), ("architecture", 7), ("cpu-architecture", 5), ("cpu-protocol", 2)],
+)
 def test_the_shipped_studies_run(cli, tmp_path, monkeypatch, name, count):
     real = datasets.load_dataset
     shapes = {
