@@ -1,5 +1,6 @@
 """A study's `report.html`, on the analysis report's plots and template."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,9 @@ def _planes(outcomes: Sequence[Outcome]) -> Figure | None:
     shown = [outcome for outcome in outcomes if outcome.histories]
     if not shown:
         return None
-    columns = min(len(shown), 4 if len(shown) % 3 else 3)
+    rows = math.ceil(len(shown) / 4)
     names = [outcome.condition.name for outcome in shown]
-    figure, axes = plots.panels(names, -(-len(shown) // columns), columns, sharex=True, sharey=True)
+    figure, axes = plots.panels(names, rows, math.ceil(len(shown) / rows), sharex=True, sharey=True)
     finals = [[history[-1] for history in outcome.histories.values()] for outcome in shown]
     pooled = [
         {
