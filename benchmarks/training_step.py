@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from transformers import ViTConfig, ViTForImageClassification
 
 from modeling_locality import LocalityViTConfig, LocalityViTForImageClassification
+from modeling_locality.inference.devices import precision
 from modeling_locality.training.allocator import keep_freed_memory
 from modeling_locality.training.optimizers import MuonWithAdamW, OptimizerOptions, parameter_groups
 
@@ -23,6 +24,7 @@ SIZES = {
     "tiny-224": (224, 16, 12, 3, 768, 32),
     "tiny-512": (512, 16, 12, 3, 768, 4),
 }
+VARIANTS = ("dense", "stock", "compiled", "muon", "eager")  # `eager` is the plain model without SDPA
 
 
 class DenseAttention(nn.Module):
@@ -56,14 +58,15 @@ def build(kind: str, size: str) -> Any:
     fields |= {"hidden_size": 192, "intermediate_size": mlp, "num_labels": 100}
     if kind == "transformers":
         return ViTForImageClassification(ViTConfig(**fields))
-    options = {} if kind == "plain" else {"use_gaussian_bias": True, "pooling": "prr"}
+    options = {} if kind in ("plain", "eager") else {"use_gaussian_bias": True, "pooling": "prr"}
     model = LocalityViTForImageClassification(LocalityViTConfig(**fields, **options))
+    model.set_attn_implementation("eager" if kind == "eager" else "sdpa")
     for layer in model.vit.layers if kind == "dense" else ():
         layer.attention = DenseAttention(layer.attention)
     return torch.compile(model, fullgraph=True) if kind == "compiled" else model
 
 
-def make_step(kind: str, size: str) -> Callable[[], None]:
+def make_step(kind: str, size: str, bf16: bool) -> Callable[[], None]:
     model = build(kind, size).to(DEVICE).train()
     image, *_, batch = SIZES[size]
     pixels, labels = torch.randn(batch, 3, image, image, device=DEVICE), torch.randint(100, (batch,), device=DEVICE)
@@ -72,7 +75,8 @@ def make_step(kind: str, size: str) -> Callable[[], None]:
         optimizer = MuonWithAdamW(parameter_groups(model, 1e-4, 0.01, OptimizerOptions(use_muon=True)), fused=True)
 
     def step() -> None:
-        outputs = model(pixels)
+        with precision(model, bf16):
+            outputs = model(pixels)
         F.cross_entropy(getattr(outputs, "logits", outputs), labels).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -98,7 +102,8 @@ def saved_bytes(kind: str, size: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--also", nargs="*", choices=("dense", "stock", "compiled", "muon"), default=["dense", "stock"])
+    parser.add_argument("--also", nargs="*", choices=VARIANTS, default=["dense", "stock"])
+    parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     keep_freed_memory()
@@ -107,7 +112,7 @@ def main() -> None:
     variants = ["locat", *(kind for kind in options.also if kind != "stock")]
     for size in options.sizes:
         kinds = [*stock, "plain", *variants]
-        times = interleave({kind: make_step(kind, size) for kind in kinds}, options.rounds)
+        times = interleave({kind: make_step(kind, size, options.bf16) for kind in kinds}, options.rounds)
         for kind in variants:
             print(f"{size}: {kind} / plain = {ratio(times, kind, 'plain')}", flush=True)
         if stock:

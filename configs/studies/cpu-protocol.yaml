@@ -1,7 +1,7 @@
 # locality study studies/cpu-protocol
 # Baseline against Baseline + CutMix on a small ViT, sized for two cores. docs/results.md has what came out.
 recipe: cifar100/small
-set: {num_train_epochs: 24}
+set: {num_train_epochs: 60, bf16: auto, attn_implementation: eager}
 seeds: [0]
 conditions:
   baseline:

@@ -17,6 +17,7 @@ from .distillation import DinoOptions
 from .optimizers import OptimizerOptions
 
 TRAINABLE = ("all", "head", "head_and_bias")
+ATTENTION = ("sdpa", "eager")
 
 
 @dataclasses.dataclass(kw_only=True, frozen=True)
@@ -28,6 +29,7 @@ class RunOptions:
         model_type: `locality_vit` or `locality_swin`, when training from scratch.
         model: A checkpoint to start from. It passes through `convert`.
         trainable: `all`, `head` or `head_and_bias`.
+        attn_implementation: `sdpa` or `eager`, while training. The saved model does not keep it.
         locality_images: How many evaluation images the locality metrics use; 0 turns them off.
         license: The licence for the model card. None is claimed without it.
         overwrite: Start again in a folder that holds a finished or different run.
@@ -37,13 +39,15 @@ class RunOptions:
     model_type: str = "locality_vit"
     model: str | None = None
     trainable: str = "all"
+    attn_implementation: str = "sdpa"
     locality_images: int = 256
     license: str | None = None
     overwrite: bool = False
 
     def __post_init__(self) -> None:
-        if self.trainable not in TRAINABLE:
-            raise UserError(f"`trainable` must be one of {', '.join(TRAINABLE)}; got {self.trainable!r}.")
+        for key, choices in (("trainable", TRAINABLE), ("attn_implementation", ATTENTION)):
+            if getattr(self, key) not in choices:
+                raise UserError(f"`{key}` must be one of {', '.join(choices)}; got {getattr(self, key)!r}.")
         if self.locality_images < 0:
             raise UserError(f"`locality_images` must be at least 0; got {self.locality_images}.")
 

@@ -48,6 +48,7 @@ def build_model(
         raise UserError("Images are read as RGB, grey ones too, so `num_channels` must be 3.")
     if recipe["trainable"] == "head_and_bias" and not model.config.use_gaussian_bias:
         raise UserError("`trainable: head_and_bias` needs `use_gaussian_bias: true`.")
+    model.set_attn_implementation(recipe["attn_implementation"])
     for name, parameter in model.named_parameters():
         is_bias = ".gaussian." in name and recipe["trainable"] == "head_and_bias"
         parameter.requires_grad_(recipe["trainable"] == "all" or is_head(name) or is_bias)

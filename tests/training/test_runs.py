@@ -219,6 +219,18 @@ def test_a_full_disk_keeps_the_last_good_checkpoint_and_the_rerun_finishes(train
     assert_same_weights(tmp_path / "whole", tmp_path / "full")
 
 
+@pytest.mark.parametrize("model_flags", [(), ("--use_gaussian_bias",)])
+def test_eager_attention_trains_alike_and_is_not_saved(train, tmp_path, monkeypatch, model_flags):
+    seen = []
+    at_step(monkeypatch, 1, lambda trainer: seen.append(trainer.model.config._attn_implementation))
+    train("eager", *model_flags, "--attn_implementation", "eager")
+    train("sdpa", *model_flags)
+    assert seen == ["eager"]
+    assert read_json(tmp_path / "eager/config.json") == read_json(tmp_path / "sdpa/config.json")
+    eager, sdpa = (read_json(tmp_path / name / "all_results.json")["train_loss"] for name in ("eager", "sdpa"))
+    assert eager == pytest.approx(sdpa, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -226,6 +238,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint_and_the_rerun_finishes(train
         (("--num_attention_heads", 3), "multiple of"),
         (("--per_device_train_batch_size", 0), "at least 1"),
         (("--trainable", "head"), "Give `--model`"),
+        (("--attn_implementation", "flash"), "one of sdpa, eager"),
         (("--model", "./no/such/folder"), "no model folder"),
         (("--data", "demo:cats"), "demo:digits"),
         (("--bf16", "maybe"), "true, false or auto"),
