@@ -81,6 +81,7 @@ def _describe(recipe: Recipe, args: TrainingArguments, data: Data) -> dict[str, 
         "base_model": None if model is None or is_local_path(model) else model,
         "holdout": data.holdout_fraction and {"data": resolved_name(name), "fraction": data.holdout_fraction},
         "license": recipe["license"],
+        "precision": "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32",
         "conditions": {
             "processes": args.world_size,
             "total batch size": args.train_batch_size * args.world_size * args.gradient_accumulation_steps,
@@ -93,6 +94,11 @@ def _describe(recipe: Recipe, args: TrainingArguments, data: Data) -> dict[str, 
 def _train(recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFolder) -> None:
     description = _describe(recipe, args, setup.data)
     folder.require_same_conditions(description["conditions"])
+    if earlier := folder.other_precision(description):
+        logger.warning(
+            f"This run was trained in {earlier} and goes on in {description['precision']}, which `bf16: auto` chose "
+            "for this machine. Its weights will differ from those of a run that was never stopped."
+        )
     if args.n_gpu > 1:
         logger.warning(
             f"One process has {args.n_gpu} GPUs and a batch of {args.train_batch_size}. Prefer `accelerate launch`."

@@ -72,6 +72,13 @@ class RunFolder:
         if self.holds_work and not self.recipe["overwrite"]:
             self._refuse(self._condition_changes(conditions))
 
+    def other_precision(self, description: Mapping[str, Any]) -> str | None:
+        """The precision of the run that is about to resume, if it recorded one and that was another."""
+        if not (self.path / RUN_FILE).exists() or not self._is_interrupted(description["conditions"]):
+            return None
+        earlier: str | None = read_record(self.path / RUN_FILE).get("precision")
+        return None if earlier == description["precision"] else earlier
+
     def _recipe_changes(self) -> list[str]:
         return self.recipe.differences(Recipe.of(read_recipe_file(self.path / RECIPE_FILE)))
 

@@ -105,6 +105,16 @@ def test_repeating_a_command_with_overwrite_resumes_it(train, tmp_path, monkeypa
     assert (tmp_path / "run/checkpoint-10").exists()
 
 
+@pytest.mark.parametrize("has_bf16_later", [True, False])
+def test_resuming_in_another_precision_warns(train, monkeypatch, has_bf16_later):
+    monkeypatch.setattr("modeling_locality.training.recipe.has_fast_bf16", lambda _: True)
+    at_step(monkeypatch, 3, send(signal.SIGTERM))
+    assert "goes on in" not in train("run", "--bf16", "auto", status=143)
+    monkeypatch.setattr("modeling_locality.training.recipe.has_fast_bf16", lambda _: has_bf16_later)
+    printed = train("run", "--bf16", "auto")
+    assert "goes on in" not in printed if has_bf16_later else "trained in bfloat16 and goes on in float32" in printed
+
+
 def test_the_users_own_recipe_file_is_not_replaced(train, tmp_path):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/recipe.yaml").write_text("# my notes")
