@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from modeling_locality.inference.devices import choose_device
+from modeling_locality.core.devices import choose_device
 
 DEVICE = choose_device()
 Times = dict[str, list[float]]

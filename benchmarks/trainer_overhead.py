@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from modeling_locality.training.allocator import keep_freed_memory
-from modeling_locality.training.recipe import Recipe
-from modeling_locality.training.tasks import SET_UP
+from modeling_locality.core.allocator import keep_freed_memory
+from modeling_locality.recipes.arguments import training_arguments
+from modeling_locality.recipes.recipe import Recipe
 
 from .measure import DEVICE, Times, clock, print_hardware, ratio
 
@@ -57,11 +57,11 @@ def main() -> None:
             "save_strategy": "no",
         }
         recipe = Recipe.load("cifar100/modern", overrides)
-        setup = SET_UP["classification"](recipe)
+        setup = recipe.task.set_up(recipe)
         rows: Any = setup.data.rows["train"]
         alternate = Alternate(setup.model, setup.collator([rows[index] for index in range(128)]))
         setup.trainer_class(
-            setup.model, recipe.training_arguments(), setup.collator, rows, callbacks=[alternate]
+            setup.model, training_arguments(recipe), setup.collator, rows, callbacks=[alternate]
         ).train()
     print(f"rate of locality train / a bare loop = {ratio(alternate.times, 'bare', 'trainer')}")
 

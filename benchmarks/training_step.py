@@ -12,9 +12,9 @@ from torch.nn import functional as F
 from transformers import ViTConfig, ViTForImageClassification
 
 from modeling_locality import LocalityViTConfig, LocalityViTForImageClassification
-from modeling_locality.inference.devices import precision
-from modeling_locality.training.allocator import keep_freed_memory
-from modeling_locality.training.optimizers import MuonWithAdamW, OptimizerOptions, parameter_groups
+from modeling_locality.core.allocator import keep_freed_memory
+from modeling_locality.core.devices import precision
+from modeling_locality.trainer.optimizers import MuonWithAdamW, OptimizerOptions, parameter_groups
 
 from .measure import DEVICE, interleave, print_hardware, ratio
 

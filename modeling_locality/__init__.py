@@ -4,7 +4,7 @@ Importing the package registers its models with transformers' Auto classes. Only
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .models import (
     LocalityImageProcessor,
@@ -21,13 +21,12 @@ from .models import (
 )
 
 if TYPE_CHECKING:
-    from .analysis.analyzer import analyze
-    from .analysis.registers import add_test_time_registers
-    from .conversion.converter import convert
-    from .data.cutmix import CutMixCollator
+    from .jobs.analyze import analyze
+    from .jobs.convert import add_test_time_registers, convert
     from .metrics import metric_path
-    from .training.callback import LocalityCallback
-    from .training.trainer import LocalityTrainer
+    from .tasks.classification.collator import CutMixCollator
+    from .trainer.locality_callback import LocalityCallback
+    from .trainer.trainer import LocalityTrainer
 
 __version__ = "0.1.0"
 
@@ -53,17 +52,17 @@ __all__ = [
 ]
 
 _LAZY_MODULES = {
-    "CutMixCollator": ".data.cutmix",
-    "LocalityCallback": ".training.callback",
-    "LocalityTrainer": ".training.trainer",
-    "add_test_time_registers": ".analysis.registers",
-    "analyze": ".analysis.analyzer",
-    "convert": ".conversion.converter",
+    "CutMixCollator": ".tasks.classification.collator",
+    "LocalityCallback": ".trainer.locality_callback",
+    "LocalityTrainer": ".trainer.trainer",
+    "add_test_time_registers": ".jobs.convert",
+    "analyze": ".jobs.analyze",
+    "convert": ".jobs.convert",
     "metric_path": ".metrics",
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_LAZY_MODULES[name], __name__), name)

@@ -6,10 +6,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from modeling_locality.storage import read_record, read_text, write_text
-from modeling_locality.training.study_plan import Study
-from modeling_locality.training.study_report import write_study_report
-from modeling_locality.training.study_tables import Estimate, Table, markdown_table, read_outcomes, write_tables
+from modeling_locality.core.storage import read_record, read_text, write_text
+from modeling_locality.reports.markdown import markdown_table
+from modeling_locality.studies.page import write_study_report
+from modeling_locality.studies.plan import Study
+from modeling_locality.studies.tables import Estimate, Table, read_outcomes, write_tables
 
 RESULTS = Path(__file__).parent
 PAGE = RESULTS.parent / "docs/results.md"

@@ -4,10 +4,11 @@ import pytest
 from transformers import TrainingArguments
 
 import modeling_locality
+from modeling_locality.core.storage import write_record
 from modeling_locality.models import MODEL_TYPES
-from modeling_locality.storage import write_record
-from modeling_locality.training.keys import TASK_OWNERS, recipe_keys
-from modeling_locality.training.study_plan import Study
+from modeling_locality.recipes.keys import recipe_keys
+from modeling_locality.studies.plan import Study
+from modeling_locality.tasks.registry import TASKS
 from results.rebuild import PAGE, rebuilt_page, transfer_table
 from tests.support.processes import ROOT
 
@@ -15,7 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_reference_has_every_key_and_public_name():
-    keys = {name: key for task in TASK_OWNERS for kind in MODEL_TYPES for name, key in recipe_keys(task, kind).items()}
+    keys = {name: key for task in TASKS for kind in MODEL_TYPES for name, key in recipe_keys(task, kind).items()}
     names = [name for name, key in keys.items() if key.owner is not TrainingArguments] + modeling_locality.__all__
     reference = (ROOT / "docs/reference.md").read_text()
     assert [name for name in names if f"`{name}`" not in reference] == []

@@ -1,1 +1,1 @@
-"""Observing any ViT; test-time registers; probes; plots and the report."""
+"""Locality figures, probes of outlier tokens, and findings in words."""

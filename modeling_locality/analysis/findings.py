@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from .result import AnalysisResult
+from ..metrics.tokens import FEW_OUTLIERS
+from .figures import Analysis
 
 # Between the two groups of the CutMix study (arXiv 2605.16390): at most 0.024 with it, at least 0.210 without.
 LOCAL_MAD = 0.1
-FEW_OUTLIERS = 0.002
 
 
-def headline(result: AnalysisResult) -> dict[str, str]:
+def headline(result: Analysis) -> dict[str, str]:
     """The three headline figures as text, each with its interval."""
     figures = {
         "Lowest MAD": ("min_mad", result.summary["min_mad"], ".3f"),
@@ -23,7 +23,7 @@ def headline(result: AnalysisResult) -> dict[str, str]:
     return texts
 
 
-def findings(result: AnalysisResult) -> list[str]:
+def findings(result: Analysis) -> list[str]:
     summary = result.summary
     mad = summary["mad"]
     layer = int(np.argmin([min(heads) for heads in mad]))
@@ -38,7 +38,8 @@ def findings(result: AnalysisResult) -> list[str]:
         f"The most local, head {head + 1} of block {layer + 1}, looks {summary['mad_pixels'][layer][head]:.1f} px away "
         f"on average (MAD {summary['min_mad']:.3f})"
     )
-    if (own := summary["self_attention"][layer][head]) > 0.5:
+    own = summary["self_attention"][layer][head]
+    if own > 0.5:
         closest += f", largely because {own:.0%} of its attention stays on the patch itself"
     sentences = [opening, f"{closest}."]
     if len(mad) > 1:
@@ -50,7 +51,7 @@ def findings(result: AnalysisResult) -> list[str]:
     return [*sentences, _outlier_sentence(result), *_probe_sentences(result)]
 
 
-def _outlier_sentence(result: AnalysisResult) -> str:
+def _outlier_sentence(result: Analysis) -> str:
     summary, layer = result.summary, result.outlier_layer
     fraction = summary["max_outlier_fraction"]
     if not fraction:
@@ -64,5 +65,5 @@ def _outlier_sentence(result: AnalysisResult) -> str:
     )
 
 
-def _probe_sentences(result: AnalysisResult) -> list[str]:
+def _probe_sentences(result: Analysis) -> list[str]:
     return [] if result.probes is None else list(result.probes["notes"])

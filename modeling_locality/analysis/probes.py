@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.base import BaseEstimator
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, RidgeCV
@@ -15,11 +16,11 @@ from sklearn.preprocessing import Normalizer, StandardScaler
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..backbones.backbone import Backbone
+from ..data.inputs import Batch
+from ..features.observer import Observer, Watcher
 from ..metrics.layout import TokenLayout
 from ..metrics.tokens import OutlierRule, token_norms
-from .inputs import Batch
-from .observer import Observer, Watcher
-from .subjects import Subject
 
 MIN_OUTLIERS, MIN_IMAGES, MIN_LABELLED_IMAGES = 100, 8, 40
 MAX_TOKENS, MAX_PER_IMAGE = 20_000, 16  # of each kind
@@ -73,12 +74,15 @@ class _Collector(Watcher):
                 for name, values in (("state", patches), ("pixels", pixels), ("cosine", cosines)):
                     self.tokens[kind][name].append(values[image, chosen].numpy())
                 self.tokens[kind]["position"].append(chosen)
-            self.cls += [states[image, 0].numpy().copy()] * layout.has_cls
+            if layout.has_cls:
+                self.cls.append(states[image, 0].numpy().copy())
             self.labels.append(self.batch.labels[image])
             self.count += int(count)
 
 
-def _held_out(model: Any, features: list, targets: list, is_test: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _held_out(
+    model: BaseEstimator, features: list, targets: list, is_test: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Fit on some images' tokens; return predictions and targets for the others'. Norms are removed first."""
 
     def part(values: list, chosen: np.ndarray) -> np.ndarray:
@@ -94,21 +98,22 @@ def _held_out(model: Any, features: list, targets: list, is_test: np.ndarray) ->
     return fitted.predict(part(features, is_test)), wanted
 
 
-def _accuracy(model: Any, features: list, targets: list, is_test: np.ndarray) -> float:
+def _accuracy(model: BaseEstimator, features: list, targets: list, is_test: np.ndarray) -> float:
     return float(np.equal(*_held_out(model, features, targets, is_test)).mean())
 
 
-def _pixel_error(model: Any, features: list, targets: list, is_test: np.ndarray) -> float:
+def _pixel_error(model: BaseEstimator, features: list, targets: list, is_test: np.ndarray) -> float:
     predicted, wanted = _held_out(model, features, targets, is_test)
     return float(np.linalg.norm(predicted.reshape(wanted.shape) - wanted, axis=1).mean())
 
 
-def probe_outliers(subject: Subject, batches: Iterable[Batch], layer: int, rule: OutlierRule) -> dict[str, Any]:
+def probe_outliers(backbone: Backbone, batches: Iterable[Batch], layer: int, rule: OutlierRule) -> dict[str, Any]:
     """Each test's score for normal and outlier tokens after `layer`, and notes in plain words."""
     collector = _Collector(layer, rule)
-    observer = Observer(subject, [collector])
-    for collector.batch in batches:
-        observer(collector.batch.pixel_values)
+    observer = Observer(backbone, [collector])
+    for batch in batches:
+        collector.batch = batch
+        observer(batch.pixel_values)
         if collector.count >= MAX_TOKENS:
             break
     images, tokens = len(collector.labels), collector.tokens

@@ -11,12 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data.collation import mean_and_std
+from ..data.inputs import Batch
+from ..features.observer import AttentionCall, Watcher
 from ..metrics.layout import TokenLayout
 from ..metrics.locality import LocalityAccumulator
 from ..metrics.tokens import OutlierRule, token_norms
-from .inputs import Batch
-from .observer import AttentionCall, Watcher
+from ..models import LocalityImageProcessor
+from ..models.gaussian_bias import Gaussian
+from ..transforms.normalization import mean_and_std
 
 NORM_EDGES = np.logspace(-3, 6, 9 * 24 + 1)
 
@@ -67,7 +69,7 @@ class SampleRecorder(Watcher):
         self.samples: list[Sample] = []
         self._current: list[Sample] = []
 
-    def start(self, batch: Batch, processor: Any) -> None:
+    def start(self, batch: Batch, processor: LocalityImageProcessor | None) -> None:
         """Undo the normalisation of the input itself, so that the maps line up with the photo whatever was cropped."""
         pixels = batch.pixel_values[: self.count - len(self.samples)].detach().float().cpu()
         self._current = []
@@ -120,7 +122,7 @@ class GaussianRecorder:
                 stack.enter_context(module.register_forward_hook(partial(self._record, layer)))
             yield
 
-    def _record(self, layer: int, module: nn.Module, inputs: Any, gaussian: Any) -> None:
+    def _record(self, layer: int, module: nn.Module, inputs: tuple, gaussian: Gaussian) -> None:
         patches = len(gaussian.row_offsets) * len(gaussian.column_offsets)
         width = ((-0.5 / gaussian.row_rate).sqrt() + (-0.5 / gaussian.column_rate).sqrt()) / 2
         values = torch.cat([width, gaussian.strength], dim=2)[..., -patches:]

@@ -6,18 +6,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from .. import __version__
-from ..errors import Interrupted, RunError, UserError, suggest
-
-COMMANDS = {
-    "train": "Train a classifier, a segmenter or a DINO backbone from a recipe.",
-    "analyze": "Report where vision transformers look, and their outlier tokens.",
-    "convert": "Import a checkpoint, and add the Gaussian bias, PRR or registers.",
-    "evaluate": "Score a model, or its frozen features.",
-    "predict": "Write labels or masks for photos.",
-    "check": "Say what a data set holds, and what would go wrong.",
-    "study": "Run conditions and seeds, and tabulate them.",
-    "push": "Upload a finished run with its card.",
-}
+from ..core.errors import Interrupted, RunError, UserError, suggest
+from .commands import COMMANDS
 
 
 def _usage() -> str:

@@ -1,11 +1,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..analysis.analyzer import analyze
 from ..analysis.findings import findings, headline
-from ..analysis.inputs import DEMO_PHOTOS, find_images
+from ..core.storage import Json
+from ..data.inputs import DEMO_PHOTOS
 from ..data.options import DataOptions
-from .flags import Parser, options_from
+from ..jobs.analyze import compare
+from .flags import Parser, flags_for
 from .printing import print_table
 
 _SETTINGS = ("image_size", "batch_size", "renormalize", "outlier_ratio", "outlier_threshold", "probes", "device")
@@ -27,13 +28,9 @@ def run(arguments: Sequence[str]) -> None:
     parsed = parser.parse(arguments)
 
     limit = parsed.max_images if parsed.max_images is not None else parsed.max_eval_samples
-    images = find_images(options_from(parsed, DataOptions, data=parsed.data or DEMO_PHOTOS, max_eval_samples=limit))
+    data: Json = flags_for(parsed, DataOptions) | {"data": parsed.data or DEMO_PHOTOS, "max_eval_samples": limit}
     settings = {name: getattr(parsed, name) for name in _SETTINGS}
-    results = [analyze(model, images, **settings) for model in parsed.models]
-
-    from ..analysis.report import write_report
-
-    report = write_report(results, Path(parsed.output_dir))
+    results, report = compare(parsed.models, DataOptions(**data), Path(parsed.output_dir), **settings)
     for result in results:
         print(f"{result.name}: {' '.join(findings(result))}")
     print_table(("Model", *headline(results[0])), ((result.name, *headline(result).values()) for result in results))

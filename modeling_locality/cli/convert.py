@@ -3,14 +3,12 @@ from pathlib import Path
 
 from transformers import CONFIG_MAPPING
 
-from ..analysis.registers import MIN_COSINE, calibrate
-from ..conversion.additions import option_types
-from ..conversion.converter import convert_checkpoint, require_no_model
-from ..errors import UserError
-from ..hub.card import write_card
-from ..inference.devices import choose_device
+from ..backbones.options import option_types
+from ..core.errors import UserError
+from ..features.registers import MIN_COSINE
+from ..jobs.convert import convert_to_folder
 from ..models import MODEL_TYPES
-from ..training.values import coerce
+from ..recipes.values import coerce
 from .flags import Parser
 
 
@@ -25,18 +23,14 @@ def run(arguments: Sequence[str]) -> None:
     parsed, written = parser.parse_with_extras(arguments)
     if parsed.test_time_registers != bool(parsed.data):
         raise UserError("`--test_time_registers` and `--data` go together: it calibrates on those photos.")
-    folder = Path(parsed.output_dir)
-    require_no_model(folder)
-
     types = {
         name: kind for model_type in MODEL_TYPES for name, kind in option_types(CONFIG_MAPPING[model_type]).items()
     }
     options = {name: coerce(name, value, types[name]) if name in types else value for name, value in written.items()}
-    conversion = convert_checkpoint(parsed.source, options)
-    if parsed.test_time_registers:
-        conversion.model.to(choose_device(parsed.device))
-        conversion, report = calibrate(conversion, parsed.data, parsed.min_cosine)
-        print(report)
-    conversion.save(folder)
-    write_card(folder, base_model=None if Path(parsed.source).expanduser().exists() else parsed.source)
-    print(f"Saved a {type(conversion.model).__name__} in {folder}")
+    folder = Path(parsed.output_dir)
+    model, outcome = convert_to_folder(
+        parsed.source, folder, options, calibration_data=parsed.data, min_cosine=parsed.min_cosine, device=parsed.device
+    )
+    if outcome:
+        print(outcome)
+    print(f"Saved a {type(model).__name__} in {folder}")

@@ -3,12 +3,12 @@
 import argparse
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from ..errors import UserError, suggest
-from ..training.values import coerce
-from . import COMMANDS
+from ..core.errors import UserError, suggest
+from ..recipes.values import coerce
+from .commands import COMMANDS
 
 
 def _underscored(argument: str) -> str:
@@ -18,20 +18,22 @@ def _underscored(argument: str) -> str:
     return f"--{name.replace('-', '_')}{equals}{value}"
 
 
-def _one_value(words: Sequence[str]) -> Any:
+def _one_value(words: Sequence[str]) -> str | list[str]:
     """A bare flag is true, and several words are a list."""
-    return "true" if not words else words[0] if len(words) == 1 else list(words)
+    if not words:
+        return "true"
+    return words[0] if len(words) == 1 else list(words)
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, epilog: str | None = None) -> None:
         super().__init__(f"locality {command}", description=COMMANDS[command], epilog=epilog, allow_abbrev=False)
-        self._types: dict[str, Any] = {}
+        self._types: dict[str, tuple[object, object]] = {}
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
-    def flag(self, name: str, kind: Any, help: str, default: Any = None, required: bool = False) -> None:
+    def flag(self, name: str, kind: object, help: str, default: object = None, required: bool = False) -> None:
         self._types[name] = (kind, default)
         takes_list = any(word in str(kind) for word in ("list", "Sequence"))
         words: dict[str, Any] = (
@@ -55,8 +57,8 @@ class Parser(argparse.ArgumentParser):
         words: list[str] | None = None
         for argument in map(_underscored, arguments):
             name, equals, value = argument[2:].partition("=")
-            if argument.startswith("--") and f"--{name}" not in self._option_string_actions:
-                words = extras[name] = [value] * bool(equals)
+            if argument.startswith("--") and name not in (*self._types, "help"):
+                words = extras[name] = [value] if equals else []
                 words = None if equals else words
             elif words is None or argument.startswith("--"):
                 declared.append(argument)
@@ -69,14 +71,16 @@ class Parser(argparse.ArgumentParser):
         parsed = self.parse_args(declared)
         for name, (kind, default) in self._types.items():
             given = getattr(parsed, name)
-            value = _one_value(given) if isinstance(given, list) else given
-            setattr(parsed, name, default if given is None else coerce(name, value, kind))
+            if isinstance(given, list):
+                given = _one_value(given)
+            setattr(parsed, name, default if given is None else coerce(name, given, kind))
         return parsed, {name: _one_value(words) for name, words in extras.items()}
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         return self.parse_with_extras(arguments)[0]
 
 
-def options_from(parsed: argparse.Namespace, options: type, **overrides: Any) -> Any:
-    given: Mapping[str, Any] = vars(parsed)
-    return options(**{f.name: given[f.name] for f in dataclasses.fields(options) if f.name in given} | overrides)
+def flags_for(parsed: argparse.Namespace, *owners: type) -> dict[str, Any]:
+    """Return the parsed flags that are fields of these dataclasses."""
+    names = {field.name for owner in owners for field in dataclasses.fields(owner)}
+    return {name: value for name, value in vars(parsed).items() if name in names}

@@ -1,7 +1,6 @@
 from collections.abc import Sequence
-from pathlib import Path
 
-from ..hub.push import push_folder
+from ..jobs.push import push
 from .flags import Parser
 
 
@@ -13,5 +12,8 @@ def run(arguments: Sequence[str]) -> None:
     parser.flag("revision", str, "The branch to push to.")
     parser.flag("license", str, "The licence for the card, such as apache-2.0. None is claimed without it.")
     parsed = parser.parse(arguments)
-    options = {name: getattr(parsed, name) for name in ("private", "revision", "license")}
-    print(f"Pushed: {push_folder(Path(parsed.folder).expanduser(), parsed.repo_id, **options).commit_url}")
+
+    commit = push(
+        parsed.folder, parsed.repo_id, private=parsed.private, revision=parsed.revision, license=parsed.license
+    )
+    print(f"Pushed: {commit.commit_url}")

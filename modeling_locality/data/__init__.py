@@ -1,1 +1,1 @@
-"""Finding, checking and decoding data; augmentation; collators."""
+"""Rows of photos, labels and masks, from whatever the user has."""

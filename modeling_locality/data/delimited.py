@@ -6,11 +6,11 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from ..errors import UserError, as_user_error
-from ..storage import read_text
+from ..core.errors import UserError, blaming_input
+from ..core.storage import read_text
 from .records import clean_name
 
-Row = tuple[int, dict[str, str]]  # the line number, and the cells by column
+TableRow = tuple[int, dict[str, str]]  # the line number, and the cells by column
 _MAX_TITLE_LINES = 50
 
 
@@ -29,14 +29,16 @@ def _find_header(lines: list[str], known: Collection[str]) -> tuple[int, str, li
     return None
 
 
-def read_table(path: Path, known: Collection[str]) -> list[Row] | None:
+def read_table(path: Path, known: Collection[str]) -> list[TableRow] | None:
     """The rows that are not empty, or None if no header has one of the `known` columns."""
     lines, rows = io.StringIO(read_text(path), newline="").readlines(), []
-    with as_user_error(f"{path} is not a valid table", csv.Error):
-        if (found := _find_header(lines, known)) is None:
+    with blaming_input(f"{path} is not a valid table", csv.Error):
+        found = _find_header(lines, known)
+        if found is None:
             return None
         start, delimiter, header = found
-        if repeated := [name for name in header if name and header.count(name) > 1]:
+        repeated = [name for name in header if name and header.count(name) > 1]
+        if repeated:
             raise UserError(f"{path} has two columns named `{repeated[0]}`. Keep one.")
         reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
         for cells in reader:

@@ -1,6 +1,5 @@
 """The one loader: find the data, choose its splits, check it, and settle its classes."""
 
-import dataclasses
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,16 +7,16 @@ from functools import reduce
 
 from torch.utils.data import ConcatDataset
 
-from ..errors import UserError, some
-from .class_files import read_class_names
-from .masks import MaskFormat
+from ..core.errors import UserError, some
+from .classes.class_files import read_class_names
+from .classes.matching import match_labels, require_targets, settle_masks
+from .decoding.masks import MaskFormat
 from .options import DataOptions, MaskOptions
 from .records import LazyRecords, Records, RecordStream, Source
 from .rows import Decoder, Rows, as_rows
-from .sources import find_source
+from .sources.finding import find_source
 from .splitting import choose_splits, eval_split, limit, select, train_split
 from .survey import Survey, Surveyor, all_faults
-from .targets import match_labels, require_targets, settle_masks
 
 logger = logging.getLogger(__name__)
 
@@ -53,8 +52,7 @@ def load_labelled(
     require_targets(source, options, wants_masks=masks is not None)
     splits, eval_name, holdout_fraction = choose_splits(source, options, with_train)
     if known_format and masks:
-        renumbers = dataclasses.replace(masks, ignore_index=None) != MaskOptions()
-        known_format = None if renumbers else known_format.also_ignoring(masks.ignore_index)
+        known_format = None if masks.renumbers else known_format.also_ignoring(masks.ignore_index)
     surveyor = Surveyor(
         target="label" if masks is None else "mask",
         decode_photos=options.check_data,
@@ -136,14 +134,16 @@ def _drop_or_refuse_faults(
     source: Source, splits: dict[str, Records], surveyor: Surveyor, options: DataOptions
 ) -> Survey:
     surveys = {key: surveyor(records, key) for key, records in splits.items()}
-    if faults := all_faults(source, surveys.values()):
+    faults = all_faults(source, surveys.values())
+    if faults:
         listed = some(faults, 10, "\n  ")
         if not options.skip_bad_files:
             raise UserError(f"Some files cannot be used. Mend them, or give `--skip_bad_files`:\n  {listed}")
         source.notices.append(f"Skipped {len(faults)} files:\n  {listed}")
     for key, records in splits.items():
         if not isinstance(records, RecordStream):
-            if bad := surveys[key].faults:
+            bad = surveys[key].faults
+            if bad:
                 splits[key] = select(records, [index for index in range(len(records)) if index not in bad])
             if len(records) == len(bad):
                 raise UserError(f"The {key} split of {options.data} has no usable images.")

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..errors import UserError
+from ..core.errors import UserError
+from ..core.validation import require_choice
 
 LABEL_MAPS = ("threshold", "compact", "coco_stuff")
 
@@ -70,7 +71,11 @@ class MaskOptions:
     label_map: str | None = None
 
     def __post_init__(self) -> None:
-        if self.label_map not in (None, *LABEL_MAPS):
-            raise UserError(f"`label_map` must be one of {', '.join(LABEL_MAPS)}; got {self.label_map!r}.")
+        if self.label_map is not None:
+            require_choice("label_map", self.label_map, LABEL_MAPS)
         if sum(map(bool, (self.reduce_labels, self.color_map, self.label_map))) > 1:
             raise UserError("`reduce_labels`, `color_map` and `label_map` each renumber the masks. Give one of them.")
+
+    @property
+    def renumbers(self) -> bool:
+        return bool(self.reduce_labels or self.color_map or self.label_map)

@@ -4,9 +4,12 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from PIL import Image
+
+if TYPE_CHECKING:
+    import datasets
 
 Encoded = str | bytes | Image.Image  # a path, a file's contents, or an image already open
 
@@ -37,7 +40,7 @@ class LazyRecords(Sequence[Record]):
 class RecordStream:
     """Records of a `datasets.IterableDataset`."""
 
-    rows: Any
+    rows: "datasets.IterableDataset"
     to_record: Callable[[dict[str, Any], int], Record]
 
     def __iter__(self) -> Iterator[Record]:
@@ -96,3 +99,8 @@ def labelled_source(layout: str, splits: dict[str, list[Record]]) -> Source:
     names = sort_names(record.label for records in splits.values() for record in records if record.label is not None)
     unlabelled = {name for name, records in splits.items() if all(record.label is None for record in records)}
     return Source(layout=layout, splits=dict(splits), class_names=names or None, unlabelled=unlabelled)
+
+
+def mask_source(layout: str, splits: dict[str, list[Record]]) -> Source:
+    unlabelled = {name for name, records in splits.items() if all(record.mask is None for record in records)}
+    return Source(layout=layout, splits=dict(splits), has_masks=True, unlabelled=unlabelled)

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
 
-from ..errors import UserError
-from .images import read_photo
-from .masks import MaskFormat
+from ..core.errors import UserError
+from .decoding.masks import MaskFormat
+from .decoding.photos import read_photo
 from .records import Record, Records, RecordStream
 
 CACHE_BYTES = 2**28

@@ -5,7 +5,7 @@ from hashlib import blake2b
 
 import numpy as np
 
-from ..errors import UserError, some
+from ..core.errors import UserError, some
 from .options import DataOptions
 from .records import LazyRecords, Records, RecordStream, Source, split_role
 
@@ -93,7 +93,8 @@ def choose_splits(
         scored = train_split(source, options)
         source.notices.append("The data has no validation or test split, so all of it is scored.")
     trained = train_split(source, options) if with_train or scored is None else None
-    if unlabelled := {trained, scored} & source.unlabelled:
+    unlabelled = {trained, scored} & source.unlabelled
+    if unlabelled:
         raise UserError(f"The split {unlabelled.pop()!r} has no labels. Choose another with `--eval_split`.")
     splits = {key: source.splits[name] for key, name in (("train", trained), ("eval", scored)) if name}
     if scored is None or (scored == trained and not options.eval_split):

@@ -11,9 +11,9 @@ from itertools import islice
 import torch.distributed as dist
 from tqdm.auto import tqdm
 
-from ..errors import UserError
-from .images import is_turned, open_image, upright
-from .masks import count_values, mask_name, mask_values, open_mask
+from ..core.errors import UserError
+from .decoding.masks import count_values, mask_name, mask_values, open_mask
+from .decoding.photos import is_turned, open_image, upright
 from .records import Record, Records, RecordStream, Source
 
 STREAM_SAMPLE = 256  # a stream cannot be read twice cheaply, so only its start is checked

@@ -1,1 +1,1 @@
-"""Cards and pushing."""
+"""Uploading to the Hugging Face Hub."""

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..errors import UserError
+from ..core.errors import UserError
 
 _MODULES = ("attention_locality", "segmentation_iou")
 

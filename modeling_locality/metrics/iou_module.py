@@ -9,8 +9,8 @@ import evaluate
 import numpy as np
 import torch
 
-from ..errors import UserError
-from .scores import ConfusionMatrix
+from ..core.errors import UserError
+from .confusion import ConfusionMatrix
 
 
 def _as_tensor(mask: Any) -> torch.Tensor:

@@ -3,16 +3,18 @@
 from array import array
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import UserError
+from ..core.errors import UserError
 from .attention import HEAD_METRICS, attention_sums
 from .layout import TokenLayout
 from .tokens import OutlierRule, token_statistics
+
+T = TypeVar("T")
 
 SCORES_PER_CHUNK = 2**19
 LAYER_METRICS = ("outlier_fraction", "cls_patch_cosine", "median_patch_norm", "max_patch_norm")
@@ -46,15 +48,11 @@ class LocalityAccumulator:
         rows = min(queries, max(32, SCORES_PER_CHUNK // per_query))
         images = max(1, SCORES_PER_CHUNK // (per_query * queries))
         for first in range(0, num_images, images):
-            parts = [
-                attention_sums(
-                    logits(slice(first, first + images), slice(offset := layout.num_prefix + start, offset + rows)),
-                    layout,
-                    start,
-                    self.renormalize,
-                )
-                for start in range(0, queries, rows)
-            ]
+            parts = []
+            for start in range(0, queries, rows):
+                token = layout.num_prefix + start
+                chunk = logits(slice(first, first + images), slice(token, token + rows))
+                parts.append(attention_sums(chunk, layout, start, self.renormalize))
             means = torch.stack(parts).sum(0) / layout.num_patches
             for name, values in zip(HEAD_METRICS, means.unbind(-1), strict=True):
                 self._store(name, layer, values)
@@ -74,7 +72,7 @@ class LocalityAccumulator:
         }
 
 
-def late_layers(per_layer: list[Any]) -> list[Any]:
+def late_layers(per_layer: list[T]) -> list[T]:
     """The second half of the layers. In the first blocks, bright patches can pass for outliers."""
     return per_layer[len(per_layer) // 2 :]
 

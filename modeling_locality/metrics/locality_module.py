@@ -9,7 +9,7 @@ import evaluate
 import numpy as np
 import torch
 
-from ..errors import UserError
+from ..core.errors import UserError
 from ..models.configuration_base import as_pair
 from .attention import logits_of
 from .layout import TokenLayout

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..errors import UserError
+from ..core.errors import UserError
 from .layout import TokenLayout
+
+FEW_OUTLIERS = 0.002  # a share of the patches that is not worth a cure
 
 
 @dataclass(frozen=True)

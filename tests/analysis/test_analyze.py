@@ -9,9 +9,9 @@ import transformers as hf
 from PIL import Image
 
 from modeling_locality import LocalityImageProcessor, LocalityViTModel, analyze
-from modeling_locality.analysis import observer
-from modeling_locality.analysis.gallery import map_extent
-from modeling_locality.errors import UserError
+from modeling_locality.core.errors import UserError
+from modeling_locality.features import observer
+from modeling_locality.reports.gallery import map_extent
 from tests.support.files import noise, write_images
 from tests.support.formulas import assert_metrics, naive_metrics
 from tests.support.models import LOCAT, SIZES, save, scramble, tiny, tiny_processor

@@ -2,7 +2,8 @@ import sys
 
 import pytest
 
-from modeling_locality.cli import COMMANDS, main
+from modeling_locality.cli import main
+from modeling_locality.cli.commands import COMMANDS
 from tests.support.files import class_folders, mask_folders, write_images
 from tests.support.processes import run
 

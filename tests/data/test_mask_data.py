@@ -6,11 +6,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from modeling_locality import LocalityImageProcessor
-from modeling_locality.data.class_files import read_class_names, read_color_map
+from modeling_locality.core.errors import UserError
+from modeling_locality.data.classes.class_files import read_class_names
+from modeling_locality.data.classes.color_maps import read_color_map
 from modeling_locality.data.loading import load_labelled
-from modeling_locality.data.mask_collator import MaskCollator
 from modeling_locality.data.options import DataOptions, MaskOptions
-from modeling_locality.errors import UserError
+from modeling_locality.tasks.segmentation.collator import SegmentationCollator
 from tests.support.files import noise, write_image, write_images, write_parquet
 
 IGNORE = -100
@@ -237,11 +238,11 @@ def test_augmentation_invents_no_ids_and_keeps_the_mask_on_its_photo(seed, input
         do_resize=bool(input_size), size=input_size, do_rescale=False, do_normalize=False
     )
     row = {"image": ((mask == 6) * 200).byte().expand(3, -1, -1), "mask": mask, "sample_seed": seed}
-    assert set(MaskCollator(image_processor=processor, crop_size=32)([row])["labels"].unique().tolist()) <= {
+    assert set(SegmentationCollator(image_processor=processor, crop_size=32)([row])["labels"].unique().tolist()) <= {
         4,
         6,
         IGNORE,
     }
-    batch = MaskCollator(image_processor=processor, crop_size=32, auto_augment=None)([row])
+    batch = SegmentationCollator(image_processor=processor, crop_size=32, auto_augment=None)([row])
     brightness, labels = batch["pixel_values"][0, 0], batch["labels"][0]
     assert (labels[brightness > 130] == 6).all() and (labels[brightness < 15] != 6).all()

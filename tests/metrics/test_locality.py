@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modeling_locality import metric_path
-from modeling_locality.errors import UserError
+from modeling_locality.core.errors import UserError
 from modeling_locality.metrics import locality
 from tests.support.formulas import assert_metrics, naive_metrics
 

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, jaccard_score
 
 from modeling_locality import metric_path
-from modeling_locality.errors import UserError
-from modeling_locality.metrics.scores import Accuracy, ConfusionMatrix
+from modeling_locality.core.errors import UserError
+from modeling_locality.metrics.accuracy import Accuracy
+from modeling_locality.metrics.confusion import ConfusionMatrix
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,89 @@
+"""Streaming images through a model, and measuring where it looks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from ..backbones.backbone import Backbone
+from ..backbones.loading import Pretrained
+from ..core.errors import UserError
+from ..core.validation import require_between
+from ..data.inputs import Images
+from ..features.observer import Observer
+from ..metrics.locality import LocalityAccumulator
+from ..metrics.tokens import OutlierRule
+from .figures import Analysis
+from .recorders import GaussianRecorder, MetricsRecorder, NormRecorder, SampleRecorder
+
+NUM_SAMPLES = 3
+
+
+@dataclass(kw_only=True, frozen=True)
+class AnalysisOptions:
+    """The arguments of `analyze` that say how to measure."""
+
+    image_size: int | Sequence[int] | None = None
+    batch_size: int = 8
+    renormalize: bool = True
+    rule: OutlierRule = field(default_factory=OutlierRule)
+    probes: bool = False
+
+    def __post_init__(self) -> None:
+        require_between(self, 1, torch.inf, "batch_size")
+
+
+def _shown_name(name: str) -> str:
+    """A report gets passed on, so it keeps only the end of an absolute path."""
+    return "/".join(Path(name).parts[1:][-2:]) if Path(name).expanduser().is_absolute() else name
+
+
+def measure_locality(pretrained: Pretrained, backbone: Backbone, images: Images, options: AnalysisOptions) -> Analysis:
+    processor, rule = pretrained.batch_processor(options.image_size), options.rule
+    accumulator = LocalityAccumulator(rule, options.renormalize)
+    norms, samples, gaussians = NormRecorder(rule), SampleRecorder(NUM_SAMPLES), GaussianRecorder()
+    observer = Observer(backbone, [MetricsRecorder(accumulator), norms, samples])
+    sizes: set[tuple[int, ...]] = set()
+    bar = tqdm(desc="Analysing", total=images.count, unit="image", leave=False, delay=2, disable=None)
+    with gaussians.attached(backbone.encoder), bar:
+        for batch in images.batches(processor, options.batch_size):
+            sizes.add(tuple(batch.pixel_values.shape[2:]))
+            if len(sizes) > 1:
+                raise UserError(f"All `pixel_values` must have one size; got {sorted(sizes)}.")
+            samples.start(batch, pretrained.stored_processor)
+            observer(batch.pixel_values)
+            bar.update(len(batch.names))
+    if not sizes:
+        raise UserError("There are no images to analyse.")
+    per_image = accumulator.per_image()
+    if not all(np.isfinite(values).all() for layers in per_image.values() for values in layers):
+        raise UserError(
+            f"{pretrained.name} gives NaN or infinite values on these images; check its weights and inputs."
+        )
+
+    analysis = Analysis(
+        name=_shown_name(pretrained.name),
+        per_image=per_image,
+        layouts=[observer.layouts[layer] for layer in range(len(backbone.blocks))],
+        settings={
+            "data": images.description,
+            "image_size": list(sizes.pop()),
+            "renormalize": options.renormalize,
+            "outlier_ratio": rule.ratio,
+            "outlier_threshold": rule.threshold,
+        },
+        gaussians=gaussians.summary(),
+        norm_histograms=dict(norms.histograms),
+        outlier_places=dict(norms.places),
+        samples=samples.samples,
+        notices=images.notices,
+    )
+    if options.probes:
+        from .probes import probe_outliers  # scikit-learn is slow to import
+
+        batches = images.batches(processor, options.batch_size)
+        analysis.probes = probe_outliers(backbone, batches, analysis.outlier_layer, rule)
+    return analysis

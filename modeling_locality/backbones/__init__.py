@@ -1,0 +1,1 @@
+"""Loading, observing and converting the families of vision transformers."""

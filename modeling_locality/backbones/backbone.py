@@ -1,0 +1,61 @@
+"""What must be known about an encoder to observe it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from ..core.errors import UserError
+
+# Called with a layer's queries, keys, additive mask and scaling, as it is about to attend.
+Listener = Callable[[Tensor, Tensor, Tensor | None, float | None], None]
+
+
+@dataclass(kw_only=True)
+class Backbone:
+    """An encoder of any family, with its blocks and its prefix tokens.
+
+    Attributes:
+        projection: The convolution that cuts the image into patches.
+        num_prefix: How many tokens come before the patches.
+        has_cls: Whether the first of them is CLS.
+        pooled: Runs the encoder and returns one vector per image.
+        listening: A context in which every attention call is shown to a listener.
+        window_of: For Swin, a block's window and shift on a grid. None where attention is global.
+        fixed_size: The only (height, width) that the encoder takes, if there is just one.
+        needs_whole_patches: Whether it refuses a size that its patch does not divide.
+    """
+
+    encoder: nn.Module
+    blocks: list[nn.Module]
+    projection: nn.Conv2d
+    num_prefix: int
+    has_cls: bool
+    pooled: Callable[[Tensor], Tensor]
+    listening: Callable[[Listener], AbstractContextManager[object]]
+    window_of: Callable[[nn.Module, tuple[int, int]], tuple[int, int]] | None = None
+    fixed_size: tuple[int, int] | None = None
+    needs_whole_patches: bool = False
+
+    @property
+    def is_windowed(self) -> bool:
+        return self.window_of is not None
+
+    def require_fit(self, pixel_values: Tensor) -> None:
+        """Refuse a batch that the encoder cannot run on."""
+        channels, *size = pixel_values.shape[1:]
+        patch = self.projection.kernel_size
+        if len(size) != 2 or channels != self.projection.in_channels:
+            need = f"(batch, {self.projection.in_channels}, height, width)"
+        elif self.fixed_size and tuple(size) != self.fixed_size:
+            need = "exactly {}x{}".format(*self.fixed_size)
+        elif size[0] < patch[0] or size[1] < patch[1]:
+            need = "at least {}x{}".format(*patch)
+        elif self.needs_whole_patches and (size[0] % patch[0] or size[1] % patch[1]):
+            need = "whole patches of {}x{}".format(*patch)
+        else:
+            return
+        raise UserError(
+            f"The model cannot run on {'x'.join(map(str, pixel_values.shape[1:]))} inputs; it needs {need}."
+        )

@@ -1,0 +1,137 @@
+"""Any supported checkpoint as one of our models, with options added."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ..core.devices import evaluating, to_model
+from ..core.errors import UserError
+from ..models import LocalityImageProcessor
+from ..models.configuration_base import as_pair
+from ..transforms.processors import at_size, with_fixed_size
+from .drift import Drift, measure_drift, relative_change, sample_pixels
+from .families.locality import is_ours
+from .family import Family
+from .loading import ModelSource, Pretrained, load_pretrained
+from .options import with_options
+from .registry import require_family
+from .spec import ModelSpec, is_gaussian_bias, is_head, label_fields, label_names
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(kw_only=True, frozen=True)
+class Head:
+    """The head that a task puts on an encoder.
+
+    Attributes:
+        auto_class: The Auto class of transformers that builds a model with it.
+        fields: The config fields that shape it. A source's head is kept only if these, and its classes, are the same.
+    """
+
+    auto_class: str
+    fields: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass
+class Conversion:
+    model: PreTrainedModel
+    drift: Drift
+
+    @property
+    def processor(self) -> LocalityImageProcessor:
+        return self.model.image_processor
+
+
+def convert_checkpoint(
+    source: ModelSource, options: Mapping[str, object], head: Head | None = None, classes: Sequence[str] = ()
+) -> Conversion:
+    """Read `source` and apply `options`. With `head`, the result has that head for `classes`, and else the source's."""
+    pretrained = load_pretrained(source)
+    original, faithful = faithful_copy(pretrained)
+    processor, config = pretrained.processor, faithful.config
+
+    spec = with_options(original, options)
+    has_new_head = head is not None and not _is_same_head(original, config, options, head, classes)
+    if head is not None and has_new_head:
+        _replace_head(spec, head, classes)
+    if "classifier.weight" in spec.tensors:
+        _require_same_pooled_width(config.pooling, str(options.get("pooling", config.pooling)))
+
+    def may_be_new(name: str) -> bool:
+        return (has_new_head and is_head(name)) or (not config.use_gaussian_bias and is_gaussian_bias(name))
+
+    model, drift = faithful, Drift(0.0, 0.0, 0.0 if "classifier.weight" in spec.tensors else None)
+    if options or head is not None:
+        model = spec.build(may_be_new)
+        if "image_size" in options and processor.tile_size is None:
+            processor = at_size(processor, as_pair(model.config.image_size))
+        pixel_values = sample_pixels(with_fixed_size(processor, model.config.image_size), config.num_channels)
+        drift = measure_drift(faithful, model, pixel_values)
+        if has_new_head:
+            drift = dataclasses.replace(drift, logits=None)
+    for note in spec.notes:
+        logger.warning(note)
+    logger.log(logging.WARNING if drift.has_moved else logging.INFO, str(drift))
+    model.image_processor = processor
+    return Conversion(model, drift)
+
+
+def _is_same_head(
+    spec: ModelSpec, config: PreTrainedConfig, options: Mapping[str, object], head: Head, classes: Sequence[str]
+) -> bool:
+    changes = [name for name in head.fields if name in options and options[name] != getattr(config, name)]
+    return spec.auto_class == head.auto_class and label_names(config) == list(classes) and not changes
+
+
+def _replace_head(spec: ModelSpec, head: Head, classes: Sequence[str]) -> None:
+    if spec.has_head:
+        spec.notes.append("Replaced the source's head with a new one.")
+    spec.tensors = {name: tensor for name, tensor in spec.tensors.items() if not is_head(name)}
+    spec.fields |= label_fields(classes) | {"problem_type": None}
+    spec.auto_class = head.auto_class
+
+
+def _require_same_pooled_width(old: str, new: str) -> None:
+    if (old == "cls_mean") != (new == "cls_mean"):
+        raise UserError(
+            f"The classifier was trained on `{old}` pooling, and `{new}` gives it a vector of another width. To "
+            f"train a new head, use `locality train classification/finetune --model SOURCE --pooling {new}`."
+        )
+
+
+def faithful_copy(pretrained: Pretrained) -> tuple[ModelSpec, PreTrainedModel]:
+    """Return the source in our names, and our model of it, having checked that both give the same outputs."""
+    family = require_family(pretrained.model, "convert")
+    spec = family.spec(pretrained.model)
+    with torch.random.fork_rng(devices=[]):
+        model = spec.build()
+    if not is_ours(pretrained.model):
+        _require_same_outputs(family, pretrained, model)
+    return spec, model
+
+
+def copy_with_options(model: PreTrainedModel, options: Mapping[str, object]) -> PreTrainedModel:
+    """Copy one of our models with other options, none of which may need new weights."""
+    changed = with_options(require_family(model, "convert").spec(model), options).build()
+    changed.image_processor = model.image_processor
+    return changed
+
+
+def _require_same_outputs(family: Family, source: Pretrained, model: PreTrainedModel) -> None:
+    """Sources have variants that their tensors do not show, such as another activation. Running both finds them."""
+    config = model.config
+    processor = with_fixed_size(source.processor, config.image_size)
+    pixel_values = sample_pixels(processor, config.num_channels, family.check_size(config))[:1]
+    given = to_model(pixel_values, source.model)
+    with evaluating(source.model):
+        expected = family.last_hidden_state(source.model, given)
+        actual = model.base_model(pixel_values).last_hidden_state
+    error = relative_change(expected.reshape(actual.shape), actual)
+    if not error <= (1e-3 if given.dtype == torch.float32 else 0.1):
+        raise UserError(
+            f"Cannot convert {source.name}: it has a variation that our model lacks (outputs differ by {error:.1%})."
+        )

@@ -1,0 +1,1 @@
+"""One file per family. `backbones/registry.py` lists them."""

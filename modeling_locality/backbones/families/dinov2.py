@@ -1,0 +1,37 @@
+"""transformers' DINOv2, with or without registers."""
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ..spec import ModelSpec
+from ..transformers_family import TransformersFamily
+from ..transformers_layout import transformers_spec
+
+_RULES = [
+    (r"\.norm1", ".layernorm_before"),
+    (r"\.norm2", ".layernorm_after"),
+    (r"layer_scale1\.lambda1", "attention_scale.scale"),
+    (r"layer_scale2\.lambda1", "mlp_scale.scale"),
+    (r"gate_proj", "gate"),
+    (r"up_proj", "fc1"),
+    (r"down_proj", "fc2"),
+]
+
+
+class Dinov2Family(TransformersFamily):
+    name = "DINOv2"
+    model_types = ("dinov2", "dinov2_with_registers")
+
+    def num_prefix(self, config: PreTrainedConfig) -> int:
+        return 1 + getattr(config, "num_register_tokens", 0)
+
+    def spec(self, model: PreTrainedModel) -> ModelSpec:
+        spec = transformers_spec(model, _RULES)
+        spec.fields["interpolate_antialias"] = model.config.model_type == "dinov2_with_registers"
+        if not spec.fields.get("num_register_tokens"):
+            spec.tensors.pop("embeddings.register_tokens", None)
+        if spec.has_head:
+            spec.fields["pooling"] = "cls_mean"
+        return spec
+
+    def check_size(self, config: PreTrainedConfig) -> None:
+        """Take the processor's size. The model is built for 518 px, which would only take longer."""

@@ -1,0 +1,65 @@
+"""Changing a model's options, and fitting its tensors to them."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from ..core.errors import UserError, suggest
+from ..models.embeddings import resize_position_table
+from .spec import ModelSpec
+
+_FIXED_BY_WEIGHTS = (
+    *("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "patch_size", "num_channels"),
+    *("embed_dim", "depths", "num_heads", "window_size", "num_jumbo_tokens"),
+)
+_TABLE, _REGISTERS = "embeddings.position_embeddings", "embeddings.register_tokens"
+
+
+def option_types(config_class: type) -> dict[str, Any]:
+    """The config fields that users set, with their types."""
+    inherited = {field.name for field in dataclasses.fields(PreTrainedConfig)} | {"format_version"}
+    own = {field.name: field.type for field in dataclasses.fields(config_class) if field.name not in inherited}
+    return {name: kind for name, kind in own.items() if not name.startswith("_")} | {"out_indices": list[int] | None}
+
+
+def with_options(spec: ModelSpec, options: Mapping[str, Any]) -> ModelSpec:
+    old = spec.make_config()
+    known = option_types(type(old))
+    for name, value in options.items():
+        if name not in known:
+            raise UserError(f"`{name}` is not an option of {type(old).__name__}.{suggest(name, known)}")
+        if name in _FIXED_BY_WEIGHTS and value != getattr(old, name):
+            raise UserError(f"`{name}` is {getattr(old, name)} in the pretrained weights and cannot become {value}.")
+    fields = spec.fields | dict(options)
+    if fields.get("use_gaussian_bias") and not old.use_gaussian_bias:
+        fields["gaussian_bias_gate"] = options.get("gaussian_bias_gate", True)
+    changed = dataclasses.replace(spec, fields=fields, tensors=dict(spec.tensors), notes=list(spec.notes))
+    new = changed.make_config()
+    if old.use_gaussian_bias and new.gaussian_bias_gate and not old.gaussian_bias_gate:
+        raise UserError("This model's Gaussian bias is already trained; a new gate at 0 would switch it off.")
+    if hasattr(old, "num_register_tokens"):
+        _add_registers(changed.tensors, old, new)
+    if _TABLE in changed.tensors and hasattr(old, "grid"):
+        table = changed.tensors[_TABLE]
+        changed.tensors[_TABLE] = resize_position_table(table, old.grid, new.grid, old.interpolate_antialias)
+    return changed
+
+
+def _add_registers(tensors: dict[str, torch.Tensor], old: PreTrainedConfig, new: PreTrainedConfig) -> None:
+    added = new.num_register_tokens - old.num_register_tokens
+    if added <= 0:
+        return
+    # Registers that start equal would get equal gradients and stay equal. A test-time register starts at zero.
+    fresh = torch.randn(1, added, old.hidden_size, generator=torch.Generator().manual_seed(0)) * old.initializer_range
+    if new.register_neurons and not old.register_neurons:
+        fresh[:, -1] = 0
+    kept = tensors.get(_REGISTERS, fresh[:, :0]).cpu()
+    # The test-time register must stay the last one.
+    position = old.num_register_tokens - bool(old.register_neurons)
+    tensors[_REGISTERS] = torch.cat([kept[:, :position], fresh, kept[:, position:]], dim=1)
+    if old.register_position_embeddings and _TABLE in tensors:
+        table, row = tensors[_TABLE].cpu(), position + (0 if old.num_jumbo_tokens else 1)
+        tensors[_TABLE] = torch.cat([table[:, :row], torch.zeros_like(fresh), table[:, row:]], 1)

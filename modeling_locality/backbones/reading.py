@@ -1,0 +1,63 @@
+"""Reading a model and its processor with transformers, strictly. No remote code is ever run."""
+
+import pickle
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import transformers
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+from transformers import PreTrainedModel
+
+from ..core.errors import UserError, blaming_input, some
+from ..core.files import PROCESSOR_FILE
+from ..models import LocalityImageProcessor
+from ..transforms.processors import from_transformers_processor
+
+LOAD_ERRORS = (OSError, RuntimeError, SafetensorError, pickle.UnpicklingError, StrictDataclassError)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide transformers' load report. What it would say is checked and raised here."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def read_model(location: str, classes: types.ModuleType = transformers) -> PreTrainedModel:
+    """Load the architecture that the config names, looking its class up in the module `classes`."""
+    # transformers refuses an unknown model type, and one that needs remote code, with a ValueError.
+    with blaming_input(f"Cannot load the model {location!r}", ValueError, *LOAD_ERRORS), _quiet():
+        config = transformers.AutoConfig.from_pretrained(location, trust_remote_code=False)
+        architecture = config.architectures[0] if config.architectures else ""
+        model_class = getattr(classes, architecture, transformers.AutoModel)
+        model, info = model_class.from_pretrained(
+            location, config=config, dtype=torch.float32, output_loading_info=True
+        )
+    missing = sorted(key for key in info["missing_keys"] if "pooler." not in key)
+    if missing:
+        raise UserError(f"{location} has no weights for {some(missing, 3)}, which would be left random.")
+    unused = sorted(key for key in info["unexpected_keys"] if "pooler." not in key and "mask_token" not in key)
+    if unused:
+        raise UserError(f"{location} has tensors that its config has no place for: {some(unused, 3)}.")
+    return model
+
+
+def stored_processor(location: str) -> LocalityImageProcessor | None:
+    if not location:
+        return None
+    try:
+        with _quiet():
+            processor = transformers.AutoImageProcessor.from_pretrained(location, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        if Path(location, PROCESSOR_FILE).exists():
+            raise UserError(f"Cannot load the image processor of {location}: {error}") from error
+        return None
+    return from_transformers_processor(processor)

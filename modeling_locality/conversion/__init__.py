@@ -1,1 +1,0 @@
-"""Other checkpoints to ours, one file per source family."""

@@ -1,0 +1,121 @@
+"""Decoding masks, and the rule that turns their values into class ids."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ...core.errors import UserError, some
+from ...models.losses import IGNORE
+from ..records import Record
+from .photos import open_image, upright
+
+COLOR = 1 << 24  # set in the value of every colour that is not a grey
+
+
+def color_value(red: int, green: int, blue: int) -> int:
+    """One number per colour. A grey is its level, so ids saved as RGB stay ids."""
+    return red if red == green == blue else COLOR | red << 16 | green << 8 | blue
+
+
+def describe_value(value: int) -> str:
+    return f"#{value ^ COLOR:06x}" if value >= COLOR else str(value)
+
+
+def voc_color(index: int) -> tuple[int, int, int]:
+    """PASCAL VOC's palette deals the bits of an id out to the three channels, from their highest bit down."""
+    red, green, blue = (
+        sum((index >> (3 * place + channel) & 1) << (7 - place) for place in range(8)) for channel in range(3)
+    )
+    return red, green, blue
+
+
+def open_mask(record: Record) -> Image.Image:
+    if record.mask is None:
+        raise UserError(f"{record.name} has no mask")
+    return open_image(record.mask, mask_name(record))
+
+
+def mask_name(record: Record) -> str:
+    return record.mask if isinstance(record.mask, str) else f"the mask of {record.name}"
+
+
+def mask_values(mask: Image.Image, by_color: bool) -> np.ndarray:
+    """The (height, width) stored values. A palette mask gives its indices, unless it is read `by_color`."""
+    mask = upright(mask)
+    if mask.mode == "1":
+        mask = mask.convert("L")
+    elif mask.mode in ("LA", "PA") and not by_color:
+        mask = mask.getchannel(0)
+    if len(mask.getbands()) > 1 or (mask.mode == "P" and by_color):
+        red, green, blue = np.asarray(mask.convert("RGB")).astype(np.int32).transpose(2, 0, 1)
+        return np.where((red == green) & (green == blue), red, COLOR | red << 16 | green << 8 | blue)
+    values = np.asarray(mask)
+    if values.dtype.kind == "f" and not np.array_equal(values, np.round(values)):
+        raise UserError("it holds fractions, not class ids")
+    return values if values.dtype == np.uint8 else values.astype(np.int32)
+
+
+def count_values(values: np.ndarray) -> dict[int, int]:
+    if values.dtype == np.uint8:
+        return {value: count for value, count in enumerate(np.bincount(values.ravel()).tolist()) if count}
+    found, counts = np.unique(values, return_counts=True)
+    return dict(zip(found.tolist(), counts.tolist(), strict=True))
+
+
+@dataclass(kw_only=True, frozen=True)
+class MaskFormat:
+    """The rule for a whole data set. It is saved with a segmenter, so that later scoring reads masks the same way.
+
+    Attributes:
+        ignored: Stored values that become `IGNORE`.
+        values: The stored value of each class, where ids are not stored as they are.
+        shift: What to subtract from a stored id.
+        threshold: Two classes, split at 128.
+        by_color: Read palette masks by their colours.
+    """
+
+    num_labels: int
+    ignored: Sequence[int] = (255,)
+    values: Sequence[int] | None = None
+    shift: int = 0
+    threshold: bool = False
+    by_color: bool = False
+
+    @cached_property
+    def _ids(self) -> dict[int, int]:
+        values = self.values or range(self.shift, self.shift + self.num_labels)
+        return {value: index for index, value in enumerate(values)} | dict.fromkeys(self.ignored, IGNORE)
+
+    @property
+    def ignored_class(self) -> int | None:
+        """The class whose pixels are all ignored, as with `ignore_index=0`. It stays out of the mean IoU."""
+        unused = set(range(self.num_labels)) - set(self._ids.values())
+        return None if self.threshold else min(unused, default=None)
+
+    def also_ignoring(self, index: int | None) -> "MaskFormat":
+        """`index` is a stored value, or with a colour map a class id."""
+        if index is not None and self.by_color:
+            index = self.values[index] if self.values and 0 <= index < len(self.values) else None
+        return self if index is None or index in self.ignored else replace(self, ignored=[*self.ignored, index])
+
+    def class_id(self, value: int) -> int | None:
+        """None for a value outside the classes."""
+        if self.threshold and value not in self.ignored:
+            brightest_channel = max((value ^ COLOR).to_bytes(3)) if value >= COLOR else value
+            return int(brightest_channel >= 128)
+        return self._ids.get(value)
+
+    def read(self, record: Record) -> Tensor:
+        """(height, width) int16 class ids, with `IGNORE` where the mask is unlabelled."""
+        values = mask_values(open_mask(record), self.by_color)
+        ids = {value: self.class_id(value) for value in count_values(values)}
+        outside = [describe_value(value) for value, index in ids.items() if index is None]
+        if outside:
+            raise UserError(f"{mask_name(record)} holds {some(outside)}, outside the {self.num_labels} classes")
+        table = np.array(list(ids.values()), dtype=np.int16)
+        return torch.from_numpy(table[np.searchsorted(list(ids), values)])

@@ -1,0 +1,60 @@
+"""Unpacking a zip into the cache, once."""
+
+import hashlib
+import shutil
+import zipfile
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+from huggingface_hub import cached_assets_path
+
+from ...core.errors import UserError, blaming_input
+from .listing import is_litter
+
+MAX_UNPACKED_BYTES = 10**12
+MAX_EXPANSION = 500  # of a zip that unpacks to over a gigabyte; images are compressed already
+
+
+def _member_parts(member: zipfile.ZipInfo, archive: Path) -> list[str]:
+    name = member.filename
+    if not member.flag_bits & 0x800:  # macOS writes UTF-8 names without the flag that says so
+        with suppress(UnicodeError):
+            name = name.encode("cp437").decode("utf-8")
+    parts = name.replace("\\", "/").split("/")
+    if ".." in parts or not parts[0] or Path(parts[0]).drive:
+        raise UserError(f"{archive} holds {name!r}, which would be written outside its folder. Zip the data again.")
+    return [part for part in parts if part != "."]
+
+
+def unpack(archive: Path) -> Path:
+    """The folder that holds the zip's files. It appears whole or not at all."""
+    status = archive.stat()
+    key = hashlib.sha256(repr((archive.resolve(), status.st_size, status.st_mtime_ns)).encode()).hexdigest()[:16]
+    folder = cached_assets_path("modeling-locality", "zips") / key
+    partial = folder.with_suffix(".partial")
+    faults = (zipfile.BadZipFile, zlib.error, NotImplementedError, RuntimeError, EOFError, OSError)
+    with FileLock(folder.with_suffix(".lock")), blaming_input(f"Cannot unpack {archive}", *faults):
+        if folder.exists():
+            return folder
+        with zipfile.ZipFile(archive) as opened:
+            members = [(member, _member_parts(member, archive)) for member in opened.infolist()]
+            size = sum(member.file_size for member, _ in members)
+            room = min(MAX_UNPACKED_BYTES, max(10**9, MAX_EXPANSION * status.st_size))
+            free = shutil.disk_usage(folder.parent).free
+            if size > min(room, free):
+                raise UserError(
+                    f"{archive} unpacks to {size / 1e9:.1f} GB; the limit for it is {room / 1e9:.1f} GB and "
+                    f"{free / 1e9:.1f} GB are free. Unpack it yourself and give the folder."
+                )
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            for member, parts in members:
+                if parts and parts[-1] and not any(map(is_litter, parts)):
+                    target = partial.joinpath(*parts)
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    with opened.open(member) as packed, target.open("wb") as unpacked:
+                        shutil.copyfileobj(packed, unpacked)
+        partial.rename(folder)
+    return folder

@@ -1,0 +1,181 @@
+"""Hub data sets, parquet files and `save_to_disk` folders."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow.compute
+from datasets.utils.file_utils import xopen
+
+from ...core.errors import UserError, blaming_input, some
+from ..options import DataOptions
+from ..records import Encoded, LazyRecords, Record, Records, RecordStream, Source, clean_name, sort_names, split_role
+from .label_files import LABEL_COLUMNS
+from .listing import Listing
+
+_IMAGE_COLUMNS = ("image", "img", "pixel_values", "photo", "jpg", "png")
+_MASK_COLUMNS = ("mask", "annotation", "label", "labels", "segmentation", "segmentation_mask", "semantic_mask")
+
+
+def read_hub(options: DataOptions) -> Source:
+    context = f"{options.data!r} is no local path, and does not load as a Hub data set"
+    with blaming_input(context, OSError, RuntimeError, ValueError):  # an unknown subset is a ValueError
+        splits = datasets.load_dataset(options.data, options.data_config, streaming=options.streaming)
+    return read_tables(splits, options, "a Hub data set")
+
+
+def read_saved(path: Path, options: DataOptions) -> Source:
+    with blaming_input(f"Cannot load {path}", OSError, json.JSONDecodeError, pyarrow.ArrowException):
+        saved = datasets.load_from_disk(str(path))
+    return read_tables(saved if isinstance(saved, Mapping) else {"train": saved}, options, "a saved data set")
+
+
+def read_parquet(listing: Listing, options: DataOptions) -> Source:
+    """A file's split is its name without the shard number, or else a split folder above it."""
+    files: dict[str, list[str]] = defaultdict(list)
+    folders: dict[str, set[tuple[str, ...]]] = defaultdict(set)
+    for parts in listing.with_suffix([".parquet"]):
+        if options.data_config and options.data_config not in parts[:-1]:
+            continue
+        stem = re.sub(r"[-_.]?\d{3,}(-of-\d+.*)?$|[-_]\d+$", "", parts[-1].rpartition(".")[0])
+        words = (*parts[:-1], stem, *re.split(r"[-_. ]", stem))
+        split = next((word for word in words if split_role(word)), stem or "train")
+        files[split].append(listing.path(parts))
+        folders[split].add(parts[:-1] if split not in parts[:-1] else parts[: parts.index(split)])
+    if not files:
+        raise UserError(f"{listing.root} has no parquet files in a folder named {options.data_config!r}.")
+    subsets = max(folders.values(), key=len)
+    if len(subsets) > 1:
+        names = some(sorted("/".join(parts) for parts in subsets))
+        raise UserError(f"{listing.root} holds several subsets ({names}). Choose one with `--data_config`.")
+    kind = datasets.IterableDataset if options.streaming else datasets.Dataset
+    # One split at a time: loaded together, all would take the first split's class names without being renumbered.
+    faults = (pyarrow.ArrowException, datasets.exceptions.DatasetsError, ValueError)  # the last for a file with no rows
+    with blaming_input(f"Cannot read the parquet files in {listing.root}", OSError, *faults):
+        splits = {name: kind.from_parquet(paths) for name, paths in files.items()}
+    return read_tables(splits, options, "parquet files")
+
+
+def _holds_images(feature: object) -> bool:
+    if isinstance(feature, Mapping):
+        return "bytes" in feature
+    return isinstance(feature, datasets.Image) or getattr(feature, "dtype", None) in ("binary", "large_binary")
+
+
+def _choose(candidates: Sequence[str], usual: Sequence[str], what: str, flag: str) -> str | None:
+    by_name = {name.lower(): name for name in candidates}
+    chosen = next((by_name[name] for name in usual if name in by_name), None)
+    if chosen is None and len(candidates) > 1:
+        raise UserError(f"Several columns could hold the {what} ({some(candidates)}). Name one with `{flag}`.")
+    return chosen or next(iter(candidates), None)
+
+
+def _find_columns(features: Mapping[str, Any], options: DataOptions, is_main: bool) -> tuple[str, str | None]:
+    """The image column, and the label or mask column if there is one."""
+    for name in (options.image_column, options.label_column if is_main else None):
+        if name and name not in features:
+            raise UserError(f"The data has no column {name!r}; it has {some(list(features), 10)}.")
+    pictures = [name for name, feature in features.items() if _holds_images(feature)]
+    image = options.image_column or _choose(pictures, _IMAGE_COLUMNS, "images", "--image_column")
+    if image not in pictures:
+        raise UserError(f"No column holds images; the data has {some(list(features), 10)}.")
+    if options.label_column:
+        return image, options.label_column if options.label_column in features else None
+    masks = [name for name in pictures if name != image]
+    if masks:
+        return image, _choose(masks, _MASK_COLUMNS, "masks", "--label_column")
+    labels = [
+        name
+        for name, feature in features.items()
+        if isinstance(feature, datasets.ClassLabel)
+        or (isinstance(feature, datasets.Value) and name.lower() in (*LABEL_COLUMNS, "cls"))
+    ]
+    return image, _choose(labels, LABEL_COLUMNS, "labels", "--label_column")
+
+
+def _encoded(cell: Mapping[str, Any] | bytes | None) -> Encoded:
+    if isinstance(cell, Mapping):
+        path = cell.get("path") or ""
+        if cell["bytes"] or "://" not in path:
+            return cell["bytes"] or path
+        with blaming_input(f"Cannot read {path}", OSError), xopen(path, "rb") as file:  # in a zip, or on the Hub
+            return file.read()
+    return b"" if cell is None else cell
+
+
+@dataclass
+class _RowReader:
+    split: str
+    image: str
+    target: str | None
+    is_mask: bool
+    names: list[str] | None
+
+    def label(self, value: object) -> str | None:
+        if isinstance(value, float):
+            value = int(value) if value.is_integer() else None
+        if isinstance(value, int) and not isinstance(value, bool):
+            return None if value < 0 else self.names[value] if self.names and value < len(self.names) else str(value)
+        return None if value is None else clean_name(str(value)) or None
+
+    def __call__(self, row: Mapping[str, Any], index: int) -> Record:
+        name, image = f"{self.split}/{index}", _encoded(row[self.image])
+        if self.target is None or row[self.target] is None:
+            return Record(name, image)
+        if self.is_mask:
+            return Record(name, image, mask=_encoded(row[self.target]))
+        return Record(name, image, self.label(row[self.target]))
+
+    def fetch(self, table: datasets.Dataset, index: int) -> Record:
+        return self(table[index], index)
+
+
+def read_tables(splits: Mapping[str, Any], options: DataOptions, layout: str) -> Source:
+    source = Source(layout=layout, splits={})
+    declared: list[str] = []
+    found: set[str] = set()
+    for position, split in enumerate(sorted(splits, key=lambda name: split_role(name) != "train")):
+        table = splits[split]
+        is_stream = isinstance(table, datasets.IterableDataset)
+        features = table.features or datasets.Dataset.from_list(list(table.take(1))).features
+        image, target = _find_columns(features, options, is_main=position == 0)
+        is_mask = target is not None and _holds_images(features[target])
+        if target and not is_mask and not isinstance(features[target], datasets.ClassLabel | datasets.Value):
+            raise UserError(f"Column {target!r} holds neither one label nor a mask per row.")
+        names = (
+            [*map(clean_name, features[target].names)]
+            if isinstance(features.get(target), datasets.ClassLabel)
+            else None
+        )
+        reader = _RowReader(split, image, target, is_mask, names)
+        for column in (image, target):
+            if isinstance(features.get(column), datasets.Image):
+                table = table.cast_column(column, datasets.Image(decode=False))
+        table = table.select_columns([column for column in (image, target) if column])
+        records: Records
+        if is_stream:
+            records = RecordStream(table, reader)
+            sample = list(RecordStream(table.take(32), reader))
+            is_labelled = any(record.label is not None or record.mask is not None for record in sample)
+        else:
+            records = LazyRecords(partial(reader.fetch, table), range(len(table)))
+            if target is None or is_mask:
+                is_labelled = target is not None and table.data.column(target).null_count < len(table)
+            else:
+                values = pyarrow.compute.unique(table.data.column(target)).to_pylist()
+                labels = set(filter(None, map(reader.label, values)))
+                found |= labels
+                is_labelled = bool(labels)
+        source.splits[split] = records
+        source.has_masks |= is_mask
+        declared += names or []
+        if not is_labelled:
+            source.unlabelled.add(split)
+    source.class_names = list(dict.fromkeys([*declared, *sort_names(found)])) or None
+    return source

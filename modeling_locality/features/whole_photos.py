@@ -1,0 +1,32 @@
+"""Feeding a whole photo to any ViT, so that its patches cover the photo exactly."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ..backbones.backbone import Backbone
+from ..backbones.loading import Pretrained
+from ..transforms.processors import scaling_processor
+
+MAX_WHOLE_PATCHES = 4608  # a 512 x 2048 photo at patch 16 or a 512 x 1700 one at patch 14 is still seen whole
+
+
+class WholePhotos:
+    """Resizes to `input_size` (by default the photo's own), rounded to whole patches and capped in their number."""
+
+    def __init__(self, pretrained: Pretrained, backbone: Backbone, input_size: int | Sequence[int] | None) -> None:
+        size = backbone.fixed_size if input_size is None else input_size
+        self.processor = scaling_processor(size, pretrained.processor)
+        self.stride = backbone.projection.stride
+        self.max_patches = MAX_WHOLE_PATCHES * (16 if backbone.is_windowed else 1)
+
+    def __call__(self, image: Tensor) -> Tensor:
+        """(3, height, width) uint8 -> (1, 3, height', width') `pixel_values`."""
+        size = dict(self.processor.size) if self.processor.do_resize else {}
+        scale = size.get("shortest_edge", min(image.shape[1:])) / min(image.shape[1:])
+        rows = size.get("height", image.shape[1] * scale) / self.stride[0]
+        columns = size.get("width", image.shape[2] * scale) / self.stride[1]
+        shrink = min(1.0, (self.max_patches / (rows * columns)) ** 0.5)
+        height, width = (max(1, round(n * shrink)) * step for n, step in zip((rows, columns), self.stride, strict=True))
+        size = {"height": height, "width": width}
+        return self.processor(image, do_resize=True, size=size, return_tensors="pt").pixel_values

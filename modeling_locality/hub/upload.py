@@ -1,0 +1,127 @@
+"""Uploading a model in one commit. Only listed files go, so nothing stray or private does."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi
+from huggingface_hub.errors import EntryNotFoundError, HFValidationError, RevisionNotFoundError
+from huggingface_hub.utils import httpx, validate_repo_id
+from transformers.dynamic_module_utils import get_relative_import_files
+
+from ..core.errors import RunError, UserError, blaming_input
+from ..core.files import (
+    CARD_FILE,
+    CARD_PLOT_FILE,
+    CHECKPOINT_PREFIX,
+    CONFIG_FILE,
+    HISTORY_FILE,
+    OPTIMIZER_FILES,
+    PROCESSOR_FILE,
+    RECIPE_FILE,
+    RUN_FILE,
+    RUN_RESULTS_FILE,
+    TRAINER_STATE_FILE,
+    WEIGHTS_PATTERNS,
+)
+from ..core.storage import Json, read_json, read_record, read_text
+from ..models import MODEL_TYPES
+from ..reports.card import CardSection, render_card
+
+_MODEL_FILES = (CONFIG_FILE, PROCESSOR_FILE, *WEIGHTS_PATTERNS)
+_RUN_FILES = (CARD_PLOT_FILE, RUN_RESULTS_FILE, HISTORY_FILE)
+
+
+@contextmanager
+def hub_errors(repo_id: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise RunError(
+            f"Could not push to {repo_id}: {reason}\nCheck the connection and `hf auth login`. The local files are "
+            "untouched, and `locality push` sends a finished run."
+        ) from error
+
+
+def require_our_model(folder: Path) -> None:
+    if not any(folder.glob(WEIGHTS_PATTERNS[0])) or not (folder / CONFIG_FILE).exists():
+        raise UserError(f"{folder} holds no finished model. Give a finished run's folder or one of its checkpoints.")
+    if read_json(folder / CONFIG_FILE).get("model_type") not in MODEL_TYPES:
+        raise UserError(f"{folder} is not a locality model. Run `locality convert` on it first.")
+
+
+def model_files(folder: Path) -> list[Path]:
+    """List the weights, the configs, and the code that those configs name."""
+    require_our_model(folder)
+    files = [path for pattern in _MODEL_FILES for path in sorted(folder.glob(pattern))]
+    configs = [read_json(path) for path in files if path.name in (CONFIG_FILE, PROCESSOR_FILE)]
+    classes = [target for config in configs for target in config.get("auto_map", {}).values()]
+    modules = {folder / f"{target.partition('.')[0]}.py" for target in classes}
+    with blaming_input(f"The remote code in {folder} is incomplete; load the model and save it again", OSError):
+        code = {Path(path) for module in modules for path in (module, *get_relative_import_files(module))}
+    return files + sorted(code)
+
+
+def _remote_card(api: HfApi, repo_id: str, revision: str | None) -> str | None:
+    try:
+        return read_text(Path(api.hf_hub_download(repo_id, CARD_FILE, revision=revision)))
+    except (EntryNotFoundError, RevisionNotFoundError):
+        return None
+
+
+def push_folder(
+    folder: Path,
+    repo_id: str,
+    section: CardSection,
+    *,
+    private: bool | None = None,
+    revision: str | None = None,
+    token: str | None = None,
+    license: str | None = None,
+    message: str = "Upload the model",
+    results: Json | None = None,
+    state_folder: str | None = None,
+) -> CommitInfo:
+    """Upload a finished run, a converted model or a checkpoint, with a card that names the repository.
+
+    Args:
+        results: The scores for the card, if not those saved in the folder.
+        state_folder: For a checkpoint, also upload it with its optimizer under this name.
+    """
+    with blaming_input("Invalid repository name", HFValidationError):
+        validate_repo_id(repo_id)
+    files = model_files(folder)
+    state_file = folder / TRAINER_STATE_FILE
+    state = read_json(state_file) if folder.name.startswith(CHECKPOINT_PREFIX) and state_file.exists() else None
+    home = folder if state is None else folder.parent
+    contents: dict[str, Path | bytes] = {path.name: path for path in files}
+    contents |= {name: folder / name for name in _RUN_FILES if (folder / name).exists()}
+    if (home / RUN_FILE).exists():  # the folder's own recipe.yaml has local paths
+        contents[RECIPE_FILE] = yaml.safe_dump(read_record(home / RUN_FILE)["recipe"], sort_keys=False).encode()
+    if state is not None and state_folder:
+        extras = [folder / name for name in OPTIMIZER_FILES if (folder / name).exists()]
+        contents |= {f"{state_folder}/{path.name}": path for path in (*files, *extras)}
+        contents[f"{state_folder}/{state_file.name}"] = json.dumps(state | {"best_model_checkpoint": None}).encode()
+
+    api = HfApi(token=token)
+    with hub_errors(repo_id):
+        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        if revision not in (None, "main") and not str(revision).startswith("refs/"):
+            api.create_branch(repo_id, branch=str(revision), exist_ok=True)
+        contents[CARD_FILE] = render_card(
+            folder,
+            section,
+            run_folder=home,
+            results=results,
+            repo_id=repo_id,
+            step=state and state["global_step"],
+            remote_card=_remote_card(api, repo_id, revision),
+            license=license,
+        ).encode()
+        operations = [CommitOperationAdd(name, content) for name, content in contents.items()]
+        return api.create_commit(repo_id, operations, commit_message=message, revision=revision)

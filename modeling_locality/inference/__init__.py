@@ -1,1 +1,0 @@
-"""Batched and tiled forward passes, shared by predict, evaluate and training."""

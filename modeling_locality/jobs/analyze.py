@@ -1,0 +1,72 @@
+"""`analyze`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import BaseImageProcessor
+
+from ..analysis.measuring import AnalysisOptions, measure_locality
+from ..backbones.loading import ModelSource, open_backbone
+from ..core.files import HISTORY_FILE
+from ..core.storage import read_record
+from ..data.inputs import ImageInput, find_images
+from ..data.options import DataOptions
+from ..metrics.tokens import OutlierRule
+from ..reports.analysis_result import AnalysisResult
+
+
+def analyze(
+    model: ModelSource,
+    data: ImageInput = None,
+    *,
+    image_processor: BaseImageProcessor | None = None,
+    image_size: int | Sequence[int] | None = None,
+    batch_size: int = 8,
+    max_images: int | None = None,
+    renormalize: bool = True,
+    outlier_ratio: float = 3.0,
+    outlier_threshold: float | None = None,
+    probes: bool = False,
+    device: str | None = None,
+) -> AnalysisResult:
+    """Measure attention distance, entropy and outlier tokens, one layer of one batch at a time.
+
+    Args:
+        model: A Hub id, a folder or a model. A model is left exactly as it was.
+        data: A Hub id, folder or zip; `pixel_values`; or a Dataset or list of images. By default, three sample photos.
+        image_processor: The preprocessing, if not the one stored with the model.
+        image_size: Run at this size instead of the processor's.
+        batch_size: Images per forward pass.
+        max_images: Use a fixed random subset of this size.
+        renormalize: Renormalise attention over patch keys. Without it, a head that stares at CLS looks local.
+        outlier_ratio: A patch is an outlier above this multiple of its image's median patch norm.
+        outlier_threshold: An absolute norm to use instead.
+        probes: Also test what the outlier tokens hold, in a second pass.
+        device: Where to run a model given by name. By default the accelerator, if there is one.
+    """
+    options = AnalysisOptions(
+        image_size=image_size,
+        batch_size=batch_size,
+        renormalize=renormalize,
+        rule=OutlierRule(outlier_ratio, outlier_threshold),
+        probes=probes,
+    )
+    pretrained, backbone = open_backbone(model, image_processor, device)
+    result = AnalysisResult.of(measure_locality(pretrained, backbone, find_images(data, max_images), options))
+    history = Path(pretrained.name, HISTORY_FILE)
+    if not isinstance(model, nn.Module) and history.is_file():
+        result.history = read_record(history)["evaluations"]
+    return result
+
+
+def compare(
+    models: Sequence[ModelSource], data: DataOptions, output_dir: Path, **options: Any
+) -> tuple[list[AnalysisResult], Path]:
+    """Analyse each model on the same images, with the options of `analyze`, and write one report."""
+    from ..reports.analysis_page import write_report  # matplotlib is slow to import
+
+    images = find_images(data)
+    results = [analyze(model, images, **options) for model in models]
+    return results, write_report(results, output_dir)

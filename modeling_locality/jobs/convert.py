@@ -1,0 +1,89 @@
+"""`convert` and `add_test_time_registers`."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..backbones.conversion import convert_checkpoint
+from ..backbones.loading import ModelSource
+from ..core.devices import choose_device
+from ..core.errors import UserError
+from ..core.files import CONFIG_FILE
+from ..core.locations import is_local_path
+from ..data.inputs import ImageInput
+from ..features.registers import MIN_COSINE, calibrate
+from ..reports.card import write_card
+from ..tasks.registry import saved_card_section
+
+logger = logging.getLogger(__name__)
+
+
+def convert(source: ModelSource, *, output_dir: str | os.PathLike | None = None, **options: Any) -> PreTrainedModel:
+    """Read a pretrained model into the matching locality class. A classifier stays a classifier, with its labels.
+
+    An added Gaussian bias is gated, so the outputs stay the same until it is trained. Other options can move them,
+    and how far is logged. A tensor left over or left random is an error.
+
+    Args:
+        source: A Hub id, a folder or a model: transformers' ViT, DINOv2, CLIP or Swin, a timm ViT, the LocAt
+            authors' checkpoints, or ours.
+        output_dir: Also save the model here.
+        options: Config fields to change, such as `use_gaussian_bias`, `pooling` or `num_register_tokens`.
+
+    Returns:
+        The model. Its preprocessing is `model.image_processor`, which `save_pretrained` saves too.
+    """
+    model = convert_checkpoint(source, options).model
+    if output_dir is not None:
+        require_no_model(Path(output_dir))
+        model.save_pretrained(output_dir)
+    return model
+
+
+def add_test_time_registers(
+    model: ModelSource, images: ImageInput, *, min_cosine: float = MIN_COSINE
+) -> PreTrainedModel:
+    """Return a converted copy of `model` whose high-norm outliers move to one extra token.
+
+    The blocks and neurons are chosen on half of `images`, and the effect on the other half is logged. A model without
+    outliers is converted and nothing more.
+
+    Args:
+        model: Anything that `convert` reads.
+        images: Anything that `analyze` takes as data. Up to 64 are used.
+        min_cosine: The least cosine of CLS with the original that a choice of neurons may leave.
+    """
+    converted = convert_checkpoint(model, {}).model
+    converted.to(next(model.parameters()).device if isinstance(model, nn.Module) else choose_device())
+    calibrated, outcome = calibrate(converted, images, min_cosine)
+    logger.warning(outcome)
+    return calibrated
+
+
+def convert_to_folder(
+    source: str,
+    folder: Path,
+    options: Mapping[str, object],
+    *,
+    calibration_data: str | None = None,
+    min_cosine: float = MIN_COSINE,
+    device: str | None = None,
+) -> tuple[PreTrainedModel, str | None]:
+    """Convert and save a model with its card. With `calibration_data`, add a test-time register and say how it went."""
+    require_no_model(folder)
+    model, outcome = convert_checkpoint(source, options).model, None
+    if calibration_data is not None:
+        model, outcome = calibrate(model.to(choose_device(device)), calibration_data, min_cosine)
+    model.save_pretrained(folder)
+    write_card(folder, saved_card_section(folder), base_model=None if is_local_path(source) else source)
+    return model, outcome
+
+
+def require_no_model(folder: Path) -> None:
+    if folder.is_file() or (folder / CONFIG_FILE).exists() or any(folder.glob("*.py")):
+        raise UserError(f"{folder} already holds a model or code that saving would overwrite. Choose another folder.")

@@ -1,0 +1,23 @@
+"""Publishing a model."""
+
+import os
+from pathlib import Path
+
+from huggingface_hub import CommitInfo
+
+from ..hub.upload import push_folder, require_our_model
+from ..tasks.registry import saved_card_section
+
+
+def push(
+    folder: str | os.PathLike,
+    repo_id: str,
+    *,
+    private: bool | None = None,
+    revision: str | None = None,
+    license: str | None = None,
+) -> CommitInfo:
+    """Upload a finished run, one of its checkpoints or a converted model, with its card."""
+    path = Path(folder).expanduser()
+    require_our_model(path)
+    return push_folder(path, repo_id, saved_card_section(path), private=private, revision=revision, license=license)

@@ -1,0 +1,47 @@
+"""`train`."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..core.files import REPORT_FILE, REPORT_FOLDER
+from ..core.storage import Json
+from ..recipes.recipe import Recipe
+from ..runs.running import run_recipe
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run.
+
+    Attributes:
+        folder: It holds the model, and loads with `from_pretrained`.
+        results: What `all_results.json` holds. Empty on every process but the main one.
+        headline: The figures of `results` that matter most.
+    """
+
+    folder: Path
+    results: Json
+    headline: Json
+
+    @property
+    def report(self) -> Path | None:
+        """The run's `report.html`, unless `locality_images` was 0."""
+        path = self.folder / REPORT_FOLDER / REPORT_FILE
+        return path if path.exists() else None
+
+
+def train(recipe: str | os.PathLike, /, **keys: Any) -> Run:
+    """Start or resume a run, as `locality train` does. A finished one is only read.
+
+    Args:
+        recipe: A shipped recipe's name, such as `segmentation/finetune`, or a YAML file.
+        keys: Recipe keys that override it, such as `model`, `data`, `output_dir` or `max_steps`.
+    """
+    loaded = Recipe.load(os.fspath(recipe), keys)
+    results = run_recipe(loaded) or {}
+    shown = (*loaded.task.card.scores, "samples", "min_mad", "mean_entropy", "max_outlier_fraction")
+    names = [*(f"eval_{name}" for name in shown), "train_samples_per_second"]
+    headline = {name: results[name] for name in names if name in results}
+    return Run(Path(loaded["output_dir"]).expanduser(), results, headline)

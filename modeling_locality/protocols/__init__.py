@@ -1,0 +1,1 @@
+"""Scores of frozen features: k-NN, linear, Hummingbird and LOST."""

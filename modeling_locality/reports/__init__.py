@@ -1,0 +1,1 @@
+"""HTML pages, plots, overlays and model cards."""

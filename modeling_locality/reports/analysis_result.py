@@ -1,0 +1,29 @@
+"""What `analyze` returns."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Self
+
+from ..analysis.figures import Analysis
+
+
+class AnalysisResult(Analysis):
+    """Use `to_dict()` for the figures and `save(folder)` for the report."""
+
+    @classmethod
+    def of(cls, analysis: Analysis) -> Self:
+        return cls(**{field.name: getattr(analysis, field.name) for field in dataclasses.fields(analysis)})
+
+    def save(self, folder: str | os.PathLike) -> Path:
+        """Write `report.html`, `metrics.json`, `heads.csv` and the plots. Returns the report's path."""
+        from .analysis_page import write_report  # matplotlib is slow to import
+
+        return write_report([self], Path(folder))
+
+    def __repr__(self) -> str:
+        summary = self.summary
+        return (
+            f"AnalysisResult({self.name!r}, {summary['num_images']} images, min_mad={summary['min_mad']:.4f}, "
+            f"max_outlier_fraction={summary['max_outlier_fraction']:.4f})"
+        )

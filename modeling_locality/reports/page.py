@@ -1,0 +1,57 @@
+"""One offline HTML page of sections."""
+
+import base64
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jinja2
+import matplotlib
+from matplotlib.figure import Figure
+
+from ..core.files import REPORT_FILE
+from ..core.storage import write_text
+from . import plots
+
+
+@dataclass
+class Section:
+    """A part of the page: a title, a caption, and pictures (by their captions) or a table."""
+
+    title: str
+    text: str = ""
+    pictures: list[tuple[str, str]] = field(default_factory=list)
+    table: Sequence[Sequence[str]] = ()
+
+
+@contextmanager
+def drawing() -> Iterator[None]:
+    with matplotlib.rc_context(plots.STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")  # the HTML gives such names in full
+        yield
+
+
+def picture(folder: Path, name: str, draw: Callable[[], Figure | None], caption: str = "") -> list[tuple[str, str]]:
+    """Save a figure as `name.png`, and return it ready for embedding. Nothing, if there is nothing to draw."""
+    path = folder / f"{name}.png"
+    with drawing():
+        figure = draw()
+        if figure is None:
+            return []
+        folder.mkdir(parents=True, exist_ok=True)
+        plots.save_figure(figure, path)
+    return [(caption, base64.b64encode(path.read_bytes()).decode())]
+
+
+def write_page(
+    folder: Path, title: str, summaries: Sequence[tuple[str, str]], notices: Sequence[str], sections: Sequence[Section]
+) -> Path:
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    shown = [section for section in sections if section.pictures or section.table]
+    page = environment.get_template("page.html.jinja").render(
+        title=title, summaries=summaries, notices=notices, sections=shown
+    )
+    write_text(folder / REPORT_FILE, page)
+    return folder / REPORT_FILE

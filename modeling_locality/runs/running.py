@@ -1,0 +1,139 @@
+"""One run, from a recipe to a finished folder."""
+
+import hashlib
+import logging
+import shutil
+from collections.abc import Sized
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainingArguments, set_seed
+
+from ..core.errors import blaming_input
+from ..core.files import CARD_PLOT_FILE, HEADS_PLOT_FILE, REPORT_FOLDER, RUN_RESULTS_FILE
+from ..core.locations import is_local_path, resolved_name
+from ..core.storage import Json, read_record, write_record
+from ..data.loading import Data
+from ..data.rows import ImageRows
+from ..hub.upload import push_folder
+from ..recipes.arguments import training_arguments
+from ..recipes.recipe import Recipe
+from ..reports.analysis_page import write_report
+from ..reports.card import write_card
+from ..tasks.task import Setup, Task
+from ..trainer.locality_callback import LocalityCallback
+from ..trainer.optimizers import OptimizerOptions
+from ..trainer.trainer import LocalityTrainer
+from .folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def run_recipe(recipe: Recipe) -> dict[str, Any] | None:
+    """Start, resume or skip the run. Returns its results on the main process, and None on the others."""
+    recipe.check()
+    folder = RunFolder(recipe)
+    args = training_arguments(recipe)
+    args.output_dir = str(folder.path)
+    is_main = args.process_index == 0
+    if not is_main:
+        logging.getLogger("modeling_locality").setLevel(logging.ERROR)
+    folder.require_usable()
+    if folder.is_finished:
+        logger.warning(f"{folder.path} holds this run, finished. Give `--overwrite` to train it again.")
+    else:
+        set_seed(args.seed)
+        setup = recipe.task.set_up(recipe)
+        with folder.locked() if is_main else nullcontext():
+            _train(recipe, args, setup, folder)
+    if not is_main:
+        return None
+    if args.push_to_hub:
+        repo_id = args.hub_model_id or folder.path.resolve().name
+        options = {"private": args.hub_private_repo, "revision": args.hub_revision, "license": recipe["license"]}
+        commit = push_folder(folder.path, repo_id, recipe.task.card, message="End of training", **options)
+        logger.info(f"Pushed to {commit.repo_url}")
+    return read_record(folder.path / RUN_RESULTS_FILE)
+
+
+def _describe(recipe: Recipe, args: TrainingArguments, data: Data) -> dict[str, Any]:
+    """What the card says about the run, and what must be the same for it to resume."""
+    name, model = recipe["data"], recipe["model"]
+    is_demo, train = name.startswith("demo:"), data.rows["train"]
+    return {
+        "recipe": recipe.public_values(),
+        "dataset": None if is_demo or is_local_path(name) else name,
+        "data_name": name if is_demo else "a local data set",
+        "eval_split": data.eval_name,
+        "base_model": None if model is None or is_local_path(model) else model,
+        "holdout": data.holdout_fraction and {"data": resolved_name(name), "fraction": data.holdout_fraction},
+        "license": recipe["license"],
+        "precision": "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32",
+        "conditions": {
+            "processes": args.world_size,
+            "total batch size": args.train_batch_size * args.world_size * args.gradient_accumulation_steps,
+            "training images": len(train) if isinstance(train, Sized) else None,
+            "fingerprint of the classes": hashlib.sha256(ascii(data.class_names).encode()).hexdigest()[:12],
+        },
+    }
+
+
+def _train(recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFolder) -> None:
+    description = _describe(recipe, args, setup.data)
+    folder.require_same_conditions(description["conditions"])
+    earlier = folder.other_precision(description)
+    if earlier:
+        logger.warning(
+            f"This run was trained in {earlier} and goes on in {description['precision']}, which `bf16: auto` chose "
+            "for this machine. Its weights will differ from those of a run that was never stopped."
+        )
+    if args.n_gpu > 1:
+        logger.warning(
+            f"One process has {args.n_gpu} GPUs and a batch of {args.train_batch_size}. Prefer `accelerate launch`."
+        )
+    rows = setup.data.rows
+    if args.dataloader_num_workers and isinstance(rows["train"], ImageRows):
+        rows["train"].fill_cache()
+    locality = None
+    if recipe["locality_images"]:
+        locality = LocalityCallback(num_images=recipe["locality_images"], scores=[recipe.task.main_score])
+    with blaming_input("Invalid training arguments", ImportError):
+        trainer = setup.trainer_class(
+            model=setup.model,
+            args=args,
+            data_collator=setup.collator,
+            train_dataset=rows["train"],
+            eval_dataset=rows["eval"],
+            callbacks=[locality] if locality else [],
+            **recipe.given(OptimizerOptions),
+        )
+    trainer.card_section = recipe.task.card
+    trainer.accelerator.wait_for_everyone()  # all have read the folder before the main process changes it
+    with trainer.writing("the recipe"):
+        if trainer.is_world_process_zero():
+            folder.begin(description)
+    trained = sum(parameter.numel() for parameter in setup.model.parameters() if parameter.requires_grad)
+    logger.info(f"Training {trained:,} parameters in {folder.path}; scoring on {setup.data.eval_name}.")
+    results = dict(trainer.train(resume_from_checkpoint=True).metrics)
+    # A resumed run has no scores in memory, and the best model may not be the one that was scored last.
+    if not (trainer.last_scores and trainer.latest_results()) or args.load_best_model_at_end:
+        trainer.evaluate()
+    results |= trainer.latest_results() | trainer.last_scores
+    results |= {"train_samples": description["conditions"]["training images"], "world_size": args.world_size}
+    _finish(recipe.task, trainer, locality, results)
+
+
+def _finish(task: Task, trainer: LocalityTrainer, locality: LocalityCallback | None, results: Json) -> None:
+    folder = Path(trainer.args.output_dir)
+    with trainer.writing("the final model"):
+        trainer.write_model(folder)
+        if not trainer.is_world_process_zero():
+            return
+        trainer.save_state()
+        if locality and locality.result:
+            locality.result.name = folder.resolve().name
+            write_report([locality.result], folder / REPORT_FOLDER, task.report_sections(results, trainer.model.config))
+            shutil.copyfile(folder / REPORT_FOLDER / HEADS_PLOT_FILE, folder / CARD_PLOT_FILE)
+        write_card(folder, task.card, results=results)
+        write_record(folder / RUN_RESULTS_FILE, results)  # last, since it marks the run as finished

@@ -1,0 +1,1 @@
+"""Conditions and seeds as many runs, and their tables."""

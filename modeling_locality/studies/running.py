@@ -1,0 +1,49 @@
+"""Running a study's share of runs."""
+
+import gc
+import logging
+import re
+from collections.abc import Sequence
+
+import torch.distributed as dist
+
+from ..core.errors import RunError, UserError
+from ..recipes.recipe import Recipe
+from ..runs.folder import RunFolder
+from ..runs.running import run_recipe
+
+logger = logging.getLogger(__name__)
+
+
+def shard_of(recipes: Sequence[Recipe], shard: str) -> Sequence[Recipe]:
+    match = re.fullmatch(r"(\d+)/(\d+)", shard)
+    if match is None or int(match[1]) >= int(match[2]):
+        raise UserError(f"`shard` must be I/N with I from 0 to N-1, such as 0/2; got {shard!r}.")
+    return recipes[int(match[1]) :: int(match[2])]
+
+
+def run_all(recipes: Sequence[Recipe]) -> list[str]:
+    """Finish every run, whatever happens to the others. Returns the failures. A signal stops everything."""
+    pending = []
+    for recipe in recipes:  # so that a mistake in the last condition shows now, and not in a day
+        recipe.check()
+        folder = RunFolder(recipe)
+        if not folder.holds_only_results:
+            folder.require_usable()
+        if not folder.is_finished:
+            pending.append(recipe)
+    failures = []
+    for number, recipe in enumerate(pending, 1):
+        logger.info(
+            f"Run {number} of {len(pending)} ({len(recipes) - len(pending)} were finished): {recipe['output_dir']}"
+        )
+        try:
+            run_recipe(recipe)
+        except Exception as error:
+            is_expected = isinstance(error, UserError | RunError)
+            if not is_expected and dist.is_initialized():
+                raise  # the other processes may not have failed with this one
+            failures.append(f"{recipe['output_dir']}: {error}")
+            logger.error(f"This run failed: {error}", exc_info=not is_expected)
+        gc.collect()
+    return failures

@@ -1,0 +1,1 @@
+"""All that differs between classification, segmentation and DINO. `task.py` is the interface."""

@@ -1,0 +1,62 @@
+"""A classifier's predictions, and their table."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ...core.devices import evaluating, precision, to_model
+from ...core.files import LABELS_FILE
+from ...core.storage import write_csv
+from ...data.inputs import Images
+from ...data.rows import Row
+from ...models import LocalityImageProcessor
+from ..task import PredictionOptions
+
+
+@dataclass(frozen=True)
+class LabelPrediction:
+    """The likeliest classes of one image.
+
+    Attributes:
+        name: The image's file name, or its place in the input.
+        labels: The classes' names, likeliest first.
+        scores: Their probabilities.
+    """
+
+    name: str
+    labels: list[str]
+    scores: list[float]
+
+
+def _scores(logits: Tensor, problem_type: str | None) -> Tensor:
+    return logits.sigmoid() if problem_type == "multi_label_classification" else logits.softmax(1)
+
+
+def predict_labels(
+    model: PreTrainedModel, processor: LocalityImageProcessor, rows: Iterable[Row], options: PredictionOptions
+) -> Iterator[LabelPrediction]:
+    config = model.config
+    for batch in Images(iter(rows)).batches(lambda: processor, options.batch_size):
+        with evaluating(model), precision(model, options.bf16):
+            logits = model(pixel_values=to_model(batch.pixel_values, model)).logits.float()
+        best = _scores(logits, config.problem_type).topk(min(options.top_k, config.num_labels))
+        for name, scores, ids in zip(batch.names, best.values.tolist(), best.indices.tolist(), strict=True):
+            yield LabelPrediction(name, [config.id2label[index] for index in ids], scores)
+
+
+def write_labels(predictions: Iterable[LabelPrediction], folder: Path) -> Path:
+    """Write `predictions.csv`: `file, label, score`, then `label_2, score_2` and so on."""
+    header, table = ["file", "label", "score"], []
+    for prediction in predictions:
+        row: list[object] = [prediction.name]
+        for label, score in zip(prediction.labels, prediction.scores, strict=True):
+            row += [label, round(score, 6)]
+        table.append(row)
+    top_k = len(table[0]) // 2 if table else 1
+    for rank in range(2, top_k + 1):
+        header += [f"label_{rank}", f"score_{rank}"]
+    write_csv(folder / LABELS_FILE, header, table)
+    return folder / LABELS_FILE

@@ -1,0 +1,72 @@
+"""Classification as a task."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ...backbones.conversion import Head
+from ...backbones.spec import label_names
+from ...core.devices import evaluating, precision
+from ...core.errors import UserError
+from ...core.progress import batched, progress
+from ...core.storage import Json
+from ...core.validation import checked_size
+from ...data.loading import load_labelled
+from ...data.options import DataOptions, MaskOptions
+from ...data.rows import Row
+from ...metrics.titles import titles_of
+from ...models import LocalityImageProcessor
+from ...protocols.options import EvaluationOptions
+from ...reports.card import CardSection
+from ...transforms.processors import at_size
+from ..building import build_model
+from ..framing import CropFraming, framing_processor, require_whole_patch
+from ..task import PredictionOptions, Settings, Setup, SupervisedTask
+from .collator import CutMixCollator
+from .predictions import LabelPrediction, predict_labels, write_labels
+from .scorer import ClassificationScorer
+
+
+class ClassificationTask(SupervisedTask):
+    head = Head(auto_class="AutoModelForImageClassification", fields=("pooling",))
+    option_classes = (CutMixCollator, CropFraming)
+    card = CardSection(
+        pipeline_tag="image-classification", purpose="that classifies images", scores=titles_of("accuracy")
+    )
+
+    def set_up(self, settings: Settings) -> Setup:
+        data = load_labelled(settings.data_options())
+        model, inherited = build_model(settings, self.head, data.class_names)
+        processor = framing_processor(settings, model.config, inherited)
+        require_whole_patch(settings["crop_size"] or model.config.image_size, model.config)
+        collator = CutMixCollator(len(data.class_names), image_processor=processor, **settings.given(CutMixCollator))
+        return Setup(data, model, collator)
+
+    def evaluate(
+        self,
+        model: PreTrainedModel,
+        processor: LocalityImageProcessor,
+        data: DataOptions,
+        masks: MaskOptions,
+        options: EvaluationOptions,
+    ) -> Json:
+        if masks != MaskOptions():
+            raise UserError("Mask options do not apply to a classifier.")
+        names = label_names(model.config)
+        loaded = load_labelled(data, with_train=False, known_classes=names)
+        if options.input_size:
+            processor = at_size(processor, checked_size("input_size", options.input_size))
+        collator, scorer = CutMixCollator(len(names), image_processor=processor), ClassificationScorer()
+        with evaluating(model), precision(model, options.bf16):
+            for rows in batched(progress(loaded.rows["eval"], "Scoring"), options.batch_size):
+                scorer.add(model, collator.evaluation_batch(rows))
+        return scorer.compute() | {"split": loaded.eval_name, "protocol": "accuracy"}
+
+    def predict(
+        self, model: PreTrainedModel, processor: LocalityImageProcessor, rows: Iterable[Row], options: PredictionOptions
+    ) -> Iterator[LabelPrediction]:
+        return predict_labels(model, processor, rows, options)
+
+    def write_predictions(self, predictions: Iterable[LabelPrediction], config: PreTrainedConfig, folder: Path) -> Path:
+        return write_labels(predictions, folder)

@@ -1,0 +1,47 @@
+"""Centre crops of one size, for the tasks that look at an image as a whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from transformers import PreTrainedConfig
+
+from ..core.errors import UserError
+from ..core.validation import checked_size
+from ..models import LocalityImageProcessor
+from ..models.configuration_base import as_pair
+from ..transforms.processors import at_size, color_settings, cropping_processor, output_size, with_fixed_size
+from .task import Settings
+
+
+@dataclass(kw_only=True, frozen=True)
+class CropFraming:
+    """How evaluation frames an image.
+
+    Attributes:
+        eval_crop_ratio: The share of the shorter side that it keeps. By default all of it, or what `model` did.
+    """
+
+    eval_crop_ratio: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.eval_crop_ratio is not None and not 0 < self.eval_crop_ratio <= 1:
+            raise UserError(f"`eval_crop_ratio` must be above 0 and at most 1; got {self.eval_crop_ratio}.")
+
+
+def framing_processor(
+    settings: Settings, config: PreTrainedConfig, inherited: LocalityImageProcessor | None
+) -> LocalityImageProcessor:
+    """From scratch it crops to `image_size`. A pretrained model keeps its framing, at `crop_size` if that is set."""
+    ratio = settings["eval_crop_ratio"]
+    if inherited is None:
+        return cropping_processor(config.image_size, ratio or 1.0)
+    inherited = with_fixed_size(inherited, config.image_size)
+    size = checked_size("crop_size", settings["crop_size"] or output_size(inherited) or config.image_size)
+    if ratio is None and inherited.tile_size is None:
+        return at_size(inherited, size)
+    return cropping_processor(size, ratio or 1.0, **color_settings(inherited))
+
+
+def require_whole_patch(crop_size: int | Sequence[int], config: PreTrainedConfig) -> None:
+    if min(as_pair(crop_size)) < config.patch_size:
+        raise UserError(f"A crop size of {crop_size} is smaller than the model's patch ({config.patch_size}).")

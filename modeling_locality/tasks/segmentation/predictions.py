@@ -1,0 +1,79 @@
+"""A segmenter's predictions, and their files."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+from PIL import Image
+from transformers import PreTrainedModel
+
+from ...backbones.spec import label_names
+from ...core.devices import evaluating, precision
+from ...core.errors import UserError
+from ...core.files import LEGEND_FILE, MASKS_FOLDER, OVERLAYS_FOLDER
+from ...core.storage import write_csv
+from ...data.rows import Row
+from ...models import LocalityImageProcessor
+from ...models.configuration_base import as_pair
+from ...reports.overlays import class_color, mask_image, overlay
+from ..task import PredictionOptions
+from .tiling import segment
+
+
+@dataclass(frozen=True, eq=False)
+class MaskPrediction:
+    """The classes of one photo's pixels.
+
+    Attributes:
+        name: The photo's file name, or its place in the input.
+        mask: (height, width) class ids at the photo's own size: uint8, or uint16 above 256 classes.
+        class_names: By id.
+        photo: (height, width, 3) uint8.
+    """
+
+    name: str
+    mask: np.ndarray
+    class_names: list[str]
+    photo: np.ndarray
+
+    def overlay(self) -> Image.Image:
+        """Return the photo with each class's colour laid over it."""
+        return overlay(self.photo, self.mask)
+
+
+def predict_masks(
+    model: PreTrainedModel, processor: LocalityImageProcessor, rows: Iterable[Row], options: PredictionOptions
+) -> Iterator[MaskPrediction]:
+    names = label_names(model.config)
+    tile_size = None if options.tile_size is None else as_pair(options.tile_size)
+    for row in rows:
+        with evaluating(model), precision(model, options.bf16):
+            mask, _ = segment(model, processor, row["image"], tile_size)
+        ids = mask.numpy().astype(np.uint8 if len(names) <= 256 else np.uint16)
+        yield MaskPrediction(row["name"], ids, names, row["image"].permute(1, 2, 0).numpy())
+
+
+def _free_stem(name: str, taken: set[str]) -> str:
+    """`a.jpg` and `a.png` must not share a mask."""
+    stems = (str(PurePosixPath(name).with_suffix("")), name, f"{name}.{len(taken)}")
+    return next(stem for stem in stems if stem.casefold() not in taken)
+
+
+def write_masks(predictions: Iterable[MaskPrediction], class_names: Sequence[str], folder: Path) -> Path:
+    """Write `masks/NAME.png` of class ids and `overlays/NAME.jpg`, at each photo's own size, with `legend.csv`."""
+    masks, overlays = folder / MASKS_FOLDER, folder / OVERLAYS_FOLDER
+    if not (folder / LEGEND_FILE).exists() and (masks.exists() or overlays.exists()):
+        raise UserError(f"{folder} has masks that `predict` did not write and could overwrite. Choose another folder.")
+    legend = [(index, name, class_color(index)) for index, name in enumerate(class_names)]
+    write_csv(folder / LEGEND_FILE, ("id", "label", "color"), legend)
+    taken: set[str] = set()
+    for prediction in predictions:
+        stem = _free_stem(prediction.name, taken)
+        taken.add(stem.casefold())
+        mask_path, overlay_path = masks / f"{stem}.png", overlays / f"{stem}.jpg"
+        for path in (mask_path, overlay_path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        mask_image(prediction.mask).save(mask_path)
+        prediction.overlay().save(overlay_path, quality=90)
+    return folder

@@ -1,0 +1,42 @@
+"""Scoring a segmenter. The Trainer and `evaluate` both use this."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn import functional as F
+from transformers import PreTrainedModel
+
+from ...metrics.confusion import ConfusionMatrix
+from ...models import LocalityImageProcessor
+from ...models.losses import IGNORE, cross_entropy
+from ...trainer.collator import RowBatch, Scorer
+from .tiling import segment
+
+
+class SegmentationScorer(Scorer):
+    """Takes rows one by one, and scores each at its mask's own size."""
+
+    metric: ConfusionMatrix
+
+    def __init__(
+        self,
+        processor: LocalityImageProcessor,
+        num_labels: int,
+        ignored_class: int | None = None,
+        tile_size: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__()
+        self.processor, self.tile_size = processor, tile_size
+        self.metric = ConfusionMatrix(num_labels, ignored_class)
+
+    def add(self, model: PreTrainedModel, batch: RowBatch) -> None:
+        for row in batch:
+            mask = torch.as_tensor(row["mask"])
+            prediction, logits = segment(model, self.processor, row["image"], self.tile_size)
+            self.metric.add(prediction, mask)
+            if logits is None:
+                self.count(1)
+                continue
+            labels = F.interpolate(mask[None, None].float(), logits.shape[1:], mode="nearest-exact")
+            labels = labels[0].long().to(logits.device)
+            self.count(1, cross_entropy(logits[None], labels), int((labels != IGNORE).sum()))

@@ -1,0 +1,1 @@
+"""`LocalityTrainer`, with its callbacks, loaders, optimisers and checkpoints."""

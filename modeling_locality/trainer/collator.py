@@ -1,0 +1,64 @@
+"""What `LocalityTrainer` asks of a task's collator, and of the scorer that it names."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..core.storage import Json
+from ..models import LocalityImageProcessor
+
+RowBatch = Sequence[Mapping[str, Any]]
+
+
+class Metric(Protocol):
+    counts: Tensor
+
+    def compute(self) -> Json: ...
+
+
+class Scorer(ABC):
+    """A metric's counts, and totals for the mean loss. Summing `tensors` over processes gives the exact whole."""
+
+    metric: Metric
+
+    def __init__(self) -> None:
+        self.totals = torch.zeros(3, dtype=torch.float64)  # images, summed loss, how many terms that sum has
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.totals, self.metric.counts]
+
+    @abstractmethod
+    def add(self, model: PreTrainedModel, batch: Any) -> None:
+        """Score what the collator's `evaluation_batch` gave."""
+
+    def count(self, images: int, loss: Tensor | float = 0.0, terms: int = 0) -> None:
+        """Count some images, whose `loss` is a mean over `terms`."""
+        self.totals += torch.tensor([images, float(loss) * terms, terms], dtype=torch.float64)
+
+    def compute(self) -> Json:
+        images, loss, terms = self.totals.tolist()
+        return ({"loss": loss / terms} if terms else {}) | self.metric.compute() | {"samples": int(images)}
+
+
+class TaskCollator(ABC):
+    """A collator whose randomness follows each row's `sample_seed`, and that knows how its task is evaluated."""
+
+    processor: LocalityImageProcessor
+    scores_one_by_one: ClassVar[bool] = False  # rows keep their own sizes, so a batch would only take memory
+
+    @abstractmethod
+    def __call__(self, rows: RowBatch) -> dict[str, Tensor]:
+        """Return an augmented batch for training."""
+
+    @abstractmethod
+    def evaluation_batch(self, rows: RowBatch) -> Any:
+        """Return what the scorer takes, with nothing random."""
+
+    @abstractmethod
+    def scorer(self, model: PreTrainedModel) -> Scorer:
+        """Return a fresh scorer for one evaluation of `model`."""

@@ -1,0 +1,85 @@
+"""Private names of transformers, torch and FSDP. `tests/test_compat.py` fails when one of them changes."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainerControl
+
+from ..core.attributes import replaced
+
+
+class OpenTrainer(Trainer):
+    """The Trainer, with a public name for each step that we change and that has no public hook."""
+
+    control: TrainerControl
+    _checkpoint_home: Path | None = None
+
+    def write_model(self, folder: Path) -> None:
+        """Save the model, and push nothing."""
+        super().save_model(str(folder), _internal_call=True)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save the model so that `from_pretrained` loads it. With `push_to_hub`, a user's call also pushes it."""
+        self.write_model(Path(output_dir or self.args.output_dir))
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def restore_model(self, checkpoint: str, model: nn.Module | None) -> None:
+        """Load a checkpoint's weights, to resume."""
+        super()._load_from_checkpoint(checkpoint, model)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        self.restore_model(resume_from_checkpoint, model)
+
+    # The Trainer writes a checkpoint in place, and `on_save` comes only after it has deleted the older ones.
+
+    def save_checkpoint(self, home: Path, trial: object = None) -> None:
+        """Write `checkpoint-STEP` into `home`, as the Trainer does, and push nothing."""
+        with replaced(self, "_checkpoint_home", home):
+            super()._save_checkpoint(self.model_wrapped, trial)
+
+    def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
+        self.save_checkpoint(Path(super()._get_output_dir(trial)), trial)
+
+    def _get_output_dir(self, trial: object) -> str:
+        return str(self._checkpoint_home or super()._get_output_dir(trial))
+
+    def push_checkpoint(self, checkpoint: Path) -> None:
+        """Push as the Trainer does while it trains."""
+        super()._push_from_checkpoint(str(checkpoint))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        pass
+
+    # Our random numbers follow from the step, so there is no generator state to keep. Every process would write one.
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        pass
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        pass
+
+    # No callback can ask for an evaluation before the first resumed step, or keep that step from being taken.
+
+    def evaluation_is_overdue(self) -> bool:
+        """Say whether the step that training resumes from has still to be evaluated."""
+        return False
+
+    def _run_epoch(self, **kwargs: Any) -> None:
+        if kwargs["epoch"] == kwargs["epochs_trained"] and self.evaluation_is_overdue():
+            self.control.should_evaluate = True
+            names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
+            self._maybe_log_save_evaluate(self._tr_loss, None, *(kwargs[name] for name in names))
+        # Resumed from its last step, the stock loop would take one more.
+        if self.state.global_step < self.state.max_steps:
+            super()._run_epoch(**kwargs)
+
+
+def stop_workers(loader: DataLoader, iterator: Iterator | None) -> None:
+    """End a loader's workers now. Otherwise that waits for the garbage collector."""
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()  # type: ignore[union-attr]
+    loader._iterator = None  # where persistent workers are kept

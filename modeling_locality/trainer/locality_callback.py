@@ -1,0 +1,86 @@
+"""Measuring locality at each evaluation, under any Trainer."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from ..analysis.figures import Analysis
+from ..analysis.measuring import AnalysisOptions, measure_locality
+from ..backbones.loading import open_backbone
+from ..core.files import HISTORY_FILE
+from ..core.storage import read_record, write_record
+from ..data.inputs import ImageInput, Images, find_images
+from ..reports.analysis_result import AnalysisResult
+from .sharding import whole_model
+
+_KEPT = ("min_mad", "max_outlier_fraction", "mad", "entropy", "outlier_fraction")
+
+
+class LocalityCallback(TrainerCallback):
+    """Adds `min_mad`, `mean_mad`, `mean_entropy` and `max_outlier_fraction` to each evaluation's metrics.
+
+    It makes its own pass over a fixed sample, the same on every process, and keeps the per-head figures in `history`
+    and in `locality_history.json`.
+
+    Args:
+        images: Anything that `analyze` takes as data. By default, the evaluation set.
+        num_images: The size of the sample.
+        batch_size: For its own pass.
+        scores: The evaluation's own scores to keep in the history, where it has them.
+    """
+
+    def __init__(
+        self,
+        images: ImageInput = None,
+        *,
+        num_images: int = 256,
+        batch_size: int = 16,
+        scores: Sequence[str] = ("accuracy", "mean_iou", "knn_accuracy"),
+    ) -> None:
+        self.images = None if images is None else find_images(images, num_images)
+        self.num_images, self.batch_size, self.scores = num_images, batch_size, scores
+        self.history: list[dict[str, Any]] = []
+        self.result: Analysis | None = None
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        path = Path(args.output_dir, HISTORY_FILE)
+        earlier = read_record(path)["evaluations"] if state.global_step and path.exists() else []
+        self.history = [entry for entry in earlier if entry["step"] <= state.global_step]
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **kwargs: Any
+    ) -> None:
+        # `on_evaluate` comes after the loggers. These `logs` are the very metrics that `evaluate` then returns.
+        prefix = next((key.removesuffix("_runtime") for key in logs if key.endswith("_runtime")), "train")
+        if prefix == "train":
+            return
+        images = self.images or Images(_rows_of(kwargs["eval_dataloader"]), "the evaluation sample", self.num_images)
+        pretrained, backbone = open_backbone(whole_model(kwargs["model"]), kwargs.get("processing_class"))
+        options = AnalysisOptions(batch_size=self.batch_size)
+        self.result = AnalysisResult.of(measure_locality(pretrained, backbone, images, options))
+        summary = self.result.summary
+        heads = [value for layer in summary["mad"] for value in layer]
+        figures = {
+            "min_mad": summary["min_mad"],
+            "mean_mad": sum(heads) / len(heads),
+            "mean_entropy": self.result.mean_entropy,
+            "max_outlier_fraction": summary["max_outlier_fraction"],
+        }
+        for record in (logs, state.log_history[-1]):
+            record.update({f"{prefix}_{name}": value for name, value in figures.items()})
+
+        scores = {name: logs[f"{prefix}_{name}"] for name in self.scores if f"{prefix}_{name}" in logs}
+        entry = {"step": state.global_step, "epoch": state.epoch, **scores, **{name: summary[name] for name in _KEPT}}
+        self.history = [*(earlier for earlier in self.history if earlier["step"] != state.global_step), entry]
+        self.result.history = self.history
+        if state.is_world_process_zero and state.max_steps:  # a lone `evaluate` must not replace a run's history
+            write_record(Path(args.output_dir, HISTORY_FILE), {"evaluations": self.history})
+
+
+def _rows_of(loader: DataLoader) -> object:
+    """The whole evaluation set, not one process's share of it."""
+    rows = getattr(loader, "whole_dataset", loader.dataset)
+    return getattr(rows, "dataset", rows) if isinstance(rows, IterableDataset) else rows

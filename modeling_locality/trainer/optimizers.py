@@ -1,0 +1,106 @@
+"""Parameter groups, and Muon for the hidden matrices."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..backbones.spec import is_gaussian_bias
+from ..core.errors import UserError
+
+_NOT_DECAYED = re.compile(r"token|position|frequencies")
+_BLOCK = re.compile(r"(.*(?:layers?|blocks)\.\d+)\.")
+_HEAD = re.compile(r"(^|\.)(classifier|\w*head)\.")
+_GATE_SPEEDUP = 10  # a gate must travel from 0 to about 1, much further than a weight does
+
+
+@dataclass(kw_only=True, frozen=True)
+class OptimizerOptions:
+    """How learning rates differ between parameters.
+
+    Attributes:
+        layer_decay: Each block, from the last one down, learns at this share of the rate of the one above.
+        head_learning_rate: The task head's rate. By default `learning_rate`.
+        bias_learning_rate: The Gaussian bias's rate, with ten times this for its gates. By default its block's.
+        use_muon: Muon for the blocks' matrices and AdamW for the rest, at one rate.
+    """
+
+    layer_decay: float = 1.0
+    head_learning_rate: float | None = None
+    bias_learning_rate: float | None = None
+    use_muon: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 < self.layer_decay <= 1:
+            raise UserError(f"`layer_decay` must be above 0 and at most 1; got {self.layer_decay}.")
+        if min(self.head_learning_rate or 0, self.bias_learning_rate or 0) < 0:
+            raise UserError("`head_learning_rate` and `bias_learning_rate` must be at least 0.")
+
+
+def is_decayed(name: str, parameter: nn.Parameter) -> bool:
+    """Matrices are decayed; vectors, class and register tokens, position tables and RoPE's frequencies are not."""
+    return parameter.ndim > 1 and not _NOT_DECAYED.search(name)
+
+
+def _block_of(name: str) -> str | None:
+    match = _BLOCK.match(name)
+    return match[1] if match else None
+
+
+def _learning_rate(name: str, blocks: list[str], base_rate: float, options: OptimizerOptions) -> float:
+    if _HEAD.search(name) and options.head_learning_rate is not None:
+        return options.head_learning_rate
+    if is_gaussian_bias(name) and options.bias_learning_rate is not None:
+        return options.bias_learning_rate * (_GATE_SPEEDUP if name.endswith(".gate") else 1)
+    block = _block_of(name)
+    if block is not None:
+        return base_rate * options.layer_decay ** (len(blocks) - blocks.index(block))
+    if "embeddings." in name:
+        return base_rate * options.layer_decay ** (len(blocks) + 1)
+    return base_rate
+
+
+def parameter_groups(
+    model: nn.Module, learning_rate: float, weight_decay: float, options: OptimizerOptions
+) -> list[dict[str, Any]]:
+    named = list(model.named_parameters())
+    blocks = list(dict.fromkeys(filter(None, (_block_of(name) for name, _ in named))))
+    groups: dict[tuple[float, float, bool], list[nn.Parameter]] = defaultdict(list)
+    for name, parameter in named:
+        if not parameter.requires_grad:
+            continue
+        rate = _learning_rate(name, blocks, learning_rate, options)
+        decayed = is_decayed(name, parameter)
+        is_hidden_matrix = bool(_block_of(name)) and decayed and parameter.ndim == 2 and not is_gaussian_bias(name)
+        groups[rate, weight_decay if decayed else 0.0, options.use_muon and is_hidden_matrix].append(parameter)
+    # The Trainer logs the first group's rate.
+    ordered = sorted(groups.items(), key=lambda item: abs(item[0][0] - learning_rate))
+    return [
+        {"params": parameters, "lr": rate, "weight_decay": decay, "muon": muon}
+        for (rate, decay, muon), parameters in ordered
+    ]
+
+
+class MuonWithAdamW(torch.optim.Optimizer):
+    """torch's Muon for the groups marked `muon` and its AdamW for the others, behind one state for the Trainer."""
+
+    def __init__(self, groups: list[dict[str, Any]], **adamw_options: Any) -> None:
+        self._parts: dict[bool, torch.optim.Optimizer] = {}
+        matrices = [group for group in groups if group["muon"]]
+        others = [group for group in groups if not group["muon"]]
+        if matrices:
+            # This scaling gives Muon's updates AdamW's size, so that one rate and one decay suit both.
+            self._parts[True] = torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw")
+        if others:
+            self._parts[False] = torch.optim.AdamW(others, **adamw_options)
+        super().__init__(groups, {})
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for is_muon, part in self._parts.items():
+            # Loading a checkpoint replaces the groups and the state, so the parts are pointed at them every time.
+            part.param_groups = [group for group in self.param_groups if group["muon"] == is_muon]
+            part.state = self.state
+            part.step()

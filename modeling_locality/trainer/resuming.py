@@ -1,0 +1,146 @@
+"""The part of `LocalityTrainer` that protects work: atomic checkpoints, saving on a signal, stopping on NaN."""
+
+import shutil
+import signal
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments, set_seed
+from transformers.trainer_utils import TrainOutput, rotate_checkpoints
+
+from ..core.errors import Interrupted, RunError
+from ..core.files import CHECKPOINT_PREFIX, STAGING_FOLDER, TRAINER_STATE_FILE
+from ..transforms.randomness import sample_seeds
+from .checkpoints import last_complete_checkpoint, seal
+from .compat import OpenTrainer
+from .sharding import local_part
+from .stopping import StopRequest
+
+
+class _StepGuard(TrainerCallback):
+    """Stops the run, if it must, before the Trainer evaluates or saves a step."""
+
+    def __init__(self, trainer: "ResumableTrainer") -> None:
+        self.trainer = weakref.proxy(trainer)
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        state.compute_steps(args, state.max_steps)  # a checkpoint's own intervals would win over new ones
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.trainer.stop_if_needed(check_weights=control.should_evaluate or control.should_save)
+
+    on_epoch_end = on_step_end
+
+
+class ResumableTrainer(OpenTrainer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.stop_request = StopRequest()
+        self.add_callback(_StepGuard(self))
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        """Train. `resume_from_checkpoint=True` takes the last complete checkpoint, or starts afresh without one."""
+        if resume_from_checkpoint is True:
+            checkpoint = last_complete_checkpoint(Path(self.args.output_dir))
+            resume_from_checkpoint = None if checkpoint is None else str(checkpoint)
+        self._diverged = torch.zeros((), dtype=torch.bool, device=self.args.device)
+        with self.stop_request.listening():
+            try:
+                return super().train(resume_from_checkpoint, *args, **kwargs)
+            finally:
+                self.is_in_train = False
+
+    def evaluation_is_overdue(self) -> bool:
+        step, strategy = self.state.global_step, self.args.eval_strategy
+        if not step or any(entry["step"] == step and "eval_runtime" in entry for entry in self.state.log_history):
+            return False
+        if strategy == "epoch":
+            return self.state.epoch % 1 == 0
+        return strategy == "steps" and step % self.state.eval_steps == 0
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list, Tensor | int | None]:
+        # Dropout and stochastic depth depend on the step and the rank alone, whatever ran between two steps.
+        set_seed(sample_seeds((self.args.seed, self.args.process_index), [self.state.global_step])[0] % 2**32)
+        return super().get_batch_samples(*args, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().training_step(*args, **kwargs)
+        self._diverged |= ~loss.isfinite()
+        return loss
+
+    def _on_any_process(self, *flags: Tensor | int) -> list[int]:
+        """The largest of each flag over the processes, so that all take the same branch."""
+        values = torch.stack([torch.as_tensor(flag, device=self.args.device).long() for flag in flags])
+        if self.args.world_size > 1:
+            dist.all_reduce(values, dist.ReduceOp.MAX)
+        return values.tolist()
+
+    def stop_if_needed(self, check_weights: bool = False) -> None:
+        """Raise on every process if the run has diverged, or save and raise if a signal has come."""
+        if check_weights:  # a finite loss can still have had infinite gradients
+            are_finite = [local_part(parameter).isfinite().all() for parameter in self.model.parameters()]
+            self._diverged |= ~torch.stack(are_finite).all()
+        number, diverged = self._on_any_process(self.stop_request.number, self._diverged)
+        step = self.state.global_step
+        if diverged:
+            raise RunError(
+                f"The loss or the weights became NaN or infinite at step {step}. {self._what_is_kept()} Try a lower "
+                "`learning_rate`, a longer warm-up, or `bf16` instead of `fp16`."
+            )
+        if number:
+            self.save_checkpoint(Path(self.args.output_dir))
+            raise Interrupted(
+                f"Stopped by {signal.Signals(number).name} and saved step {step}. Run the same command to resume.",
+                number,
+            )
+
+    def _what_is_kept(self) -> str:
+        checkpoint = last_complete_checkpoint(Path(self.args.output_dir))
+        return f"The last good checkpoint is {checkpoint}." if checkpoint else "No checkpoint had been saved yet."
+
+    @contextmanager
+    def writing(self, what: str) -> Iterator[None]:
+        """Turn a failed write on any process into the same clear error on all."""
+        failure = None
+        try:
+            yield
+        except (OSError, RuntimeError, SafetensorError) as error:
+            failure = error
+        if self._on_any_process(failure is not None)[0]:
+            if self.args.should_save:
+                shutil.rmtree(Path(self.args.output_dir, STAGING_FOLDER), ignore_errors=True)
+            reason = " ".join(str(failure or "the main process failed").split())
+            raise RunError(
+                f"Could not write {what} in {self.args.output_dir}; is the disk full? ({reason}) "
+                f"{self._what_is_kept()} Make room and run the same command to resume."
+            ) from failure
+
+    def save_checkpoint(self, home: Path, trial: object = None) -> None:
+        """Save as the Trainer does, but into a hidden folder that is then renamed."""
+        name = f"{CHECKPOINT_PREFIX}{self.state.global_step}"
+        staged, final = home / STAGING_FOLDER / name, home / name
+        with self.writing(name):
+            if self.args.should_save:
+                shutil.rmtree(staged.parent, ignore_errors=True)
+        with self.writing(name):
+            super().save_checkpoint(staged.parent, trial)
+        if self.state.best_model_checkpoint == str(staged):
+            self.state.best_model_checkpoint = str(final)
+        with self.writing(name):
+            if self.args.should_save:
+                self.state.save_to_json(str(staged / TRAINER_STATE_FILE))
+                seal(staged)
+                if final.exists():
+                    final.rename(staged.with_name("replaced"))
+                staged.rename(final)
+                shutil.rmtree(staged.parent)
+                rotate_checkpoints(str(home), self.args.save_total_limit, self.state.best_model_checkpoint)
+        if self.args.push_to_hub and not self.stop_request.number:
+            self.push_checkpoint(final)

@@ -1,0 +1,168 @@
+"""`LocalityTrainer`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+
+from ..backbones.families.locality import is_ours
+from ..core.attributes import replaced
+from ..core.devices import evaluating
+from ..core.errors import UserError
+from ..core.storage import Json
+from ..models import LocalityImageProcessor
+from .collator import Scorer, TaskCollator
+from .loaders import Loader, TrainLoader, evaluation_loader, is_shareable_stream
+from .locality_callback import LocalityCallback
+from .optimizers import MuonWithAdamW, OptimizerOptions, is_decayed, parameter_groups
+from .publishing import PublishingTrainer
+from .sharding import is_sharded, whole_model
+
+
+class LocalityTrainer(PublishingTrainer):
+    """A Trainer for `CutMixCollator` and `SegmentationCollator`, with the Trainer's own arguments.
+
+    - Augmentation depends only on the seed, the epoch and the samples, so a resumed run is bit for bit the same.
+    - Evaluation is never augmented, and by default it reports accuracy or mIoU, exactly across processes.
+    - Checkpoints are atomic, SIGTERM and Ctrl-C save one, and a NaN loss stops the run.
+    - Tokens and position tables are not decayed, and pushes carry the remote code and keep the card's own text.
+
+    Args:
+        layer_decay: Each block, from the last one down, learns at this share of the rate of the one above.
+        head_learning_rate: The task head's rate.
+        bias_learning_rate: The Gaussian bias's rate; its gates get ten times this.
+        use_muon: Muon for the blocks' matrices and AdamW for the rest.
+    """
+
+    processing_class: LocalityImageProcessor | None
+    optimizer: torch.optim.Optimizer | None
+
+    def __init__(
+        self,
+        *args: Any,
+        layer_decay: float = 1.0,
+        head_learning_rate: float | None = None,
+        bias_learning_rate: float | None = None,
+        use_muon: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self._optimizer_options = OptimizerOptions(
+            layer_decay=layer_decay,
+            head_learning_rate=head_learning_rate,
+            bias_learning_rate=bias_learning_rate,
+            use_muon=use_muon,
+        )
+        super().__init__(*args, **kwargs)
+        self._train_loader: TrainLoader | None = None
+        self.last_scores: Json = {}  # with the lists, such as the IoU by class, that the logs leave out
+        if isinstance(self.data_collator, TaskCollator):
+            if self.args.label_smoothing_factor:
+                raise UserError("Give `label_smoothing_factor` to the collator; the Trainer's fails on soft labels.")
+            self.processing_class = self.processing_class or self.data_collator.processor
+            self.callback_handler.processing_class = self.processing_class
+        # The loggers must come after the callback that adds the locality figures.
+        self.callback_handler.callbacks.sort(key=lambda callback: not isinstance(callback, LocalityCallback))
+
+    def _has_own_loader(self, dataset: object) -> bool:
+        is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        return isinstance(self.data_collator, TaskCollator) and (is_indexed or is_shareable_stream(dataset))
+
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            if self._train_loader is not None:
+                self._train_loader.close()
+
+    def get_train_dataloader(self) -> DataLoader:
+        if not self._has_own_loader(self.train_dataset):
+            return super().get_train_dataloader()
+        self._train_loader = TrainLoader(self.train_dataset, self.data_collator, self.args)
+        return self._train_loader
+
+    def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
+        if not isinstance(dataloader, TrainLoader):
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        dataloader.skip(num_batches)
+        return dataloader
+
+    def get_eval_dataloader(self, eval_dataset: str | Dataset | None = None) -> DataLoader:
+        dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+        if dataset is None:
+            dataset = self.eval_dataset
+        if self.compute_metrics is None and self._has_own_loader(dataset):
+            batch_size = 1 if self.data_collator.scores_one_by_one else self.args.eval_batch_size
+            return evaluation_loader(dataset, self.data_collator.evaluation_batch, self.args, batch_size)
+        with self._without_augmentation():
+            return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Dataset) -> DataLoader:
+        with self._without_augmentation():
+            return super().get_test_dataloader(test_dataset)
+
+    @contextmanager
+    def _without_augmentation(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if isinstance(self.data_collator, TaskCollator):
+                stack.enter_context(replaced(self, "data_collator", self.data_collator.evaluation_batch))
+                stack.enter_context(replaced(self.args, "remove_unused_columns", False))
+            yield
+
+    def make_scorer(self) -> Scorer:
+        return self.data_collator.scorer(self.model)
+
+    def evaluation_loop(
+        self, dataloader: DataLoader, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
+    ) -> EvalLoopOutput:
+        if not isinstance(dataloader, Loader):
+            return super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
+        self.callback_handler.eval_dataloader = dataloader
+        model, scorer = whole_model(self.model), self.make_scorer()
+        with closing(dataloader), evaluating(model), self.accelerator.autocast():
+            for batch in dataloader:
+                if self.stop_request.number:  # a scheduler's grace period may be shorter than an evaluation
+                    break
+                scorer.add(model, batch)
+                self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+        if self.is_in_train:
+            self.stop_if_needed()
+        if self.args.world_size > 1:
+            for tensor in scorer.tensors:
+                total = tensor.to(self.args.device)
+                dist.all_reduce(total)
+                tensor.copy_(total)
+        scores = scorer.compute()
+        self.last_scores = {f"{metric_key_prefix}_{name}": value for name, value in scores.items()}
+        numbers = {name: value for name, value in self.last_scores.items() if not isinstance(value, list)}
+        return EvalLoopOutput(predictions=None, label_ids=None, metrics=numbers, num_samples=scores["samples"])
+
+    def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
+        return [name for name, parameter in model.named_parameters() if is_decayed(name, parameter)]
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        args, options = self.args, self._optimizer_options
+        if self.optimizer is not None or options == OptimizerOptions():
+            return super().create_optimizer(model)
+        model = self.model if model is None else model
+        groups = parameter_groups(model, args.learning_rate, args.weight_decay, options)
+        optimizer_class, settings = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(args, model)
+        if options.use_muon and optimizer_class is not torch.optim.AdamW:
+            raise UserError(f"`use_muon` pairs Muon with AdamW, so it cannot be used with `optim: {args.optim.value}`.")
+        self.optimizer = (MuonWithAdamW if options.use_muon else optimizer_class)(groups, **settings)
+        return self.optimizer
+
+    def write_model(self, folder: Path) -> None:
+        if not is_sharded(self.model) or not is_ours(self.model):
+            super().write_model(folder)
+            return
+        model = whole_model(self.model)  # FSDP swaps the model's class, and the class decides which code is saved
+        if self.args.should_save:
+            model.save_pretrained(folder)
+            if self.processing_class is not None:
+                self.processing_class.save_pretrained(folder)

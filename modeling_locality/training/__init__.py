@@ -1,1 +1,0 @@
-"""Recipes, the Trainer subclass, tasks, checkpoints and studies."""

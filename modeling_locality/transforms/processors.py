@@ -1,0 +1,94 @@
+"""Building a `LocalityImageProcessor`, also from any other model's preprocessing."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from PIL import Image
+from transformers import BaseImageProcessor
+
+from ..core.validation import checked_size
+from ..models import LocalityImageProcessor
+from ..models.configuration_base import as_pair
+
+_FIELDS = (
+    *("do_resize", "size", "resample", "do_center_crop", "crop_size"),
+    *("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"),
+)
+
+
+def cropping_processor(size: int | Sequence[int], crop_ratio: float = 1.0, **settings: Any) -> LocalityImageProcessor:
+    """Resize so that `size` is `crop_ratio` of the shorter side, then crop the centre. A rectangle is squeezed."""
+    height, width = as_pair(size)
+    before = [math.floor(side / crop_ratio) for side in (height, width)]
+    resized = {"shortest_edge": before[0]} if height == width else {"height": before[0], "width": before[1]}
+    crop = {"height": height, "width": width}
+    return LocalityImageProcessor(size=resized, do_center_crop=True, crop_size=crop, **settings)
+
+
+def color_settings(processor: LocalityImageProcessor | None) -> dict[str, Any]:
+    names = ("resample", "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+    return {} if processor is None else {name: getattr(processor, name) for name in names}
+
+
+def scaling_processor(
+    input_size: int | Sequence[int] | None, inherited: LocalityImageProcessor | None, **settings: Any
+) -> LocalityImageProcessor:
+    """A processor that keeps the whole photo: at its own size, or resized to a shorter side or a (height, width)."""
+    if input_size is None:
+        return LocalityImageProcessor(do_resize=False, **color_settings(inherited), **settings)
+    height, width = checked_size("input_size", input_size)
+    size = {"shortest_edge": height} if isinstance(input_size, int) else {"height": height, "width": width}
+    return LocalityImageProcessor(size=size, **color_settings(inherited), **settings)
+
+
+def from_timm_config(cfg: Mapping[str, Any], size: Sequence[int] | None = None) -> LocalityImageProcessor:
+    size = size or cfg.get("input_size", (3, 224, 224))[1:]
+    resample = Image.Resampling[cfg.get("interpolation", "bicubic").upper()]
+    settings = {"resample": resample, **{f"image_{name}": cfg[name] for name in ("mean", "std") if name in cfg}}
+    processor = cropping_processor(size, cfg.get("crop_pct") or 0.875, **settings)
+    side = dict(processor.size).get("shortest_edge")
+    if cfg.get("crop_mode") == "squash" and side:
+        return LocalityImageProcessor(**(processor.to_dict() | {"size": {"height": side, "width": side}}))
+    return processor
+
+
+def from_transformers_processor(processor: BaseImageProcessor) -> LocalityImageProcessor:
+    if type(processor).__name__ == LocalityImageProcessor.__name__:
+        return processor
+    if hasattr(processor, "data_config"):
+        return from_timm_config(processor.data_config)
+    settings = processor.to_dict()
+    return LocalityImageProcessor(**{name: settings[name] for name in _FIELDS if settings.get(name) is not None})
+
+
+def at_size(processor: LocalityImageProcessor, size: int | Sequence[int]) -> LocalityImageProcessor:
+    """The same colours and framing, with another output size."""
+    current, wanted = output_size(processor), as_pair(size)
+    if current == wanted:
+        return processor
+    resized = dict(processor.size) if processor.do_resize and current else {}
+    ratio = min(current) / min(resized.values()) if current and resized else 1.0
+    if current and not processor.do_center_crop:
+        framing = LocalityImageProcessor(size=dict(zip(("height", "width"), wanted, strict=True)))
+    else:
+        framing = cropping_processor(wanted, ratio)
+    changed = copy.copy(processor)
+    for name in ("do_resize", "size", "do_center_crop", "crop_size"):
+        setattr(changed, name, getattr(framing, name))
+    return changed
+
+
+def with_fixed_size(processor: LocalityImageProcessor, fallback: int | Sequence[int]) -> LocalityImageProcessor:
+    """A segmenter's processor keeps each photo's shape; batches need one size, so they get its training size."""
+    return processor if output_size(processor) else at_size(processor, processor.tile_size or fallback)
+
+
+def output_size(processor: BaseImageProcessor) -> tuple[int, int] | None:
+    """The (height, width) that an image processor gives every image, or None if it varies."""
+    for switch, name in (("do_center_crop", "crop_size"), ("do_resize", "size")):
+        size = dict(getattr(processor, name, None) or {}) if getattr(processor, switch, False) else {}
+        if size.get("height") and size.get("width"):
+            return size["height"], size["width"]
+    return None

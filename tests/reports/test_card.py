@@ -1,0 +1,49 @@
+import yaml
+from huggingface_hub import ModelCard
+
+from modeling_locality.reports.card import render_card, write_card
+from modeling_locality.reports.markdown import markdown_text
+from modeling_locality.tasks.registry import TASKS
+from tests.support.files import class_folders, read_json, write_recipe
+from tests.support.models import save, tiny
+
+
+def test_a_runs_card_is_true_and_private(cli, tmp_path):
+    folder = tmp_path / "run"
+    flags = (
+        "--model",
+        save(tiny(), tmp_path / "base"),
+        "--data",
+        class_folders(tmp_path / "data"),
+        "--use_gaussian_bias",
+    )
+    cli("train", write_recipe(tmp_path), *flags, "--locality_images", 4, "--output_dir", folder)
+    card = ModelCard.load(folder / "README.md")
+    assert card.data.pipeline_tag == "image-classification" and card.data.license is card.data.base_model is None
+    assert card.data.eval_results[0].metric_value == read_json(folder / "all_results.json")["eval_accuracy"]
+    assert tmp_path.name not in str(card) and "| `use_gaussian_bias` | True |" in card.text
+    assert "](locality.png)" in card.text and (folder / "locality.png").exists()
+    assert yaml.safe_load(card.text.split("```yaml")[1].split("```")[0])["learning_rate"] == 0.01
+
+
+def test_an_overwritten_runs_claims_do_not_survive(cli, tmp_path):
+    flags = ("--data", class_folders(tmp_path / "data"), "--max_steps", 1, "--output_dir", tmp_path / "run")
+    for extra, licence in ((("--license", "mit"), "mit"), (("--overwrite",), None)):
+        cli("train", write_recipe(tmp_path), *flags, *extra)
+        assert ModelCard.load(tmp_path / "run/README.md").data.license == licence
+
+
+def test_the_users_text_and_metadata_are_kept_from_both_copies(tmp_path):
+    section = TASKS["classification"].card
+    write_card(save(tiny(), tmp_path), section, base_model="user/base")
+    generated = (tmp_path / "README.md").read_text()
+    edited = generated.replace("---\n\n", "license: mit\n---\n\nMy introduction.\n\n", 1) + "\n## Thanks\n\nTo all.\n"
+    (tmp_path / "README.md").write_text(edited)
+    write_card(tmp_path, section)
+    card = ModelCard(render_card(tmp_path, section, repo_id="user/name", remote_card=edited + "\nAdded on the Hub.\n"))
+    assert (card.data.license, card.data.base_model) == ("mit", "user/base")
+    assert [card.text.count(text) for text in ("My introduction.", "To all.", "Added on the Hub.", "## Use")] == [1] * 4
+
+
+def test_names_stay_text_in_markdown():
+    assert markdown_text("<b>|[x]*a_b _\n") == "&#60;b&#62;&#124;&#91;x&#93;&#42;a_b &#95;&#10;"

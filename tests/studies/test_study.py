@@ -1,0 +1,179 @@
+import csv
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import datasets
+import pytest
+
+from modeling_locality import LocalityTrainer
+from modeling_locality.studies.plan import Study
+from tests.support.files import class_folders, noise, write_parquet, write_recipe
+
+GRID = """\
+recipe: tiny.yaml
+seeds: [0, 1]
+set: {max_steps: 4, locality_images: 4}
+grid:
+  pooling: [cls, prr]
+"""
+
+
+def table(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+@pytest.fixture
+def study(cli, tmp_path):
+    write_recipe(tmp_path)
+    data = class_folders(tmp_path / "data")
+
+    def run(folder, *flags, text=GRID, status=0):
+        (tmp_path / "study.yaml").write_text(text)
+        return cli(
+            "study", tmp_path / "study.yaml", "--data", data, "--output_dir", tmp_path / folder, *flags, status=status
+        )
+
+    return run
+
+
+@pytest.mark.slow
+def test_interrupted_sharded_and_rebuilt_studies_give_the_same_table(study, tmp_path, monkeypatch):
+    study("whole")
+    expected = (tmp_path / "whole/summary.csv").read_text()
+    assert [row["seeds"] for row in table(tmp_path / "whole/summary.csv")] == ["2", "2"]
+    assert (tmp_path / "whole/report.html").read_text().count("data:image/png") == 3
+
+    original, steps = LocalityTrainer.training_step, []
+
+    def step(self, *args):
+        steps.append(1)
+        if len(steps) == 10:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return original(self, *args)
+
+    monkeypatch.setattr(LocalityTrainer, "training_step", step)
+    study("broken", status=143)
+    study("broken")
+    assert len(steps) == 16
+    for shard in ("1/2", "0/2"):
+        study("sharded", "--shard", shard)
+
+    small = ("all_results.json", "locality_history.json")
+    shutil.copytree(
+        tmp_path / "whole",
+        tmp_path / "small",
+        ignore=lambda _, names: [n for n in names if "." in n and n not in small],
+    )
+    study("small", "--report_only")
+    steps.clear()
+    study("small")
+    assert not steps and {(tmp_path / name / "summary.csv").read_text() for name in ("broken", "sharded", "small")} == {
+        expected
+    }
+    assert "learning_rate: 0.01 -> 0.1" in study("whole", "--learning_rate", 0.1, status=2)
+
+
+def test_a_failed_run_leaves_the_others(study, tmp_path):
+    text = "recipe: tiny.yaml\nconditions:\n  wild: {learning_rate: 1e30}\n  =<b>calm:\n"
+    assert "1 runs failed" in study("out", text=text, status=1)
+    wild, calm = table(tmp_path / "out/summary.csv")
+    assert (wild["seeds"], wild["accuracy_mean"], calm["condition"], calm["seeds"]) == ("0", "", "'=<b>calm", "1")
+    assert "<b>" not in (tmp_path / "out/report.html").read_text() + (tmp_path / "out/summary.md").read_text()
+
+
+def test_a_condition_may_have_its_own_seeds(tmp_path):
+    write_recipe(tmp_path, "data: demo:digits\n")
+    (tmp_path / "study.yaml").write_text("recipe: tiny.yaml\nseeds: [3]\nconditions:\n  a:\n  b: {seeds: [3, 5]}\n")
+
+    def runs(**flags):
+        recipes = Study.load(str(tmp_path / "study.yaml"), flags).recipes(Path())
+        return [recipe["output_dir"] for recipe in recipes]
+
+    assert runs() == ["a/seed-3", "b/seed-3", "b/seed-5"]
+    assert runs(seeds=["7"]) == ["a/seed-7", "b/seed-7"]
+
+
+def test_means_spreads_and_main_effects_by_hand(study, tmp_path):
+    grid = "grid:\n  a: {x: {}, y: {}}\n  b: {x: {}, y: {}}\n"
+    text = f"recipe: tiny.yaml\nseeds: [0, 1]\n{grid}published:\n  a=x b=x: 0.9\n"
+    scores = {"a=x_b=x": (0.1, 0.3), "a=x_b=y": (0.2, 0.2), "a=y_b=x": (0.4, 0.5), "a=y_b=y": (0.7, 0.6)}
+    for name, values in scores.items():
+        for seed, value in enumerate(values):
+            (folder := tmp_path / f"out/{name}/seed-{seed}").mkdir(parents=True)
+            (folder / "all_results.json").write_text(json.dumps({"eval_accuracy": value}))
+
+    def figures(file):
+        return [
+            [float(row[name] or "nan") for name in ("accuracy_mean", "accuracy_std")]
+            for row in table(tmp_path / "out" / file)
+        ]
+
+    study("out", "--report_only", text=text)
+    assert figures("summary.csv")[0] == pytest.approx([0.2, 0.02**0.5])
+    assert table(tmp_path / "out/summary.csv")[0]["published"] == "0.9"
+    # a: seed 0 gains 0.3 and 0.5, seed 1 gains 0.2 and 0.4. b: seed 0 gains 0.1 and 0.3, seed 1 gains -0.1 and 0.1.
+    assert figures("effects.csv") == [pytest.approx([0.35, 0.005**0.5]), pytest.approx([0.1, 0.02**0.5])]
+    assert "+0.3500 ± 0.0707" in (tmp_path / "out/summary.md").read_text()
+
+    (tmp_path / "out/a=y_b=y/seed-1/all_results.json").unlink()
+    study("out", "--report_only", text=text)
+    assert figures("effects.csv")[0] == pytest.approx([0.4, float("nan")], nan_ok=True)
+    assert "±" not in study("out", "--report_only", "--seeds", 0, text=text)
+
+
+@pytest.mark.parametrize(
+    ("flags", "text", "message"),
+    [
+        (("--pooling", "mean"), GRID, "is what the condition"),
+        (("--seed", 3), GRID, "use `seeds`"),
+        (("--shard", "2/2"), GRID, "I/N"),
+        ((), GRID.replace("prr", "max"), "must be one of"),
+        ((), GRID.replace("seeds", "seed"), "Did you mean 'seeds'"),
+        ((), "recipe: tiny.yaml", "either `grid` or `conditions`"),
+        (("--report_only",), GRID, "no finished run"),
+    ],
+)
+def test_mistakes_are_refused_before_any_run(study, tmp_path, flags, text, message):
+    assert message in study("out", *flags, text=text, status=2)
+    assert not list(tmp_path.glob("out/*/seed-*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("cutmix-ablation", 8), ("protocols", 6), ("architecture", 7), ("cpu-architecture", 5), ("cpu-protocol", 2)],
+)
+def test_the_shipped_studies_run(cli, tmp_path, monkeypatch, name, count):
+    real = datasets.load_dataset
+    shapes = {
+        "cifar10": ("img", "label", "test", 32),
+        "cifar100": ("img", "fine_label", "test", 32),
+        "tiny-imagenet": ("image", "label", "valid", 64),
+    }
+
+    def load_dataset(repo, config, **options):
+        image, label, split, side = shapes[repo.partition("/")[2]]
+        path = write_parquet(
+            tmp_path / f"{repo}.parquet", {image: [noise(size=(side, side))] * 2, label: [0, 1]}, {label: ["a", "b"]}
+        )
+        return real("parquet", data_files={"train": str(path), split: str(path)})
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    cli(
+        "study",
+        f"studies/{name}",
+        "--max_steps",
+        1,
+        "--seeds",
+        0,
+        "--save_strategy",
+        "no",
+        "--output_dir",
+        tmp_path / "out",
+    )
+    rows = table(tmp_path / "out/summary.csv")
+    assert len(rows) == count and all(row["min_mad_mean"] for row in rows)
+    assert all(row["seeds"] == "1" for row in table(tmp_path / "out/effects.csv"))
