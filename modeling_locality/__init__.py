@@ -21,10 +21,15 @@ from .models import (
 )
 
 if TYPE_CHECKING:
+    from .core.errors import UserError
     from .jobs.analyze import analyze
     from .jobs.convert import add_test_time_registers, convert
+    from .jobs.evaluate import evaluate
+    from .jobs.predict import predict
+    from .jobs.train import train
     from .metrics import metric_path
     from .tasks.classification.collator import CutMixCollator
+    from .tasks.segmentation.collator import SegmentationCollator
     from .trainer.locality_callback import LocalityCallback
     from .trainer.trainer import LocalityTrainer
 
@@ -45,20 +50,30 @@ __all__ = [
     "LocalityViTForImageClassification",
     "LocalityViTForSemanticSegmentation",
     "LocalityViTModel",
+    "SegmentationCollator",
+    "UserError",
     "add_test_time_registers",
     "analyze",
     "convert",
+    "evaluate",
     "metric_path",
+    "predict",
+    "train",
 ]
 
 _LAZY_MODULES = {
     "CutMixCollator": ".tasks.classification.collator",
     "LocalityCallback": ".trainer.locality_callback",
     "LocalityTrainer": ".trainer.trainer",
+    "SegmentationCollator": ".tasks.segmentation.collator",
+    "UserError": ".core.errors",
     "add_test_time_registers": ".jobs.convert",
     "analyze": ".jobs.analyze",
     "convert": ".jobs.convert",
+    "evaluate": ".jobs.evaluate",
     "metric_path": ".metrics",
+    "predict": ".jobs.predict",
+    "train": ".jobs.train",
 }
 
 

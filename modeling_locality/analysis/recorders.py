@@ -18,7 +18,7 @@ from ..metrics.locality import LocalityAccumulator
 from ..metrics.tokens import OutlierRule, token_norms
 from ..models import LocalityImageProcessor
 from ..models.gaussian_bias import Gaussian
-from ..transforms.normalization import mean_and_std
+from ..transforms.normalization import as_photo
 
 NORM_EDGES = np.logspace(-3, 6, 9 * 24 + 1)
 
@@ -71,16 +71,9 @@ class SampleRecorder(Watcher):
 
     def start(self, batch: Batch, processor: LocalityImageProcessor | None) -> None:
         """Undo the normalisation of the input itself, so that the maps line up with the photo whatever was cropped."""
-        pixels = batch.pixel_values[: self.count - len(self.samples)].detach().float().cpu()
-        self._current = []
-        for name, image in zip(batch.names, pixels, strict=False):
-            if processor is None or len(image) != 3:
-                image = (image - image.min()) / (image.max() - image.min()).clamp_min(1e-12) * 255
-            else:
-                mean, std = mean_and_std(processor)
-                image = image * std + mean
-            photo = image[torch.arange(3) % len(image)].round().clamp(0, 255).byte().permute(1, 2, 0).numpy()
-            self._current.append(Sample(name, photo))
+        wanted = batch.pixel_values[: self.count - len(self.samples)]
+        pairs = zip(batch.names, wanted, strict=False)
+        self._current = [Sample(name, as_photo(image, processor)) for name, image in pairs]
         self.samples += self._current
 
     def on_attention(self, layer: int, call: AttentionCall) -> None:

@@ -58,12 +58,20 @@ class Pretrained:
         return processor
 
 
+def source_name(source: ModelSource) -> str:
+    """Name a model as it was given: for an object, where it was loaded from, or else its class."""
+    if not isinstance(source, nn.Module):
+        return str(source)
+    model = _unwrapped(source)
+    return getattr(getattr(model, "config", None), "name_or_path", "") or type(model).__name__
+
+
 def load_pretrained(source: ModelSource, image_processor: BaseImageProcessor | None = None) -> Pretrained:
     """Open a model. `image_processor` replaces the preprocessing that is stored with it."""
     if isinstance(source, nn.Module):
         model = _unwrapped(source)
         location = getattr(getattr(model, "config", None), "name_or_path", "")
-        name, family = location or type(model).__name__, find_family(model)
+        name, family = source_name(source), find_family(model)
     elif isinstance(source, str | os.PathLike):
         name = os.fspath(source)
         location = str(Path(name).expanduser()) if name.startswith("~") else name

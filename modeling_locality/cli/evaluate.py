@@ -7,12 +7,12 @@ from ..jobs.evaluate import evaluate
 from ..protocols.options import EvaluationOptions
 from ..protocols.registry import PROTOCOLS
 from .flags import Parser, flags_for
-from .printing import print_figures, print_table
+from .printing import print_table
 
 
 def run(arguments: Sequence[str]) -> None:
     parser = Parser("evaluate")
-    parser.add_argument("model", help="A Hub id or a folder.")
+    parser.add_argument("models", nargs="+", metavar="MODEL", help="A Hub id or a folder. Several are compared.")
     parser.flag("protocol", str, f"One of {', '.join(PROTOCOLS)}. By default, the model's own accuracy or mIoU.")
     parser.flag("output_dir", str, f"Where {SCORES_FILE} goes. Without it the results are only printed.")
     parser.flags_of(DataOptions, required=("data",))
@@ -21,9 +21,9 @@ def run(arguments: Sequence[str]) -> None:
     parsed = parser.parse(arguments)
 
     options = flags_for(parsed, DataOptions, MaskOptions, EvaluationOptions)
-    results = evaluate(parsed.model, protocol=parsed.protocol, output_dir=parsed.output_dir, **options)
-    if "per_class_iou" in results:
-        print_table(("Class", "IoU"), zip(results["class_names"], results["per_class_iou"], strict=True))
-    print_figures(results)
+    models = parsed.models if len(parsed.models) > 1 else parsed.models[0]
+    results = evaluate(models, protocol=parsed.protocol, output_dir=parsed.output_dir, **options)
+    for header, rows in results.tables():
+        print_table(header, rows)
     if parsed.output_dir:
         print(f"Results: {Path(parsed.output_dir, SCORES_FILE)}")

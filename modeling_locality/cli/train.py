@@ -16,6 +16,9 @@ def run(arguments: Sequence[str]) -> None:
     parser.add_argument("recipe", help=f"A YAML file, or one of: {', '.join(recipes)}.")
     parsed, overrides = parser.parse_with_extras(arguments)
 
+    if "recipe" in overrides:
+        parser.error("Give the recipe first, without `--recipe`")
+
     from ..jobs.train import train  # the Trainer is slow to import, and `--help` does without it
 
     keep_freed_memory()

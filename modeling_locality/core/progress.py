@@ -1,6 +1,6 @@
 """Going through rows in batches, with a progress bar."""
 
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TypeVar
 
@@ -14,6 +14,5 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
     return iter(lambda: list(islice(iterator, size)), [])
 
 
-def progress(rows: Iterable[T], description: str) -> Iterable[T]:
-    total = len(rows) if isinstance(rows, Sized) else None
-    return tqdm(rows, description, total, unit="image", leave=False, disable=None)
+def progress(rows: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
+    return tqdm(rows, description, total, unit="image", leave=False, delay=1, disable=None)

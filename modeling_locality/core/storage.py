@@ -54,8 +54,12 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
-def write_record(path: Path, record: dict[str, Any]) -> None:
-    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2, ensure_ascii=False) + "\n")
+def record_text(record: Json) -> str:
+    return json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2, ensure_ascii=False) + "\n"
+
+
+def write_record(path: Path, record: Json) -> None:
+    write_text(path, record_text(record))
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,5 +1,6 @@
 """`analyze`."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,8 @@ def analyze(
 
     Args:
         model: A Hub id, a folder or a model. A model is left exactly as it was.
-        data: A Hub id, folder or zip; `pixel_values`; or a Dataset or list of images. By default, three sample photos.
+        data: A Hub id, folder or zip; one image or a list of them (PIL, path, or a height x width x channels array);
+            a Dataset; or ready `pixel_values`. By default, three sample photos.
         image_processor: The preprocessing, if not the one stored with the model.
         image_size: Run at this size instead of the processor's.
         batch_size: Images per forward pass.
@@ -67,6 +69,6 @@ def compare(
     """Analyse each model on the same images, with the options of `analyze`, and write one report."""
     from ..reports.analysis_page import write_report  # matplotlib is slow to import
 
-    images = find_images(data)
+    images = find_images(**dataclasses.asdict(data))
     results = [analyze(model, images, **options) for model in models]
     return results, write_report(results, output_dir)

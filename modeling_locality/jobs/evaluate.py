@@ -1,53 +1,96 @@
 """`evaluate`."""
 
 import dataclasses
+import json
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from transformers import PreTrainedModel
-
-from ..backbones.loading import ModelSource
+from ..backbones.loading import ModelSource, source_name
+from ..core.errors import UserError
 from ..core.files import CHECKPOINT_PREFIX, RUN_FILE, SCORES_FILE
 from ..core.locations import is_local_path, resolved_name
-from ..core.storage import Json, read_record, write_record
+from ..core.storage import Json, read_record, record_text, write_record
 from ..core.validation import require_choice
 from ..data.options import DataOptions, MaskOptions
 from ..data.records import split_role
+from ..metrics.titles import SCORE_TITLES
 from ..protocols.options import EvaluationOptions
 from ..protocols.registry import PROTOCOLS
+from ..reports.scores import Scores
 from ..tasks.registry import open_task_model
+from .in_memory import data_location
 from .options import require_known, values_of
+
+if TYPE_CHECKING:
+    import datasets
 
 logger = logging.getLogger(__name__)
 
+_COMPARED = (*SCORE_TITLES, "top5_accuracy", "corloc")
+
 
 def evaluate(
-    model: ModelSource,
-    data: str | os.PathLike,
+    model: ModelSource | Sequence[ModelSource],
+    data: "str | os.PathLike | datasets.Dataset | datasets.DatasetDict",
     *,
     protocol: str | None = None,
     output_dir: str | os.PathLike | None = None,
     **options: Any,
-) -> Json:
-    """Score a model with its own head, or score its frozen features."""
+) -> Scores:
+    """Score a model with its own head, or score its frozen features, as `locality evaluate` does.
+
+    Args:
+        model: A Hub id, a folder or a model, or a list of them.
+        data: A Hub id, a folder, a zip, or a `Dataset` or `DatasetDict`, with labels or masks.
+        protocol: `knn`, `linear`, `hummingbird` or `lost`. By default, the model's own accuracy or mIoU.
+        output_dir: Also write `results.json` here.
+        options: The command's other flags, such as `eval_split`, `ignore_index`, `input_size` or `device`.
+
+    Returns:
+        What `results.json` holds. A list of models gives one such record each under `models`, where `difference`
+        holds each score less the first model's.
+    """
     if protocol is not None:
         require_choice("protocol", protocol, PROTOCOLS)
     require_known(options, DataOptions, MaskOptions, EvaluationOptions)
-    data_options = DataOptions(**values_of(DataOptions, options | {"data": data}))
+    data_options = DataOptions(**values_of(DataOptions, options | {"data": data_location(data)}))
     masks = MaskOptions(**values_of(MaskOptions, options))
     settings = EvaluationOptions(**values_of(EvaluationOptions, options))
-    scores = _score(protocol, model, data_options, masks, settings)
-    record = {"model": str(model), "data": data_options.data, "bf16": settings.bf16} | scores
+
+    def record_of(source: ModelSource) -> Json:
+        scores = _score(protocol, source, data_options, masks, settings)
+        return {"model": source_name(source), "data": data_options.data, "bf16": settings.bf16} | scores
+
+    if isinstance(model, Sequence) and not isinstance(model, str):
+        record = {"models": _with_differences([record_of(source) for source in model])}
+    else:
+        record = record_of(model)
     if output_dir is not None:
-        write_record(Path(output_dir, SCORES_FILE), record)
-    return record
+        write_record(Path(output_dir, SCORES_FILE).expanduser(), record)
+    return Scores(json.loads(record_text(record)))
+
+
+def _with_differences(records: list[Json]) -> list[Json]:
+    if not records:
+        raise UserError("The list of models is empty.")
+    first = records[0]
+    for record in records:
+        if (record.get("split"), record["samples"]) != (first.get("split"), first["samples"]):
+            raise UserError(
+                f"{record['model']} was scored on other images than {first['model']}, as they held out different ones. "
+                "Name a split with `--eval_split`."
+            )
+        names = [name for name in _COMPARED if name in record and name in first]
+        record["difference"] = {name: record[name] - first[name] for name in names}
+    return records
 
 
 def _holdout_of(model: ModelSource) -> Json | None:
     """The `data` that a run held images out of, and their `fraction`."""
-    folder = Path(model.name_or_path or "-" if isinstance(model, PreTrainedModel) else str(model)).expanduser()
+    folder = Path(source_name(model)).expanduser()
     run_file = (folder.parent if folder.name.startswith(CHECKPOINT_PREFIX) else folder) / RUN_FILE
     return read_record(run_file).get("holdout") if is_local_path(str(run_file)) else None
 

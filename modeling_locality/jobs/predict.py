@@ -1,18 +1,17 @@
 """`predict`."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedConfig
 
 from ..backbones.loading import ModelSource
+from ..core.errors import UserError
 from ..core.progress import progress
-from ..data.decoding.photos import PHOTO_SUFFIXES
-from ..data.loading import load_photos
+from ..data.inputs import ImageInput, find_images
 from ..data.options import DataOptions
-from ..data.rows import Row, Rows
 from ..tasks.registry import open_task_model
 from ..tasks.task import PredictionOptions, SupervisedTask
 from .options import require_known, values_of
@@ -29,25 +28,34 @@ class Predictions(Iterator[Any]):
     def __next__(self) -> Any:
         return next(self._predictions)
 
+    def __repr__(self) -> str:
+        return "<predictions to come: go through them, make a list of them, or call save(output_dir)>"
+
     def save(self, output_dir: str | os.PathLike) -> Path:
         """Write the predictions still to come, as `locality predict` does, and return the file or folder to look at."""
         return self._task.write_predictions(self, self._config, Path(output_dir).expanduser())
 
 
-def _from_several(names: Sequence[str], sources: Sequence[Rows]) -> Iterator[Row]:
-    """Each row's name starts with its folder's, since two folders may hold the same file names."""
-    for name, rows in zip(names, sources, strict=True):
-        path = Path(name).resolve()
-        folder = path.parent.name if path.suffix.lower() in PHOTO_SUFFIXES else path.name
-        yield from (row | {"name": f"{folder or '.'}/{row['name']}"} for row in rows)
+def predict(model: ModelSource, images: ImageInput, **options: Any) -> Predictions:
+    """Yield one prediction per image, in order, as `locality predict` does.
 
+    Args:
+        model: A classifier or a segmenter: a Hub id, a folder or a model.
+        images: A Hub id, folder or zip; one image or a list of them (PIL, path, or a height x width x channels array);
+            a Dataset; or ready `pixel_values`.
+        options: The command's flags, such as `top_k`, `tile_size`, `batch_size`, `device` or `bf16`.
 
-def predict(model: ModelSource, images: Sequence[str], **options: Any) -> Predictions:
-    """Yield one prediction per image, in order."""
+    Returns:
+        An iterator, whose `save(output_dir)` writes the command's files. A classifier's predictions have `labels` and
+        `scores`. A segmenter's have `mask`, an array of class ids at the photo's size, and `overlay()`.
+    """
+    if "output_dir" in options:
+        raise UserError("To write the files, call `predict(model, images).save(output_dir)`.")
+    if images is None:
+        raise UserError("`images` is None.")
     require_known(options, PredictionOptions, DataOptions, omit=NOT_FOR_PREDICTING)
     settings = PredictionOptions(**values_of(PredictionOptions, options))
     task, loaded, processor = open_task_model(model, settings.device)
-    reading = values_of(DataOptions, options)
-    sources = [load_photos(DataOptions(data=name, **reading), "all").rows["all"] for name in images]
-    rows = progress(sources[0] if len(sources) == 1 else _from_several(images, sources), "Predicting")
+    found = find_images(images, part="all", **values_of(DataOptions, options))
+    rows = progress(found, "Predicting", found.count)
     return Predictions(task, loaded.config, task.predict(loaded, processor, rows, settings))

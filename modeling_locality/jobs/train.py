@@ -8,7 +8,11 @@ from typing import Any
 from ..core.files import REPORT_FILE, REPORT_FOLDER
 from ..core.storage import Json
 from ..recipes.recipe import Recipe
+from ..recipes.values import coerce
+from ..reports.cells import cell_text
+from ..reports.notebook import html_table
 from ..runs.running import run_recipe
+from .in_memory import data_location, model_location
 
 
 @dataclass(frozen=True)
@@ -31,15 +35,30 @@ class Run:
         path = self.folder / REPORT_FOLDER / REPORT_FILE
         return path if path.exists() else None
 
+    def __repr__(self) -> str:
+        figures = (f"{name}={cell_text(value)}" for name, value in self.headline.items())
+        return f"Run({', '.join([repr(str(self.folder)), *figures])})"
 
-def train(recipe: str | os.PathLike, /, **keys: Any) -> Run:
+    def _repr_html_(self) -> str:
+        return html_table(("Figure", "Value"), self.headline.items(), str(self.folder))
+
+
+def train(recipe: str | os.PathLike, **keys: Any) -> Run:
     """Start or resume a run, as `locality train` does. A finished one is only read.
 
     Args:
         recipe: A shipped recipe's name, such as `segmentation/finetune`, or a YAML file.
-        keys: Recipe keys that override it, such as `model`, `data`, `output_dir` or `max_steps`.
+        keys: Recipe keys that override it, such as `model`, `data`, `output_dir` or `max_steps`. `model` may also be a
+            model, and `data` a `Dataset` or `DatasetDict`. A copy of each is then kept in the Hugging Face cache, so
+            that the same call resumes, and the model itself is left as it was.
+
+    Returns:
+        The run, with its `folder` and its `results`.
     """
-    loaded = Recipe.load(os.fspath(recipe), keys)
+    for name, locate_object in (("model", model_location), ("data", data_location)):
+        if name in keys:
+            keys[name] = locate_object(keys[name])
+    loaded = Recipe.load(coerce("recipe", recipe, str), keys)
     results = run_recipe(loaded) or {}
     shown = (*loaded.task.card.scores, "samples", "min_mad", "mean_entropy", "max_outlier_fraction")
     names = [*(f"eval_{name}" for name in shown), "train_samples_per_second"]

@@ -10,6 +10,7 @@ from ..core.errors import UserError
 from ..core.validation import require_choice
 from ..data.options import DataOptions
 from ..tasks.registry import TASKS
+from ..trainer.collator import NOT_A_RECIPE_KEY
 from ..trainer.optimizers import OptimizerOptions
 
 TRAINABLE = ("all", "head", "head_and_bias")
@@ -90,7 +91,7 @@ def keys_of(owner: type) -> dict[str, Key]:
     return {
         field.name: Key(owner, field.type, None if field.default is dataclasses.MISSING else field.default)
         for field in dataclasses.fields(owner)
-        if field.init and not field.name.startswith("_")
+        if field.init and not field.name.startswith("_") and field.metadata != NOT_A_RECIPE_KEY
     }
 
 

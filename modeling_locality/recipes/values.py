@@ -5,13 +5,17 @@ YAML's own guesses (`no` as False, `1e-3` as text, `007` as 7) are never used: t
 
 import enum
 import math
+import numbers
+import os
 import re
+import reprlib
 import types
 import typing
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+import torch
 import yaml
 
 from ..core.errors import UserError
@@ -71,7 +75,9 @@ def _convert(value: object, kind: object) -> object:
         return [_first_fit(item, _alternatives(item_kind)) for item in value]
     if origin is dict and isinstance(value, dict):
         return _plain(value)
-    if isinstance(value, list | tuple | dict):
+    if isinstance(value, enum.Enum):
+        value = value.value
+    if not isinstance(value, str | numbers.Real | os.PathLike | torch.device):
         raise ValueError(value)
     text = str(value)
     if kind is bool:
@@ -118,4 +124,4 @@ def coerce(key: str, value: object, annotation: object) -> Any:
         return _first_fit(value, kinds)
     except ValueError:
         expected = " or ".join(dict.fromkeys(map(_describe, kinds)))
-        raise UserError(f"`{key}` must be {expected}; got {value!r}.") from None
+        raise UserError(f"`{key}` must be {expected}; got {reprlib.repr(value)}.") from None

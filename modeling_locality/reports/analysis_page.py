@@ -13,7 +13,8 @@ from ..core.storage import write_csv, write_record
 from ..metrics.attention import HEAD_METRICS
 from . import plots
 from .gallery import gallery
-from .page import Section, picture, write_page
+from .page import picture, write_page
+from .section import Section
 
 _PROBE_ROWS = {
     "neighbour_cosine": "Cosine with the 4 neighbours, after the patch embedding",

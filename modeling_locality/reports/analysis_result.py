@@ -1,11 +1,14 @@
 """What `analyze` returns."""
 
 import dataclasses
+import html
 import os
 from pathlib import Path
 from typing import Self
 
 from ..analysis.figures import Analysis
+from ..analysis.findings import findings, headline
+from .notebook import html_table
 
 
 class AnalysisResult(Analysis):
@@ -27,3 +30,7 @@ class AnalysisResult(Analysis):
             f"AnalysisResult({self.name!r}, {summary['num_images']} images, min_mad={summary['min_mad']:.4f}, "
             f"max_outlier_fraction={summary['max_outlier_fraction']:.4f})"
         )
+
+    def _repr_html_(self) -> str:
+        table = html_table(("Figure", "Value"), headline(self).items(), self.name)
+        return f"{table}<p>{html.escape(' '.join(findings(self)))}</p>"

@@ -4,7 +4,6 @@ import base64
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import jinja2
@@ -14,16 +13,7 @@ from matplotlib.figure import Figure
 from ..core.files import REPORT_FILE
 from ..core.storage import write_text
 from . import plots
-
-
-@dataclass
-class Section:
-    """A part of the page: a title, a caption, and pictures (by their captions) or a table."""
-
-    title: str
-    text: str = ""
-    pictures: list[tuple[str, str]] = field(default_factory=list)
-    table: Sequence[Sequence[str]] = ()
+from .section import Section
 
 
 @contextmanager

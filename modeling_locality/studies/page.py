@@ -8,7 +8,8 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from ..reports import plots
-from ..reports.page import Section, picture, write_page
+from ..reports.page import picture, write_page
+from ..reports.section import Section
 from .plan import Study
 from .tables import Outcome, Table, main_scores, measured
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
 from transformers import PreTrainedConfig
 
 from ..core.errors import UserError
@@ -45,3 +46,13 @@ def framing_processor(
 def require_whole_patch(crop_size: int | Sequence[int], config: PreTrainedConfig) -> None:
     if min(as_pair(crop_size)) < config.patch_size:
         raise UserError(f"A crop size of {crop_size} is smaller than the model's patch ({config.patch_size}).")
+
+
+def require_patches(pixel_values: Tensor, config: PreTrainedConfig) -> None:
+    """Refuse a batch that one of our models cannot run on."""
+    shape = tuple(pixel_values.shape[1:])
+    if len(shape) != 3 or shape[0] != config.num_channels or min(shape[1:]) < config.patch_size:
+        raise UserError(
+            f"The model needs ({config.num_channels}, height, width) with sides of at least {config.patch_size}; "
+            f"got {shape}."
+        )

@@ -18,7 +18,8 @@ from ..data.rows import Row
 from ..models import LocalityImageProcessor
 from ..protocols.options import EvaluationOptions
 from ..reports.card import CardSection
-from ..reports.page import Section
+from ..reports.cells import cell_text
+from ..reports.section import Section
 from ..trainer.collator import TaskCollator
 from ..trainer.trainer import LocalityTrainer
 
@@ -96,9 +97,12 @@ class Task(ABC):
     def set_up(self, settings: Settings) -> Setup:
         """Load the data, and build the model and the collator."""
 
-    def report_sections(self, results: Json, config: PreTrainedConfig) -> "list[Section]":
-        """Return its sections of a run's report."""
-        return []
+    def report_sections(self, results: Json, config: PreTrainedConfig) -> list[Section]:
+        """Return its sections of a run's report, which come before those on attention."""
+        titles = {f"eval_{name}": title for name, title in self.card.scores.items()}
+        rows = [[title, cell_text(results[key])] for key, title in titles.items() if key in results]
+        text = f"On {results['eval_samples']} images."
+        return [Section("Scores", text, table=[["Score", "Value"], *rows])] if rows else []
 
 
 class SupervisedTask(Task):

@@ -8,10 +8,25 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..core.errors import UserError
 from ..core.storage import Json
+from ..data.decoding.photos import as_rgb_tensor
 from ..models import LocalityImageProcessor
 
 RowBatch = Sequence[Mapping[str, Any]]
+
+
+# The metadata of a collator's field that a run sets itself.
+NOT_A_RECIPE_KEY = {"recipe_key": False}
+
+
+def row_image(row: Mapping[str, Any]) -> Tensor:
+    if "image" not in row:
+        raise UserError(
+            f"A row needs an `image` or `pixel_values`; got the keys {list(row)}. Rename the column, and with the "
+            "stock Trainer set `remove_unused_columns=False`."
+        )
+    return as_rgb_tensor(row["image"])
 
 
 class Metric(Protocol):
@@ -34,7 +49,7 @@ class Scorer(ABC):
 
     @abstractmethod
     def add(self, model: PreTrainedModel, batch: Any) -> None:
-        """Score what the collator's `evaluation_batch` gave."""
+        """Score what the collator's `scoring_batch` gave."""
 
     def count(self, images: int, loss: Tensor | float = 0.0, terms: int = 0) -> None:
         """Count some images, whose `loss` is a mean over `terms`."""
@@ -56,8 +71,12 @@ class TaskCollator(ABC):
         """Return an augmented batch for training."""
 
     @abstractmethod
-    def evaluation_batch(self, rows: RowBatch) -> Any:
-        """Return what the scorer takes, with nothing random."""
+    def evaluation_batch(self, rows: RowBatch) -> dict[str, Tensor]:
+        """Return the model's inputs with nothing random."""
+
+    def scoring_batch(self, rows: RowBatch) -> Any:
+        """Return what the scorer takes."""
+        return self.evaluation_batch(rows)
 
     @abstractmethod
     def scorer(self, model: PreTrainedModel) -> Scorer:

@@ -1,5 +1,6 @@
 """Decoding masks, and the rule that turns their values into class ids."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -119,3 +120,16 @@ class MaskFormat:
             raise UserError(f"{mask_name(record)} holds {some(outside)}, outside the {self.num_labels} classes")
         table = np.array(list(ids.values()), dtype=np.int16)
         return torch.from_numpy(table[np.searchsorted(list(ids), values)])
+
+
+def as_mask_tensor(mask: object) -> Tensor:
+    """Return the stored values of a path, a PIL image, an array or a tensor, as (height, width) integers."""
+    if isinstance(mask, str | os.PathLike):
+        mask = open_image(os.fspath(mask), os.fspath(mask))
+    if isinstance(mask, Image.Image):
+        mask = mask_values(mask, by_color=False)
+    values = mask if isinstance(mask, Tensor) else np.asarray(mask)
+    is_whole = not values.is_floating_point() if isinstance(values, Tensor) else values.dtype.kind in "biu"
+    if values.ndim != 2 or not is_whole:
+        raise UserError(f"A mask must be (height, width) whole numbers; got {tuple(values.shape)} of {values.dtype}.")
+    return values if isinstance(values, Tensor) else torch.from_numpy(values.astype(np.int32))

@@ -1,7 +1,9 @@
 """Decoding photos."""
 
 import io
+import os
 import warnings
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -63,12 +65,26 @@ def read_photo(record: Record, ignore_exif: bool = False) -> Tensor:
     return rgb_tensor(image if ignore_exif else upright(image))
 
 
-def as_rgb_tensor(image: object) -> Tensor:
-    """A row's image (PIL, a channels-last uint8 array or a channels-first uint8 tensor) as (3, height, width)."""
+def _array_as_image(array: np.ndarray) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    is_colour = array.ndim == 3 and array.shape[2] in (3, 4) and array.dtype == np.uint8
+    is_grey = array.ndim == 2 and array.dtype in (np.uint8, np.uint16)
+    if not (is_colour or is_grey) or not array.size:
+        raise UserError(
+            f"An image must be a (height, width, channels) array of uint8; got {array.shape} of {array.dtype}."
+        )
+    return Image.fromarray(array)
+
+
+def as_rgb_tensor(image: object, ignore_exif: bool = False) -> Tensor:
+    """Read a path, a PIL image, a channels-last array or a channels-first uint8 tensor as (3, height, width) uint8."""
     if isinstance(image, Tensor) and image.dtype == torch.uint8 and image.ndim == 3 and len(image) in (1, 3):
         return image if len(image) == 3 else image.expand(3, -1, -1)
-    if isinstance(image, np.ndarray) and image.dtype == np.uint8:
-        image = Image.fromarray(image)
-    if not isinstance(image, Image.Image):
-        raise UserError(f"An image must be a PIL image or uint8 pixels; got {type(image).__name__}.")
-    return rgb_tensor(image)
+    if isinstance(image, np.ndarray):
+        image = _array_as_image(image)
+    if isinstance(image, str | os.PathLike):
+        image = str(Path(image).expanduser())
+    if not isinstance(image, str | Image.Image):
+        raise UserError(f"An image must be a path, a PIL image or uint8 pixels; got {type(image).__name__}.")
+    return read_photo(Record(str(image), image), ignore_exif)

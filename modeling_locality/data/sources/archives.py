@@ -5,11 +5,10 @@ import shutil
 import zipfile
 import zlib
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from filelock import FileLock
-from huggingface_hub import cached_assets_path
-
+from ...core.cache import cached_folder
 from ...core.errors import UserError, blaming_input
 from .listing import is_litter
 
@@ -28,33 +27,29 @@ def _member_parts(member: zipfile.ZipInfo, archive: Path) -> list[str]:
     return [part for part in parts if part != "."]
 
 
+def _extract(archive: Path, folder: Path) -> None:
+    with zipfile.ZipFile(archive) as opened:
+        members = [(member, _member_parts(member, archive)) for member in opened.infolist()]
+        size = sum(member.file_size for member, _ in members)
+        room = min(MAX_UNPACKED_BYTES, max(10**9, MAX_EXPANSION * archive.stat().st_size))
+        free = shutil.disk_usage(folder).free
+        if size > min(room, free):
+            raise UserError(
+                f"{archive} unpacks to {size / 1e9:.1f} GB; the limit for it is {room / 1e9:.1f} GB and "
+                f"{free / 1e9:.1f} GB are free. Unpack it yourself and give the folder."
+            )
+        for member, parts in members:
+            if parts and parts[-1] and not any(map(is_litter, parts)):
+                target = folder.joinpath(*parts)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with opened.open(member) as packed, target.open("wb") as unpacked:
+                    shutil.copyfileobj(packed, unpacked)
+
+
 def unpack(archive: Path) -> Path:
-    """The folder that holds the zip's files. It appears whole or not at all."""
+    """Return the folder that holds the zip's files."""
     status = archive.stat()
-    key = hashlib.sha256(repr((archive.resolve(), status.st_size, status.st_mtime_ns)).encode()).hexdigest()[:16]
-    folder = cached_assets_path("modeling-locality", "zips") / key
-    partial = folder.with_suffix(".partial")
-    faults = (zipfile.BadZipFile, zlib.error, NotImplementedError, RuntimeError, EOFError, OSError)
-    with FileLock(folder.with_suffix(".lock")), blaming_input(f"Cannot unpack {archive}", *faults):
-        if folder.exists():
-            return folder
-        with zipfile.ZipFile(archive) as opened:
-            members = [(member, _member_parts(member, archive)) for member in opened.infolist()]
-            size = sum(member.file_size for member, _ in members)
-            room = min(MAX_UNPACKED_BYTES, max(10**9, MAX_EXPANSION * status.st_size))
-            free = shutil.disk_usage(folder.parent).free
-            if size > min(room, free):
-                raise UserError(
-                    f"{archive} unpacks to {size / 1e9:.1f} GB; the limit for it is {room / 1e9:.1f} GB and "
-                    f"{free / 1e9:.1f} GB are free. Unpack it yourself and give the folder."
-                )
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            for member, parts in members:
-                if parts and parts[-1] and not any(map(is_litter, parts)):
-                    target = partial.joinpath(*parts)
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    with opened.open(member) as packed, target.open("wb") as unpacked:
-                        shutil.copyfileobj(packed, unpacked)
-        partial.rename(folder)
-    return folder
+    key = hashlib.sha256(repr((archive.resolve(), status.st_size, status.st_mtime_ns)).encode()).hexdigest()
+    faults = (zlib.error, NotImplementedError, RuntimeError, EOFError, OSError, UnicodeDecodeError)
+    with blaming_input(f"Cannot unpack {archive}", zipfile.BadZipFile, *faults):
+        return cached_folder("zips", key, partial(_extract, archive))

@@ -10,9 +10,8 @@ from transformers import PreTrainedModel
 
 from ...core.errors import UserError
 from ...core.validation import checked_size, require_between, require_choice, require_range
-from ...data.decoding.photos import as_rgb_tensor
 from ...models import LocalityImageProcessor
-from ...trainer.collator import RowBatch, Scorer, TaskCollator
+from ...trainer.collator import RowBatch, Scorer, TaskCollator, row_image
 from ...transforms.crops import resized_crops, shifted_crops
 from ...transforms.mixing import cutmix, erase, mixup
 from ...transforms.normalization import normalize
@@ -74,7 +73,7 @@ class CutMixCollator(TaskCollator):
     def __call__(self, rows: RowBatch) -> dict[str, Tensor]:
         if "pixel_values" in rows[0]:
             return self.evaluation_batch(rows)
-        images = self._images(rows)
+        images = [row_image(row) for row in rows]
         size = self._size or (images[0].shape[1], images[0].shape[2])
         random = RowRandom(rows)
         if self.crop_scale is None:
@@ -101,7 +100,7 @@ class CutMixCollator(TaskCollator):
         if "pixel_values" in rows[0]:
             batch = {"pixel_values": torch.stack([torch.as_tensor(row["pixel_values"]) for row in rows])}
         else:
-            batch = dict(self.processor(self._images(rows), return_tensors="pt"))
+            batch = dict(self.processor([row_image(row) for row in rows], return_tensors="pt"))
         key = "label" if "label" in rows[0] else "labels"
         if key in rows[0]:
             batch["labels"] = torch.stack([torch.as_tensor(row[key]) for row in rows])
@@ -109,15 +108,6 @@ class CutMixCollator(TaskCollator):
 
     def scorer(self, model: PreTrainedModel) -> Scorer:
         return ClassificationScorer()
-
-    @staticmethod
-    def _images(rows: RowBatch) -> list[Tensor]:
-        if "image" not in rows[0]:
-            raise UserError(
-                f"A row needs an `image` or `pixel_values`; got the keys {list(rows[0])}. Rename the column, and "
-                "with the stock Trainer set `remove_unused_columns=False`."
-            )
-        return [as_rgb_tensor(row["image"]) for row in rows]
 
     def _labels(self, rows: RowBatch) -> Tensor:
         key = "label" if "label" in rows[0] else "labels"

@@ -13,6 +13,9 @@ from ...core.storage import write_csv
 from ...data.inputs import Images
 from ...data.rows import Row
 from ...models import LocalityImageProcessor
+from ...reports.notebook import html_table
+from ...transforms.processors import with_fixed_size
+from ..framing import require_patches
 from ..task import PredictionOptions
 
 
@@ -30,6 +33,9 @@ class LabelPrediction:
     labels: list[str]
     scores: list[float]
 
+    def _repr_html_(self) -> str:
+        return html_table(("Label", "Score"), zip(self.labels, self.scores, strict=True), self.name)
+
 
 def _scores(logits: Tensor, problem_type: str | None) -> Tensor:
     return logits.sigmoid() if problem_type == "multi_label_classification" else logits.softmax(1)
@@ -39,7 +45,9 @@ def predict_labels(
     model: PreTrainedModel, processor: LocalityImageProcessor, rows: Iterable[Row], options: PredictionOptions
 ) -> Iterator[LabelPrediction]:
     config = model.config
-    for batch in Images(iter(rows)).batches(lambda: processor, options.batch_size):
+    of_one_size = with_fixed_size(processor, config.image_size)
+    for batch in Images(iter(rows)).batches(lambda: of_one_size, options.batch_size):
+        require_patches(batch.pixel_values, config)
         with evaluating(model), precision(model, options.bf16):
             logits = model(pixel_values=to_model(batch.pixel_values, model)).logits.float()
         best = _scores(logits, config.problem_type).topk(min(options.top_k, config.num_labels))

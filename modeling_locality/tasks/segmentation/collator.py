@@ -1,7 +1,8 @@
 """The segmentation collator: one random view of each photo and its mask."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,90 +12,171 @@ from transformers import PreTrainedModel
 
 from ...core.errors import UserError
 from ...core.validation import checked_size, require_between, require_range
-from ...data.decoding.masks import MaskFormat
-from ...data.decoding.photos import as_rgb_tensor
+from ...data.decoding.masks import COLOR, MaskFormat, as_mask_tensor, describe_value
 from ...models import LocalityImageProcessor
+from ...models.configuration_base import as_pair
 from ...models.losses import IGNORE
-from ...trainer.collator import RowBatch, Scorer, TaskCollator
+from ...trainer.collator import NOT_A_RECIPE_KEY, RowBatch, Scorer, TaskCollator, row_image
 from ...transforms.crops import resize
 from ...transforms.normalization import normalize
 from ...transforms.policies import apply_operations, draw_operations
+from ...transforms.processors import output_size
 from ...transforms.randomness import RowRandom
 from .scorer import SegmentationScorer
 
+_MASK_KEYS = ("mask", "annotation", "label", "labels")
 
-@dataclass(kw_only=True)
+
+@dataclass
 class SegmentationCollator(TaskCollator):
-    """Turns rows of `{"image", "mask"}` into `pixel_values` and `labels`, with -100 where nothing is labelled.
+    """Turns rows of `{"image", "mask"}` into augmented `pixel_values` and `labels`, which are -100 where unlabelled.
+
+    Images and masks are PIL images, arrays or paths. The steps are rescale, crop, flip, `auto_augment` and
+    normalising. A row's optional `sample_seed` fixes its randomness; otherwise torch's generator is used. Rows that
+    already hold `pixel_values` are only stacked, which is how the stock Trainer evaluates without augmentation.
 
     Args:
-        image_processor: Sets the scale that the model sees photos at, and the mean and std.
-        crop_size: The size to train on. A view smaller than this is padded with ignored pixels.
-        rescale_range: The (low, high) factor on that scale.
+        num_labels: The number of classes. With it, a mask value outside them is refused by name.
+        image_processor: Sets the scale that the model sees photos at, and the mean and std. Without one, photos keep
+            their size and get ImageNet's.
+        crop_size: The size to train on; a smaller view is padded with ignored pixels. By default the processor's, and
+            else the first photo's.
+        rescale_range: The (low, high) factor on the scale.
         max_class_share: Crop again, up to ten times, while one class fills more than this.
         flip_prob: The chance of a horizontal flip.
         auto_augment: `"jitter"` for brightness, contrast and saturation within 0.4.
+        ignore_index: The mask value that marks unlabelled pixels. With over 255 `num_labels`, 255 stays a class.
+        reduce_labels: Ignore 0 and subtract 1 from the other values, as ADE20K needs.
     """
 
     scores_one_by_one = True
 
-    image_processor: LocalityImageProcessor
+    num_labels: int | None = None
+    _: KW_ONLY
+    image_processor: LocalityImageProcessor | None = None
     crop_size: int | Sequence[int] | None = None
     rescale_range: Sequence[float] = (0.5, 2.0)
     max_class_share: float = 0.75
     flip_prob: float = 0.5
     auto_augment: str | None = "jitter"
+    ignore_index: int | None = field(default=255, metadata=NOT_A_RECIPE_KEY)
+    reduce_labels: bool = field(default=False, metadata=NOT_A_RECIPE_KEY)
 
     def __post_init__(self) -> None:
-        self.processor = self.image_processor
-        self._size = checked_size("crop_size", 512 if self.crop_size is None else self.crop_size)
+        require_between(self, 1, torch.inf, "num_labels")
         require_range("rescale_range", self.rescale_range, 16)
         require_between(self, 0, 1, "max_class_share", "flip_prob")
         if self.auto_augment not in (None, "jitter"):
             raise UserError(f"With masks, `auto_augment` must be jitter or none; got {self.auto_augment!r}.")
+        crop_size = None if self.crop_size is None else checked_size("crop_size", self.crop_size)
+        tile_size = None if crop_size is None else list(crop_size)
+        self.processor = self.image_processor or LocalityImageProcessor(do_resize=False, tile_size=tile_size)
+        self._size = crop_size or getattr(self.processor, "tile_size", None) or output_size(self.processor)
 
     def __call__(self, rows: RowBatch) -> dict[str, Tensor]:
+        if "pixel_values" in rows[0]:
+            return self.evaluation_batch(rows)
+        pairs = self.scoring_batch(rows)
+        size = as_pair(self._size or self._scaled_size(pairs[0]["mask"].shape))
         random = RowRandom(rows)
-        stages = draw_operations(self.auto_augment, random, self._size) if self.auto_augment else []
-        pixel_values = torch.zeros(len(rows), 3, *self._size)
-        labels = torch.full((len(rows), *self._size), IGNORE)
-        for index, (row, rng) in enumerate(zip(rows, random.per_row(), strict=True)):
-            image, mask = self._view(as_rgb_tensor(row["image"]), torch.as_tensor(row["mask"]), rng)
+        stages = draw_operations(self.auto_augment, random, size) if self.auto_augment else []
+        images, masks = [], []
+        for index, (pair, rng) in enumerate(zip(pairs, random.per_row(), strict=True)):
+            image, mask = self._view(pair["image"], pair["mask"], size, rng)
             apply_operations(image[None], [[stage[index]] for stage in stages])
-            height, width = mask.shape
-            pixel_values[index, :, :height, :width] = normalize(image, self.image_processor)
-            labels[index, :height, :width] = mask
-        return {"pixel_values": pixel_values, "labels": labels}
+            images.append(normalize(image, self.processor))
+            masks.append(mask)
+        return {"pixel_values": _padded(images, size, 0), "labels": _padded(masks, size, IGNORE)}
 
-    def evaluation_batch(self, rows: RowBatch) -> RowBatch:
-        """Return the rows as they are: each is scored at its mask's own size."""
-        return list(rows)
+    def evaluation_batch(self, rows: RowBatch) -> dict[str, Tensor]:
+        """Return whole photos at the processor's scale with masks to match, padded to the batch's largest."""
+        images = [self._whole(row) for row in rows]
+        size = (max(image.shape[1] for image in images), max(image.shape[2] for image in images))
+        batch = {"pixel_values": _padded(images, size, 0)}
+        if any(key in rows[0] for key in _MASK_KEYS):
+            masks = [_resized(self._mask(row), image.shape[1:]).long() for row, image in zip(rows, images, strict=True)]
+            batch["labels"] = _padded(masks, size, IGNORE)
+        return batch
+
+    def scoring_batch(self, rows: RowBatch) -> RowBatch:
+        """Return each row's `image` and `mask` as tensors, at their own size."""
+        if "pixel_values" in rows[0]:
+            return [{"pixel_values": self._whole(row), "mask": self._mask(row)} for row in rows]
+        pairs = [{"image": row_image(row), "mask": self._mask(row)} for row in rows]
+        for pair in pairs:
+            photo, mask = tuple(pair["image"].shape[1:]), tuple(pair["mask"].shape)
+            if photo != mask:
+                raise UserError(f"A photo's (height, width) is {photo} but its mask's is {mask}.")
+        return pairs
 
     def scorer(self, model: PreTrainedModel) -> Scorer:
         stored = getattr(self.processor, "mask_options", None)
         ignored_class = MaskFormat(**stored).ignored_class if stored else None
+        if self._ignored is not None and not self.reduce_labels and 0 <= self._ignored < model.config.num_labels:
+            ignored_class = self._ignored
         return SegmentationScorer(self.processor, model.config.num_labels, ignored_class)
 
-    def _scaled_size(self, height: int, width: int, factor: float) -> tuple[int, int]:
-        size = dict(self.image_processor.size) if self.image_processor.do_resize else {}
+    @property
+    def _ignored(self) -> int | None:
+        is_a_class = self.ignore_index == 255 and (self.num_labels or 0) > 255
+        return None if is_a_class else self.ignore_index
+
+    def _mask(self, row: Mapping[str, Any]) -> Tensor:
+        key = next((key for key in _MASK_KEYS if key in row), None)
+        if key is None:
+            raise UserError(f"A row needs a `mask`; got the keys {list(row)}.")
+        values = as_mask_tensor(row[key]).int()
+        is_ignored = values == IGNORE
+        if self._ignored is not None:
+            is_ignored |= values == self._ignored
+        if self.reduce_labels:
+            is_ignored |= values == 0
+        ids = values - 1 if self.reduce_labels else values
+        outside = values[~is_ignored & ((ids < 0) | (ids >= (self.num_labels or COLOR - 1)))]
+        if len(outside):
+            raise UserError(
+                f"A mask holds {describe_value(int(outside[0]))}, which is not a class id. If it marks unlabelled "
+                "pixels, give it as `ignore_index`."
+            )
+        return ids.masked_fill(is_ignored, IGNORE)
+
+    def _whole(self, row: Mapping[str, Any]) -> Tensor:
+        if "pixel_values" in row:
+            return torch.as_tensor(row["pixel_values"])
+        return self.processor(row_image(row), do_center_crop=False, return_tensors="pt").pixel_values[0]
+
+    def _scaled_size(self, shape: Sequence[int], factor: float = 1.0) -> tuple[int, int]:
+        height, width = shape
+        size = dict(self.processor.size) if self.processor.do_resize else {}
         if size.get("shortest_edge"):
             factor *= size["shortest_edge"] / min(height, width)
         elif size:
             height, width = size["height"], size["width"]
         return max(1, round(height * factor)), max(1, round(width * factor))
 
-    def _view(self, image: Tensor, mask: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        size = self._scaled_size(
-            mask.shape[0], mask.shape[1], rng.uniform(self.rescale_range[0], self.rescale_range[1])
-        )
-        # Plain `nearest` would shift the mask half a pixel against the photo.
-        mask = F.interpolate(mask[None, None].float(), size, mode="nearest-exact")[0, 0]
+    def _view(
+        self, image: Tensor, mask: Tensor, size: Sequence[int], rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        scaled = self._scaled_size(mask.shape, rng.uniform(self.rescale_range[0], self.rescale_range[1]))
+        mask = _resized(mask, scaled)
         for _ in range(10):
-            starts = [rng.integers(max(whole - part, 0) + 1) for whole, part in zip(size, self._size, strict=True)]
-            box = [slice(start, start + part) for start, part in zip(starts, self._size, strict=True)]
+            starts = [rng.integers(max(whole - part, 0) + 1) for whole, part in zip(scaled, size, strict=True)]
+            box = [slice(start, start + part) for start, part in zip(starts, size, strict=True)]
             crop = mask[*box].long()
             counts = torch.bincount(crop[crop != IGNORE], minlength=1)
             if 0 < counts.max() <= self.max_class_share * counts.sum():
                 break
-        image = resize(image, size)[:, *box]
+        image = resize(image, scaled)[:, *box]
         return (image.flip(-1), crop.flip(-1)) if rng.random() < self.flip_prob else (image.clone(), crop)
+
+
+def _resized(mask: Tensor, size: Sequence[int]) -> Tensor:
+    # Plain `nearest` would shift the mask half a pixel against the photo.
+    return F.interpolate(mask[None, None].float(), tuple(size), mode="nearest-exact")[0, 0]
+
+
+def _padded(items: Sequence[Tensor], size: Sequence[int], value: int) -> Tensor:
+    margins = ((0, size[1] - item.shape[-1], 0, size[0] - item.shape[-2]) for item in items)
+    return torch.stack(
+        [F.pad(item, margin, value=value) for item, margin in zip(items, margins, strict=True)]
+    ).contiguous()

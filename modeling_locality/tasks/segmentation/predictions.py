@@ -1,5 +1,6 @@
 """A segmenter's predictions, and their files."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -9,14 +10,17 @@ from PIL import Image
 from transformers import PreTrainedModel
 
 from ...backbones.spec import label_names
-from ...core.devices import evaluating, precision
-from ...core.errors import UserError
+from ...core.devices import evaluating, precision, to_model
+from ...core.errors import UserError, some
 from ...core.files import LEGEND_FILE, MASKS_FOLDER, OVERLAYS_FOLDER
 from ...core.storage import write_csv
 from ...data.rows import Row
 from ...models import LocalityImageProcessor
 from ...models.configuration_base import as_pair
+from ...reports.notebook import png_bytes
 from ...reports.overlays import class_color, mask_image, overlay
+from ...transforms.normalization import as_photo
+from ..framing import require_patches
 from ..task import PredictionOptions
 from .tiling import segment
 
@@ -41,6 +45,16 @@ class MaskPrediction:
         """Return the photo with each class's colour laid over it."""
         return overlay(self.photo, self.mask)
 
+    def __repr__(self) -> str:
+        counts = np.bincount(self.mask.ravel())
+        largest_first = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+        shares = [f"{self.class_names[index]} {counts[index] / self.mask.size:.0%}" for index in largest_first]
+        height, width = self.mask.shape
+        return f"MaskPrediction({self.name!r}, {width}x{height}: {some(shares)})"
+
+    def _repr_png_(self) -> bytes:
+        return png_bytes(self.overlay())
+
 
 def predict_masks(
     model: PreTrainedModel, processor: LocalityImageProcessor, rows: Iterable[Row], options: PredictionOptions
@@ -49,13 +63,22 @@ def predict_masks(
     tile_size = None if options.tile_size is None else as_pair(options.tile_size)
     for row in rows:
         with evaluating(model), precision(model, options.bf16):
-            mask, _ = segment(model, processor, row["image"], tile_size)
+            if "image" in row:
+                mask, _ = segment(model, processor, row["image"], tile_size)
+                photo = row["image"].permute(1, 2, 0).numpy()
+            else:
+                pixel_values = row["pixel_values"][None]
+                require_patches(pixel_values, model.config)
+                mask = model(pixel_values=to_model(pixel_values, model)).logits[0].argmax(0).cpu()
+                photo = as_photo(pixel_values[0], processor)
         ids = mask.numpy().astype(np.uint8 if len(names) <= 256 else np.uint16)
-        yield MaskPrediction(row["name"], ids, names, row["image"].permute(1, 2, 0).numpy())
+        yield MaskPrediction(row["name"], ids, names, photo)
 
 
 def _free_stem(name: str, taken: set[str]) -> str:
     """`a.jpg` and `a.png` must not share a mask."""
+    # A row of a Dataset brings its own name, which must not lead out of the folder.
+    name = "/".join(part for part in re.split(r"[/\\]", name) if part not in ("", ".", "..")) or "_"
     stems = (str(PurePosixPath(name).with_suffix("")), name, f"{name}.{len(taken)}")
     return next(stem for stem in stems if stem.casefold() not in taken)
 

@@ -23,6 +23,8 @@ from ...models.losses import IGNORE
 from ...protocols.mask_details import mask_details
 from ...protocols.options import EvaluationOptions
 from ...reports.card import CardSection
+from ...reports.cells import cell_text
+from ...reports.section import Section
 from ...transforms.processors import scaling_processor
 from ..building import build_model
 from ..task import PredictionOptions, Settings, Setup, SupervisedTask
@@ -70,7 +72,7 @@ class SegmentationTask(SupervisedTask):
             mask_options=dataclasses.asdict(data.mask_format),
         )
         options: Json = settings.given(SegmentationCollator) | {"crop_size": crop_size}
-        return Setup(data, model, SegmentationCollator(image_processor=processor, **options))
+        return Setup(data, model, SegmentationCollator(image_processor=processor, ignore_index=None, **options))
 
     def evaluate(
         self,
@@ -103,6 +105,12 @@ class SegmentationTask(SupervisedTask):
 
     def write_predictions(self, predictions: Iterable[MaskPrediction], config: PreTrainedConfig, folder: Path) -> Path:
         return write_masks(predictions, label_names(config), folder)
+
+    def report_sections(self, results: Json, config: PreTrainedConfig) -> list[Section]:
+        scores = zip(label_names(config), results["eval_per_class_iou"], strict=True)
+        table = [["Class", "IoU"], *([name, cell_text(iou)] for name, iou in scores)]
+        by_class = Section("IoU by class", "A class that is neither in the masks nor predicted has none.", table=table)
+        return [*super().report_sections(results, config), by_class]
 
 
 def _stored_ignore_index(mask_format: MaskFormat, given: int | None) -> int:
