@@ -5,12 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers import AttentionInterface
 
 from .configuration_locality_vit import LocalityViTConfig
 from .gaussian_bias import Gaussian, GaussianBias
 from .lean_attention import LeanGaussianAttention
 from .rope import MixedRoPE
+
+# Every instance sees what is registered. `set_attn_implementation` looks for this name in the source.
+ALL_ATTENTION_FUNCTIONS = AttentionInterface()
 
 
 def eager_attention(

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 from torchvision.ops import stochastic_depth
+from transformers import GradientCheckpointingLayer
 from transformers.activations import ACT2FN
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .attention import LocalityViTAttention
 from .configuration_locality_vit import LocalityViTConfig
@@ -83,11 +83,15 @@ class LocalityViTLayer(GradientCheckpointingLayer):
         grid: tuple[int, int],
         jumbo_mlp: nn.Module | None = None,
         output_attentions: bool | None = False,
-    ) -> Tensor:
-        attended, _ = self.attention(self.layernorm_before(hidden_states), grid, output_attentions)
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Return the hidden states, and with `output_attentions` a pair of those and the probabilities."""
+        attended, probabilities = self.attention(self.layernorm_before(hidden_states), grid, output_attentions)
         hidden_states = self._add(hidden_states, self.attention_scale(attended))
         if jumbo_mlp is None:
-            return self._add(hidden_states, self._feed_forward(hidden_states))
-        jumbo, others = hidden_states[:, : self.num_jumbo], hidden_states[:, self.num_jumbo :]
-        wide = self.jumbo_scale(jumbo_mlp(self.jumbo_layernorm(jumbo))).view_as(jumbo)
-        return self._add(hidden_states, torch.cat([wide, self._feed_forward(others)], dim=1))
+            branch = self._feed_forward(hidden_states)
+        else:
+            jumbo, others = hidden_states[:, : self.num_jumbo], hidden_states[:, self.num_jumbo :]
+            wide = self.jumbo_scale(jumbo_mlp(self.jumbo_layernorm(jumbo))).view_as(jumbo)
+            branch = torch.cat([wide, self._feed_forward(others)], dim=1)
+        hidden_states = self._add(hidden_states, branch)
+        return (hidden_states, probabilities) if output_attentions else hidden_states

@@ -1,5 +1,6 @@
 """The config of the locality Swin."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from huggingface_hub.dataclasses import strict
@@ -64,7 +65,7 @@ class LocalitySwinConfig(LocalityConfig):
     def hidden_size(self) -> int:
         return self.embed_dim * 2 ** (len(self.depths) - 1)
 
-    def stage_grid(self, stage: int, size: Any = None) -> tuple[int, int]:
+    def stage_grid(self, stage: int, size: Sequence[int] | None = None) -> tuple[int, int]:
         """The (rows, columns) of a stage, from 0, for an input of `size` or else of `image_size`."""
         height, width = as_pair(self.image_size if size is None else size)
         stride = self.patch_size * 2**stage

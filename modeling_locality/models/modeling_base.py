@@ -3,6 +3,8 @@
 A task class here expects its `base_model` to offer `pooled_width`, `stage_widths` and `feature_maps`.
 """
 
+import os
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,10 +13,12 @@ from transformers import PreTrainedModel
 from transformers import initialization as init
 from transformers.backbone_utils import BackboneMixin
 from transformers.modeling_outputs import BackboneOutput, ImageClassifierOutput, SemanticSegmenterOutput
-from transformers.utils.generic import can_return_tuple
+from transformers.utils import can_return_tuple
 
+from .configuration_base import LocalityConfig
 from .gaussian_bias import GaussianBias
 from .losses import cross_entropy
+from .recording import selected_states
 from .segmentation_heads import HEADS, resize
 
 HEAD_PREFIXES = ("classifier.", "segmentation_head.")
@@ -31,7 +35,7 @@ class LocalityPreTrainedModel(PreTrainedModel):
 
     image_processor: Any = None  # set by `convert`, and saved with the model
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: LocalityConfig) -> None:
         config.validate()  # overrides given to `from_pretrained` skip the config's own checks
         super().__init__(config)
 
@@ -54,17 +58,27 @@ class LocalityPreTrainedModel(PreTrainedModel):
             )
         return (model, info) if output_loading_info else model
 
-    def save_pretrained(self, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any) -> None:
+    def save_pretrained(
+        self, save_directory: str | os.PathLike, is_main_process: bool = True, *args: Any, **kwargs: Any
+    ) -> None:
         if self.image_processor is not None and is_main_process:
             self.image_processor.save_pretrained(save_directory)
         super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
 
-    def _encode(self, pixel_values: Tensor, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """Run the encoder for a dense task: its outputs, and the optional ones that the caller asked for."""
-        wanted = kwargs.pop("output_hidden_states", None)
-        outputs = self.base_model(pixel_values, output_hidden_states=True, return_dict=True, **kwargs)
-        keep = self.config.output_hidden_states if wanted is None else wanted
-        return outputs, {"hidden_states": outputs.hidden_states if keep else None, "attentions": outputs.attentions}
+    def _feature_maps(
+        self, pixel_values: Tensor, indices: Sequence[int], normalize: bool, kwargs: dict[str, Any]
+    ) -> tuple[list[Tensor], dict[str, tuple | None]]:
+        """Run the encoder for a dense task: some stages' maps, and the optional outputs that the caller asked for."""
+        asked = selected_states(self.config, kwargs.pop("output_hidden_states", None))
+        needed = [*indices, *(asked or ())]
+        outputs = self.base_model(pixel_values, output_hidden_states=needed, return_dict=True, **kwargs)
+        maps = self.base_model.feature_maps(outputs, pixel_values.shape, indices, normalize)
+        hidden_states = None
+        if asked is not None:
+            hidden_states = tuple(
+                state if index in asked else None for index, state in enumerate(outputs.hidden_states)
+            )
+        return maps, {"hidden_states": hidden_states, "attentions": outputs.attentions}
 
 
 class ClassificationModel(LocalityPreTrainedModel):
@@ -113,9 +127,8 @@ class SegmentationModel(LocalityPreTrainedModel):
         # The encoder drops what does not fill a patch. Padding first and cropping last keeps the edges aligned.
         stride = self.base_model.stride
         padded = F.pad(pixel_values, (0, -width % stride, 0, -height % stride))
-        outputs, extras = self._encode(padded, kwargs)
         head = self.segmentation_head
-        features = self.base_model.feature_maps(outputs, padded.shape, self.config.head_indices, head.reads_normalized)
+        features, extras = self._feature_maps(padded, self.config.head_indices, head.reads_normalized, kwargs)
         # Channels-last is the faster layout for the head, and the slower one for upsampling and the loss.
         logits = resize(head(features, padded).contiguous(), padded.shape[-2:])[..., :height, :width]
         loss = None
@@ -135,6 +148,5 @@ class BackboneModel(BackboneMixin, LocalityPreTrainedModel):
     @can_return_tuple
     def forward(self, pixel_values: Tensor, **kwargs: Any) -> BackboneOutput:
         """`feature_maps` holds the normalised patch tokens of `out_indices`, as (batch, width, rows, columns)."""
-        outputs, extras = self._encode(pixel_values, kwargs)
-        features = self.base_model.feature_maps(outputs, pixel_values.shape, self.out_indices, True)
+        features, extras = self._feature_maps(pixel_values, self.out_indices, True, kwargs)
         return BackboneOutput(feature_maps=tuple(maps.contiguous() for maps in features), **extras)

@@ -7,27 +7,26 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPooling
-from transformers.models.swin.modeling_swin import SwinEmbeddings, SwinRelativePositionBias
-from transformers.utils.output_capturing import OutputRecorder, capture_outputs
+from transformers.utils import can_return_tuple
 
 from .configuration_locality_swin import LocalitySwinConfig
 from .modeling_base import BackboneModel, ClassificationModel, LocalityPreTrainedModel, SegmentationModel
 from .pooling import refine
-from .swin_stage import LocalitySwinAttention, LocalitySwinStage
+from .recording import Recording
+from .swin_stage import LocalitySwinEmbeddings, LocalitySwinStage
+from .swin_windows import RelativePositionBias
 
 
 class LocalitySwinPreTrainedModel(LocalityPreTrainedModel):
     config: LocalitySwinConfig
     config_class = LocalitySwinConfig
     base_model_prefix = "swin"
-    _no_split_modules = ["SwinLayer"]
-    _can_record_outputs = {"hidden_states": LocalitySwinStage, "attentions": OutputRecorder(LocalitySwinAttention, 1)}
+    _no_split_modules = ["LocalitySwinLayer"]
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
-        if isinstance(module, SwinRelativePositionBias):
+        if isinstance(module, RelativePositionBias):
             init.trunc_normal_(module.relative_position_bias_table, std=self.config.initializer_range)
-            init.copy_(module.relative_position_index, module._create_relative_position_index().view(-1))
 
 
 class LocalitySwinModel(LocalitySwinPreTrainedModel):
@@ -42,7 +41,7 @@ class LocalitySwinModel(LocalitySwinPreTrainedModel):
     def __init__(self, config: LocalitySwinConfig) -> None:
         super().__init__(config)
         stages = range(len(config.depths))
-        self.embeddings = SwinEmbeddings(config)
+        self.embeddings = LocalitySwinEmbeddings(config)
         self.layers = nn.ModuleList(LocalitySwinStage(config, index) for index in stages)
         self.layernorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
         self.stride = config.patch_size * 2 ** stages[-1]
@@ -53,21 +52,28 @@ class LocalitySwinModel(LocalitySwinPreTrainedModel):
     def get_input_embeddings(self) -> nn.Module:
         return self.embeddings.patch_embeddings
 
-    @capture_outputs(tie_last_hidden_states=False)
+    @can_return_tuple
     def forward(self, pixel_values: Tensor, **kwargs: Any) -> BaseModelOutputWithPooling:
         config = self.config
         if pixel_values.ndim != 4 or pixel_values.shape[1] != config.num_channels:
             shape = tuple(pixel_values.shape)
             raise ValueError(f"`pixel_values` must be (batch, {config.num_channels}, height, width); got {shape}.")
-        hidden_states, _ = self.embeddings(pixel_values.to(self.embeddings.norm.weight.dtype))
+        recording = Recording(config, kwargs)
+        hidden_states = self.embeddings(pixel_values)
+        recording.add_state(hidden_states)
         for index, stage in enumerate(self.layers):
             grid = config.stage_grid(max(index - 1, 0), pixel_values.shape[2:])
-            hidden_states = stage(hidden_states, grid, kwargs.get("output_attentions"))
+            hidden_states = stage(hidden_states, grid, recording)
+            recording.add_state(hidden_states)
         tokens = self.layernorm(hidden_states)
         refined = refine(tokens, config.num_heads[-1], tokens.shape[1]) if config.pooling == "prr" else tokens
-        return BaseModelOutputWithPooling(last_hidden_state=tokens, pooler_output=refined.mean(1))
+        return BaseModelOutputWithPooling(
+            last_hidden_state=tokens, pooler_output=refined.mean(1), **recording.outputs(tokens)
+        )
 
-    def feature_maps(self, outputs: Any, shape: Sequence[int], indices: Sequence[int], normalize: bool) -> list[Tensor]:
+    def feature_maps(
+        self, outputs: BaseModelOutputWithPooling, shape: Sequence[int], indices: Sequence[int], normalize: bool
+    ) -> list[Tensor]:
         """Some stages as (batch, width, rows, columns). Only the last has a LayerNorm with weights."""
         maps = []
         for index in (index % len(outputs.hidden_states) for index in indices):

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPooling
-from transformers.utils.output_capturing import capture_outputs
+from transformers.utils import can_return_tuple
 
-from .attention import LocalityViTAttention
 from .block import LayerScale, LocalityViTLayer
 from .configuration_locality_vit import LocalityViTConfig
 from .embeddings import LocalityViTEmbeddings
 from .jumbo import JUMBO_EPS, JumboLayerNorm, JumboMLP
 from .modeling_base import BackboneModel, ClassificationModel, LocalityPreTrainedModel, SegmentationModel
 from .pooling import pool
+from .recording import Recording
 from .rope import MixedRoPE
 
 
@@ -24,7 +24,6 @@ class LocalityViTPreTrainedModel(LocalityPreTrainedModel):
     config_class = LocalityViTConfig
     base_model_prefix = "vit"
     _no_split_modules = ["LocalityViTEmbeddings", "LocalityViTLayer"]
-    _can_record_outputs = {"hidden_states": LocalityViTLayer, "attentions": LocalityViTAttention}
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
@@ -62,12 +61,18 @@ class LocalityViTModel(LocalityViTPreTrainedModel):
     def get_input_embeddings(self) -> nn.Module:
         return self.embeddings.projection
 
-    @capture_outputs(tie_last_hidden_states=False)
+    @can_return_tuple
     def forward(self, pixel_values: Tensor, **kwargs: Any) -> BaseModelOutputWithPooling:
         config = self.config
+        recording = Recording(config, kwargs)
         hidden_states, grid = self.embeddings(pixel_values)
+        recording.add_state(hidden_states)
         for layer in self.layers:
-            hidden_states = layer(hidden_states, grid, self.jumbo_mlp, kwargs.get("output_attentions"))
+            hidden_states = layer(hidden_states, grid, self.jumbo_mlp, recording.wants_attentions)
+            if recording.wants_attentions:
+                hidden_states, probabilities = hidden_states
+                recording.add_attention(probabilities)
+            recording.add_state(hidden_states)
         num_class = config.num_class_tokens
         if self.jumbo_layernorm is None:
             tokens = self.layernorm(hidden_states)
@@ -75,9 +80,11 @@ class LocalityViTModel(LocalityViTPreTrainedModel):
             jumbo, others = hidden_states[:, :num_class], hidden_states[:, num_class:]
             tokens = torch.cat([self.jumbo_layernorm(jumbo).view_as(jumbo), self.layernorm(others)], dim=1)
         pooled = pool(tokens, config.pooling, config.num_attention_heads, num_class, config.num_prefix_tokens)
-        return BaseModelOutputWithPooling(last_hidden_state=tokens, pooler_output=pooled)
+        return BaseModelOutputWithPooling(last_hidden_state=tokens, pooler_output=pooled, **recording.outputs(tokens))
 
-    def feature_maps(self, outputs: Any, shape: Sequence[int], indices: Sequence[int], normalize: bool) -> list[Tensor]:
+    def feature_maps(
+        self, outputs: BaseModelOutputWithPooling, shape: Sequence[int], indices: Sequence[int], normalize: bool
+    ) -> list[Tensor]:
         """The patch tokens of some stages as (batch, width, rows, columns), for an input of `shape`."""
         grid = (shape[-2] // self.stride, shape[-1] // self.stride)
         stages = (outputs.hidden_states[index][:, self.config.num_prefix_tokens :] for index in indices)
