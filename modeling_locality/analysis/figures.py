@@ -1,5 +1,6 @@
 """What an analysis found."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,22 @@ from ..metrics.locality import PerImage, late_layers, summarize
 from .recorders import Sample
 
 _RESAMPLES = 1000
+
+
+def _interval(layers: list[np.ndarray], over_heads: Callable[[np.ndarray], float]) -> list[float] | None:
+    """The interval of a figure that is a mean over images, and then reduced `over_heads` of all layers."""
+    from scipy.stats import bootstrap  # slow to import
+
+    values = np.concatenate(layers, axis=1).astype(np.float64)
+    count = len(values)
+    if count < 2:
+        return None
+
+    def figure(drawn: np.ndarray) -> float:
+        return over_heads(np.bincount(drawn, minlength=count) @ values) / count
+
+    result = bootstrap((np.arange(count),), figure, n_resamples=_RESAMPLES, batch=10, method="percentile", rng=0)
+    return [float(end) for end in result.confidence_interval]
 
 
 @dataclass(kw_only=True, repr=False)
@@ -46,18 +63,11 @@ class Analysis:
     @cached_property
     def intervals(self) -> dict[str, list[float] | None]:
         """95% percentile bootstrap intervals over images. One image gives none."""
-        figures: dict[str, tuple[list[np.ndarray], Any]] = {
-            "min_mad": (self.per_image["mad"], np.min),
-            "mean_entropy": (self.per_image["entropy"], np.mean),
-            "max_outlier_fraction": (late_layers(self.per_image["outlier_fraction"]), np.max),
+        return {
+            "min_mad": _interval(self.per_image["mad"], np.min),
+            "mean_entropy": _interval(self.per_image["entropy"], np.mean),
+            "max_outlier_fraction": _interval(late_layers(self.per_image["outlier_fraction"]), np.max),
         }
-        count = self.summary["num_images"]
-        intervals: dict[str, list[float] | None] = dict.fromkeys(figures)
-        for name, (layers, reduce) in figures.items() if count > 1 else ():
-            values, rng = np.concatenate(layers, axis=1).astype(np.float64), np.random.default_rng(0)
-            draws = (np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES))
-            intervals[name] = np.percentile([reduce(drawn @ values) / count for drawn in draws], [2.5, 97.5]).tolist()
-        return intervals
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of `metrics.json`."""

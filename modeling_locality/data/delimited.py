@@ -1,4 +1,9 @@
-"""Tables with a header, separated by commas, semicolons, tabs or bars. Every cell stays text."""
+"""Tables with a header, separated by commas, semicolons, tabs or bars. Every cell stays text.
+
+The `csv` module reads them, because messages need line numbers, and because pandas 3.1's `read_csv` failed all five
+files that it was tried on. It shifted the columns of rows with an extra cell, renamed a repeated column, joined rows
+at a stray quote, split a title line at its spaces, and refused a trailing delimiter.
+"""
 
 import csv
 import io

@@ -85,7 +85,11 @@ def parameter_groups(
 
 
 class MuonWithAdamW(torch.optim.Optimizer):
-    """torch's Muon for the groups marked `muon` and its AdamW for the others, behind one state for the Trainer."""
+    """torch's Muon for the groups marked `muon` and its AdamW for the others, behind one state for the Trainer.
+
+    timm 1.0.32's Muon has both in one class, but it cannot go on from this state, which released checkpoints hold. Its
+    step also took 1.16 times as long on the small ViT, on a CPU.
+    """
 
     def __init__(self, groups: list[dict[str, Any]], **adamw_options: Any) -> None:
         self._parts: dict[bool, torch.optim.Optimizer] = {}

@@ -268,3 +268,14 @@ def test_pretraining_holds_nothing_out_unasked_and_says_how_to_get_a_score(tmp_p
 def test_a_missing_path(tmp_path):
     with pytest.raises(UserError, match="no file or folder"):
         load(tmp_path / "absent")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp437"])
+def test_a_zips_names_without_the_utf8_flag(tmp_path, encoding):
+    name = "é".encode(encoding)
+    with zipfile.ZipFile(tmp_path / "set.zip", "w") as archive:
+        for folder in ("Q" * len(name) + "name", "b"):
+            archive.write(write_image(tmp_path / "a.png"), f"{folder}/1.png")
+    packed = (tmp_path / "set.zip").read_bytes()
+    (tmp_path / "set.zip").write_bytes(packed.replace(b"Q" * len(name) + b"name", name + b"name"))
+    assert load(tmp_path / "set.zip").class_names == ["b", "éname"]

@@ -4,7 +4,6 @@ import hashlib
 import shutil
 import zipfile
 import zlib
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -18,17 +17,22 @@ MAX_EXPANSION = 500  # of a zip that unpacks to over a gigabyte; images are comp
 
 def _member_parts(member: zipfile.ZipInfo, archive: Path) -> list[str]:
     name = member.filename
-    if not member.flag_bits & 0x800:  # macOS writes UTF-8 names without the flag that says so
-        with suppress(UnicodeError):
-            name = name.encode("cp437").decode("utf-8")
     parts = name.replace("\\", "/").split("/")
     if ".." in parts or not parts[0] or Path(parts[0]).drive:
         raise UserError(f"{archive} holds {name!r}, which would be written outside its folder. Zip the data again.")
     return [part for part in parts if part != "."]
 
 
+def _open(archive: Path) -> zipfile.ZipFile:
+    """Names that carry no flag are UTF-8 from macOS, and the format's own code page from Windows."""
+    try:
+        return zipfile.ZipFile(archive, metadata_encoding="utf-8")
+    except UnicodeDecodeError:
+        return zipfile.ZipFile(archive)
+
+
 def _extract(archive: Path, folder: Path) -> None:
-    with zipfile.ZipFile(archive) as opened:
+    with _open(archive) as opened:
         members = [(member, _member_parts(member, archive)) for member in opened.infolist()]
         size = sum(member.file_size for member, _ in members)
         room = min(MAX_UNPACKED_BYTES, max(10**9, MAX_EXPANSION * archive.stat().st_size))
