@@ -57,7 +57,7 @@ def convert_checkpoint(
     spec = with_options(original, options)
     has_new_head = head is not None and not _is_same_head(original, config, options, head, classes)
     if head is not None and has_new_head:
-        _replace_head(spec, head, classes)
+        _replace_head(spec, head, classes, options)
     if "classifier.weight" in spec.tensors:
         _require_same_pooled_width(config.pooling, str(options.get("pooling", config.pooling)))
 
@@ -87,11 +87,11 @@ def _is_same_head(
     return spec.auto_class == head.auto_class and label_names(config) == list(classes) and not changes
 
 
-def _replace_head(spec: ModelSpec, head: Head, classes: Sequence[str]) -> None:
+def _replace_head(spec: ModelSpec, head: Head, classes: Sequence[str], options: Mapping[str, object]) -> None:
     if spec.has_head:
         spec.notes.append("Replaced the source's head with a new one.")
     spec.tensors = {name: tensor for name, tensor in spec.tensors.items() if not is_head(name)}
-    spec.fields |= label_fields(classes) | {"problem_type": None}
+    spec.fields |= label_fields(classes) | {"problem_type": options.get("problem_type")}
     spec.auto_class = head.auto_class
 
 
@@ -107,6 +107,7 @@ def faithful_copy(pretrained: Pretrained) -> tuple[ModelSpec, PreTrainedModel]:
     """Return the source in our names, and our model of it, having checked that both give the same outputs."""
     family = require_family(pretrained.model, "convert")
     spec = family.spec(pretrained.model)
+    spec.fields["problem_type"] = getattr(getattr(pretrained.model, "config", None), "problem_type", None)
     with torch.random.fork_rng(devices=[]):
         model = spec.build()
     if not is_ours(pretrained.model):
@@ -116,7 +117,8 @@ def faithful_copy(pretrained: Pretrained) -> tuple[ModelSpec, PreTrainedModel]:
 
 def copy_with_options(model: PreTrainedModel, options: Mapping[str, object]) -> PreTrainedModel:
     """Copy one of our models with other options, none of which may need new weights."""
-    changed = with_options(require_family(model, "convert").spec(model), options).build()
+    spec = require_family(model, "convert").spec(model)
+    changed = with_options(spec, {"problem_type": model.config.problem_type, **options}).build()
     changed.image_processor = model.image_processor
     return changed
 

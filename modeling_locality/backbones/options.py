@@ -27,7 +27,7 @@ def option_types(config_class: type) -> dict[str, Any]:
 
 def with_options(spec: ModelSpec, options: Mapping[str, Any]) -> ModelSpec:
     old = spec.make_config()
-    known = option_types(type(old))
+    known = [*option_types(type(old)), "problem_type"]
     for name, value in options.items():
         if name not in known:
             raise UserError(f"`{name}` is not an option of {type(old).__name__}.{suggest(name, known)}")

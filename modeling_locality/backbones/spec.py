@@ -35,13 +35,11 @@ class ModelSpec:
     def has_head(self) -> bool:
         return any(map(is_head, self.tensors))
 
-    def adopt_classifier(self, names: Sequence[str]) -> bool:
-        """Make this a classifier of `names` if its tensors hold one, and say whether they do."""
-        if "classifier.weight" not in self.tensors:
-            return False
-        self.fields |= label_fields(names)
-        self.auto_class = "AutoModelForImageClassification"
-        return True
+    def adopt_classifier(self, names: Sequence[str]) -> None:
+        """Make this a classifier of `names`, if its tensors hold one."""
+        if "classifier.weight" in self.tensors:
+            self.fields |= label_fields(names)
+            self.auto_class = "AutoModelForImageClassification"
 
     def make_config(self) -> PreTrainedConfig:
         # transformers refuses `out_indices` with a ValueError.

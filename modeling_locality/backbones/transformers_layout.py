@@ -39,7 +39,5 @@ def transformers_spec(model: PreTrainedModel, rules: Rules = (), dropped: Mappin
     spec.fields = {name: getattr(config, name) for name in _SHARED_FIELDS if hasattr(config, name)}
     spec.fields["patch_size"] = square_side(config.patch_size)
     spec.fields["intermediate_size"] = len(spec.tensors["layers.0.mlp.fc1.weight"])
-    if spec.adopt_classifier(label_names(config)) and config.problem_type == "multi_label_classification":
-        spec.notes.append("The source was trained for multiple labels; training it here uses softmax.")
-        spec.fields["problem_type"] = config.problem_type
+    spec.adopt_classifier(label_names(config))
     return spec

@@ -7,12 +7,18 @@ import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
+from transformers import BatchFeature
 from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from transformers.modeling_outputs import SemanticSegmenterOutput
 
 from .image_modes import rgb_tensor
 
 _VALUES_AT_ONCE = 2**25
+
+
+def _resized(logits: Tensor, size: Sequence[int]) -> Tensor:
+    return F.interpolate(logits[None].float(), [int(side) for side in size], mode="bilinear", align_corners=False)[0]
 
 
 def resized_argmax(logits: Tensor, size: Sequence[int]) -> Tensor:
@@ -22,8 +28,7 @@ def resized_argmax(logits: Tensor, size: Sequence[int]) -> Tensor:
     ids = logits.new_zeros((height, width), dtype=torch.long)
     step = max(1, _VALUES_AT_ONCE // (height * width))
     for start in range(0, len(logits), step):
-        part = logits[None, start : start + step].float()
-        scores, indices = F.interpolate(part, (height, width), mode="bilinear", align_corners=False)[0].max(0)
+        scores, indices = _resized(logits[start : start + step], size).max(0)
         torch.where(scores > best, indices.add_(start), ids, out=ids)
         torch.maximum(scores, best, out=best)
     return ids
@@ -56,12 +61,29 @@ class LocalityImageProcessor(TorchvisionBackend):
         return super().process_image(image, do_convert_rgb=do_convert_rgb, **kwargs)
 
     def post_process_semantic_segmentation(
-        self, outputs: Any, target_sizes: Sequence[Sequence[int]] | None = None
-    ) -> list[Tensor]:
-        """One (height, width) map of class ids per image, at `target_sizes` or else at the logits' size."""
+        self,
+        outputs: SemanticSegmenterOutput,
+        target_sizes: Sequence[Sequence[int]] | None = None,
+        return_segmentation_scores: bool = False,
+    ) -> list[Tensor] | list[BatchFeature]:
+        """Return one (height, width) map of class ids per image.
+
+        Args:
+            outputs: A segmenter's outputs.
+            target_sizes: Each image's (height, width). By default the logits' size.
+            return_segmentation_scores: Return records instead, with the map as `segmentation` and the resized
+                (classes, height, width) logits as `segmentation_scores`.
+        """
         logits = outputs.logits.detach()
         if target_sizes is None:
-            return list(logits.argmax(1))
+            target_sizes = [logits.shape[2:]] * len(logits)
         if len(target_sizes) != len(logits):
             raise ValueError(f"Got {len(target_sizes)} target sizes for {len(logits)} images.")
-        return [resized_argmax(scores, size) for scores, size in zip(logits, target_sizes, strict=True)]
+        pairs = zip(logits, target_sizes, strict=True)
+        if not return_segmentation_scores:
+            return [resized_argmax(scores, size) for scores, size in pairs]
+        # Imported here, since older releases of transformers lack it and can do all the rest.
+        from transformers.image_processing_outputs import SemanticSegmentationPostProcessorOutput as Output
+
+        resized = (_resized(scores, size) for scores, size in pairs)
+        return [Output({"segmentation": scores.argmax(0), "segmentation_scores": scores}) for scores in resized]

@@ -1,4 +1,4 @@
-"""Softmax cross-entropy for class ids, soft targets and masks."""
+"""Softmax cross-entropy for class ids, soft targets and masks, and the losses of the other problem types."""
 
 import torch
 from torch import Tensor
@@ -7,28 +7,50 @@ from torch.nn import functional as F
 IGNORE = -100  # the one label that the Trainer leaves out of `num_items_in_batch`
 
 
-def cross_entropy(
-    logits: Tensor, labels: Tensor, num_items_in_batch: Tensor | int | None = None, ignore_index: int = IGNORE
-) -> Tensor:
-    """The mean loss over what is labelled, and 0 when nothing is. Classes are on axis 1.
+def _at_least_float32(logits: Tensor) -> Tensor:
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def share_of_step(loss: Tensor, labels: Tensor, num_items_in_batch: Tensor | int | None) -> Tensor:
+    """Weigh a batch's mean loss, so that the parts of a step sum to the mean over the whole step.
 
     Args:
-        labels: Class ids, or soft targets in the shape of `logits`.
-        num_items_in_batch: The Trainer's count of label elements other than -100 over all accumulated batches and
-            processes. The mean is weighted by this batch's share of it, so the parts sum to the whole batch's mean.
+        num_items_in_batch: The Trainer's count of label elements other than -100, over all accumulated batches and
+            processes.
     """
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    if num_items_in_batch is None:
+        return loss
+    return loss * ((labels != IGNORE).sum() / torch.as_tensor(num_items_in_batch).clamp_min(1))
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int = IGNORE) -> Tensor:
+    """Return the mean loss over what is labelled, and 0 when nothing is.
+
+    Args:
+        logits: With the classes on axis 1.
+        labels: Class ids, or soft targets in the shape of `logits`.
+    """
+    logits = _at_least_float32(logits)
     if labels.shape == logits.shape:
-        loss = F.cross_entropy(logits, labels.to(logits.dtype))
-    elif labels.is_floating_point():
+        return F.cross_entropy(logits, labels.to(logits.dtype))
+    if labels.is_floating_point():
         raise ValueError(
             f"Float `labels` are soft targets and must have the logits' shape {tuple(logits.shape)}; got "
             f"{tuple(labels.shape)}. Give class ids as integers."
         )
-    else:
-        labels = labels.long()
-        ids = labels.masked_fill(labels == ignore_index, IGNORE)
-        loss = F.cross_entropy(logits, ids, reduction="none").sum() / (ids != IGNORE).sum().clamp_min(1)
-    if num_items_in_batch is None:
-        return loss
-    return loss * ((labels != IGNORE).sum() / torch.as_tensor(num_items_in_batch).clamp_min(1))
+    labels = labels.long()
+    ids = labels.masked_fill(labels == ignore_index, IGNORE)
+    return F.cross_entropy(logits, ids, reduction="none").sum() / (ids != IGNORE).sum().clamp_min(1)
+
+
+def classification_loss(logits: Tensor, labels: Tensor, problem_type: str | None) -> Tensor:
+    """Return the mean loss of (batch, outputs) logits. Unlike in transformers, float labels never imply multi-label."""
+    logits = _at_least_float32(logits)
+    if problem_type == "regression" or (problem_type is None and logits.shape[1] == 1):
+        return F.mse_loss(logits, labels.to(logits.dtype).reshape(logits.shape))
+    if problem_type == "multi_label_classification":
+        if labels.shape != logits.shape:
+            raise ValueError(f"Multi-label `labels` must be {tuple(logits.shape)}; got {tuple(labels.shape)}.")
+        return F.binary_cross_entropy_with_logits(logits, labels.to(logits.dtype))
+    is_column_of_ids = labels.shape == (len(logits), 1) and not labels.is_floating_point()
+    return cross_entropy(logits, labels[:, 0] if is_column_of_ids else labels)

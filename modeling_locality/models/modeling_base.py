@@ -17,7 +17,7 @@ from transformers.utils import can_return_tuple
 
 from .configuration_base import LocalityConfig
 from .gaussian_bias import GaussianBias
-from .losses import cross_entropy
+from .losses import classification_loss, cross_entropy, share_of_step
 from .recording import selected_states
 from .segmentation_heads import HEADS, resize
 
@@ -96,10 +96,16 @@ class ClassificationModel(LocalityPreTrainedModel):
         num_items_in_batch: Tensor | int | None = None,
         **kwargs: Any,
     ) -> ImageClassifierOutput:
-        """`labels` are (batch,) class ids or (batch, classes) soft targets. Both get softmax cross-entropy."""
+        """`labels` are (batch,) class ids or (batch, classes) soft targets. Both get softmax cross-entropy.
+
+        `config.problem_type` can choose `"regression"` or `"multi_label_classification"` instead.
+        """
         outputs = self.base_model(pixel_values, return_dict=True, **kwargs)
         logits = self.classifier(outputs.pooler_output)
-        loss = None if labels is None else cross_entropy(logits, labels, num_items_in_batch)
+        loss = None
+        if labels is not None:
+            loss = classification_loss(logits, labels, self.config.problem_type)
+            loss = share_of_step(loss, labels, num_items_in_batch)
         return ImageClassifierOutput(
             loss=loss, logits=logits, hidden_states=outputs.hidden_states, attentions=outputs.attentions
         )
@@ -134,7 +140,8 @@ class SegmentationModel(LocalityPreTrainedModel):
         loss = None
         if labels is not None:
             ignore_index = self.config.semantic_loss_ignore_index
-            loss = cross_entropy(resize(logits, labels.shape[-2:]), labels, num_items_in_batch, ignore_index)
+            loss = cross_entropy(resize(logits, labels.shape[-2:]), labels, ignore_index)
+            loss = share_of_step(loss, labels, num_items_in_batch)
         return SemanticSegmenterOutput(loss=loss, logits=logits, **extras)
 
 

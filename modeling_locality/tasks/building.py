@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from ..backbones.conversion import Head, convert_checkpoint
@@ -37,3 +38,11 @@ def _freeze_backbone(model: PreTrainedModel, except_bias: bool) -> None:
         raise UserError("`trainable: head_and_bias` needs `use_gaussian_bias: true`.")
     for name, parameter in model.base_model.named_parameters():
         parameter.requires_grad_(except_bias and is_gaussian_bias(name))
+    # Frozen weights need no regularising, and the head should learn from the features that it will be given.
+    # The config keeps its rates, for whoever trains the saved model further.
+    for module in model.base_model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for rate in ("drop_path_rate", "attention_dropout"):
+            if hasattr(module, rate):
+                setattr(module, rate, 0.0)

@@ -145,12 +145,16 @@ class LocalityTrainer(PublishingTrainer):
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         return [name for name, parameter in model.named_parameters() if is_decayed(name, parameter)]
 
+    def trained_part(self, model: nn.Module) -> nn.Module:
+        """Return the network whose depth `layer_decay` counts."""
+        return model
+
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         args, options = self.args, self._optimizer_options
         if self.optimizer is not None or options == OptimizerOptions():
             return super().create_optimizer(model)
         model = self.model if model is None else model
-        groups = parameter_groups(model, args.learning_rate, args.weight_decay, options)
+        groups = parameter_groups(self.trained_part(model), args.learning_rate, args.weight_decay, options)
         optimizer_class, settings = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(args, model)
         if options.use_muon and optimizer_class is not torch.optim.AdamW:
             raise UserError(f"`use_muon` pairs Muon with AdamW, so it cannot be used with `optim: {args.optim.value}`.")

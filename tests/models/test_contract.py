@@ -184,3 +184,15 @@ def test_ropes_first_frequencies():
     frequencies = MixedRoPE(3, 16).initial_frequencies()
     torch.testing.assert_close(frequencies.norm(dim=0), (10 ** (-torch.arange(4) / 4)).repeat(3, 2))
     assert (frequencies[..., :4] * frequencies[..., 4:]).sum(0).abs().max() < 1e-6
+
+
+@every_variant
+@pytest.mark.parametrize("auto_class", [hf.AutoModel, hf.AutoModelForSemanticSegmentation, hf.AutoBackbone])
+def test_hidden_states_can_be_asked_for_by_index(variant, auto_class):
+    model, pixels = build(variant, auto_class), torch.randn(1, 3, 16, 16)
+    every = model(pixels, output_hidden_states=True)
+    some = model(pixels, output_hidden_states=[0, -2])
+    torch.testing.assert_close(some.hidden_states, (*every.hidden_states[:2], None))
+    torch.testing.assert_close(some[0], every[0])
+    assert model(pixels).hidden_states is None
+    assert not any(module._forward_hooks for module in model.modules())

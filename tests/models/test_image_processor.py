@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from transformers import SegformerImageProcessor
+from transformers.modeling_outputs import SemanticSegmenterOutput
 
 from modeling_locality import LocalityImageProcessor
 from modeling_locality.models import image_processing_locality
@@ -40,3 +42,14 @@ def test_resizing_a_few_classes_at_a_time_changes_nothing(monkeypatch):
     logits = torch.randn(7, 4, 5)
     expected = torch.nn.functional.interpolate(logits[None], (13, 17), mode="bilinear")[0].argmax(0)
     assert torch.equal(image_processing_locality.resized_argmax(logits, (13, 17)), expected)
+
+
+@pytest.mark.parametrize("sizes", [None, [(9, 7), (4, 12)]])
+def test_the_post_processor_returns_scores_as_segformers_does(sizes):
+    outputs = SemanticSegmenterOutput(logits=torch.randn(2, 3, 4, 5))
+    ours, theirs = (
+        processor.post_process_semantic_segmentation(outputs, sizes, return_segmentation_scores=True)
+        for processor in (LocalityImageProcessor(), SegformerImageProcessor())
+    )
+    assert type(ours[0]) is type(theirs[0])
+    torch.testing.assert_close([dict(each) for each in ours], [dict(each) for each in theirs])

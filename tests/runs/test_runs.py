@@ -58,9 +58,13 @@ def test_a_finished_run_is_a_model_that_scores_and_predicts_the_same(train, cli,
     assert read_json(tmp_path / "scored/results.json")["loss"] == pytest.approx(results["eval_loss"], abs=1e-6)
     cli("predict", folder, tmp_path / "data/test", "--output_dir", tmp_path / "labels", "--top_k", 2)
     rows = list(csv.DictReader((tmp_path / "labels/predictions.csv").read_text().splitlines()))
-    assert len(rows) == 21 and all(
-        row["file"].startswith(row["label"]) and row["score"] > row["score_2"] for row in rows
+    assert len(rows) == 21 and [row["label"] for row in rows] == [row["file"].partition("/")[0] for row in rows]
+    expected = pipeline("image-classification", model=str(folder), top_k=2)(
+        str(tmp_path / "data/test" / rows[0]["file"])
     )
+    assert [rows[0]["label"], rows[0]["label_2"]] == [each["label"] for each in expected]
+    scores = [float(rows[0]["score"]), float(rows[0]["score_2"])]
+    assert scores == pytest.approx([each["score"] for each in expected], abs=1e-5)
     cli("train", folder / "recipe.yaml", "--output_dir", tmp_path / "again")
     assert_same_weights(folder, tmp_path / "again")
 
@@ -304,6 +308,18 @@ def test_frozen_recipes_leave_the_backbone_alone(cli, tmp_path, recipe, trained)
     assert all(torch.equal(after[name], tensor) for name, tensor in before.items() if name.startswith("vit."))
     gates = [tensor for name, tensor in after.items() if name.endswith(".gate")]
     assert len(gates) == 2 * len(trained) and all(gate.all() for gate in gates)
+
+
+@pytest.mark.parametrize("recipe", ["probe", "retrofit"])
+def test_a_frozen_backbone_drops_nothing_and_keeps_its_rates(cli, tmp_path, recipe):
+    model, data = tiny(), mask_folders(tmp_path / "data")
+    flags = ("--model", save(model, tmp_path / "source"), "--data", data, "--crop_size", 16, "--max_steps", 3)
+    command = ("train", f"segmentation/{recipe}", *flags, "--locality_images", 0, "--output_dir")
+    rates = ("--drop_path_rate", 0.9, "--hidden_dropout_prob", 0.5, "--attention_probs_dropout_prob", 0.5)
+    cli(*command, tmp_path / "plain")
+    cli(*command, tmp_path / "dropping", *rates)
+    assert_same_weights(tmp_path / "plain", tmp_path / "dropping")
+    assert read_json(tmp_path / "dropping/config.json")["drop_path_rate"] == 0.9
 
 
 def test_fine_tuning_keeps_the_head_only_for_the_same_classes(train, cli, tmp_path):

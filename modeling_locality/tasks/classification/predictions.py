@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ...core.devices import evaluating, precision, to_model
 from ...core.files import LABELS_FILE
@@ -17,6 +17,7 @@ from ...reports.notebook import html_table
 from ...transforms.processors import with_fixed_size
 from ..framing import require_patches
 from ..task import PredictionOptions
+from .scorer import is_regressor
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class LabelPrediction:
     Attributes:
         name: The image's file name, or its place in the input.
         labels: The classes' names, likeliest first.
-        scores: Their probabilities.
+        scores: Their probabilities, or a regression model's outputs.
     """
 
     name: str
@@ -37,8 +38,10 @@ class LabelPrediction:
         return html_table(("Label", "Score"), zip(self.labels, self.scores, strict=True), self.name)
 
 
-def _scores(logits: Tensor, problem_type: str | None) -> Tensor:
-    return logits.sigmoid() if problem_type == "multi_label_classification" else logits.softmax(1)
+def _scores(logits: Tensor, config: PreTrainedConfig) -> Tensor:
+    if is_regressor(config):
+        return logits
+    return logits.sigmoid() if config.problem_type == "multi_label_classification" else logits.softmax(1)
 
 
 def predict_labels(
@@ -50,7 +53,7 @@ def predict_labels(
         require_patches(batch.pixel_values, config)
         with evaluating(model), precision(model, options.bf16):
             logits = model(pixel_values=to_model(batch.pixel_values, model)).logits.float()
-        best = _scores(logits, config.problem_type).topk(min(options.top_k, config.num_labels))
+        best = _scores(logits, config).topk(min(options.top_k, config.num_labels))
         for name, scores, ids in zip(batch.names, best.values.tolist(), best.indices.tolist(), strict=True):
             yield LabelPrediction(name, [config.id2label[index] for index in ids], scores)
 

@@ -38,6 +38,8 @@ class ClassificationTask(SupervisedTask):
     def set_up(self, settings: Settings) -> Setup:
         data = load_labelled(settings.data_options())
         model, inherited = build_model(settings, self.head, data.class_names)
+        if model.config.problem_type != "single_label_classification":
+            model.config.problem_type = None  # the data has one label per image, whatever the source trained on
         processor = framing_processor(settings, model.config, inherited)
         require_whole_patch(settings["crop_size"] or model.config.image_size, model.config)
         collator = CutMixCollator(len(data.class_names), image_processor=processor, **settings.given(CutMixCollator))

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ...trainer.optimizers import is_decayed
 from .model import Dino
 
 
@@ -22,19 +23,27 @@ class DinoSchedules(TrainerCallback):
 
     def __init__(self, model: Dino) -> None:
         self.model = model
+        self._decayed = {tensor for name, tensor in model.student.named_parameters() if is_decayed(name, tensor)}
         self._sums: list[Tensor] = []  # of the teacher's outputs in each batch, with their count as the last entry
 
     def add_teacher_outputs(self, outputs: Tensor) -> None:
         rows = outputs.flatten(0, 1)
         self._sums.append(torch.cat([rows.sum(0), rows.new_tensor([len(rows)])]))
 
+    @torch.no_grad()
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         decay = cosine_ramp(args.weight_decay, self.model.options.final_weight_decay, state)
         for group in kwargs["optimizer"].param_groups:
-            if group["weight_decay"]:
-                group["weight_decay"] = decay or math.ulp(0)  # zero marks the groups that are never decayed
+            decayed = [parameter for parameter in group["params"] if parameter in self._decayed]
+            if len(decayed) == len(group["params"]):
+                group["weight_decay"] = decay
+                continue
+            # A run that starts with no decay has groups of both kinds, and its checkpoints fix those groups.
+            for parameter in decayed:
+                if parameter.grad is not None:
+                    parameter.mul_(1 - group["lr"] * decay)
 
     @torch.no_grad()
     def on_optimizer_step(

@@ -29,6 +29,9 @@ class DinoTrainer(LocalityTrainer):
         self._schedules = DinoSchedules(self.model)
         self.add_callback(self._schedules)
 
+    def trained_part(self, model: nn.Module) -> nn.Module:
+        return self.model.student
+
     def compute_loss(self, model: nn.Module, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
         # The prototypes wait for one epoch. A stream counts as one epoch, so there they wait for a hundredth.
         is_early = (self.state.epoch or 0) < (1 if hasattr(self.train_dataset, "__len__") else 0.01)

@@ -86,22 +86,35 @@ def test_resuming_is_exact_and_the_result_is_an_ordinary_backbone(train, cli, tm
     assert type(model) is LocalityViTModel and torch.equal(
         model.layernorm.bias, state["teacher.encoder.layernorm.bias"]
     )
-    cli("evaluate", tmp_path / "whole", "--data", tmp_path / "data", "--protocol", "knn", "--output_dir", tmp_path)
-    assert (
-        read_json(tmp_path / "results.json")["accuracy"]
-        == read_json(tmp_path / "whole/all_results.json")["eval_knn_accuracy"]
-    )
+    still = ("--model", tmp_path / "whole", "--data", tmp_path / "data", "--learning_rate", 0, "--max_steps", 1)
     for recipe in (write_recipe(tmp_path), tmp_path / "whole/recipe.yaml"):
-        cli(
-            "train",
-            recipe,
-            "--model",
-            tmp_path / "whole",
-            "--data",
-            tmp_path / "data",
-            "--output_dir",
-            tmp_path / recipe.stem,
-        )
+        cli("train", recipe, *still, "--output_dir", tmp_path / recipe.stem)
+        torch.testing.assert_close(AutoModel.from_pretrained(tmp_path / recipe.stem).state_dict(), model.state_dict())
+
+
+def test_the_logged_knn_score_is_that_of_the_saved_teacher(train, cli, tmp_path):
+    """On digits, where this model is far from both chance and perfect, so that two scores do not agree by default."""
+    data = ("--data", "demo:digits", "--max_train_samples", 200)
+    train("run", *data, "--max_steps", 5)
+    cli("evaluate", tmp_path / "run", *data, "--protocol", "knn", "--output_dir", tmp_path)
+    logged = read_json(tmp_path / "run/all_results.json")["eval_knn_accuracy"]
+    assert 0.12 < logged < 0.9 and read_json(tmp_path / "results.json")["accuracy"] == logged
+
+
+def test_layer_decay_counts_the_students_blocks_alone(train, tmp_path):
+    train("run", "--layer_decay", 0.5, "--max_steps", 1, "--learning_rate", 0.08)
+    groups = torch.load(tmp_path / "run/checkpoint-1/optimizer.pt")["param_groups"]
+    assert sorted({group["initial_lr"] for group in groups}) == [0.01, 0.02, 0.04, 0.08]
+
+
+@pytest.mark.parametrize("flags", [(), ("--layer_decay", 0.5)])
+def test_the_decay_rises_from_zero_too(train, tmp_path, flags):
+    for name, first, last in (("zero", 0, 0.9), ("almost", 1e-12, 0.9), ("never", 0, 0)):
+        options = ("--weight_decay", first, "--final_weight_decay", last, "--teacher_momentum", 0, "--max_steps", 3)
+        train(name, *options, *flags, "--optim", "sgd")
+    assert_same_weights(tmp_path / "zero", tmp_path / "almost", atol=1e-6)
+    with pytest.raises(AssertionError):
+        assert_same_weights(tmp_path / "zero", tmp_path / "never", atol=1e-5)
 
 
 def test_it_needs_no_labels(train, tmp_path):
