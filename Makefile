@@ -10,7 +10,7 @@ demo: $(READY)
 
 # TESTS=... passes arguments to pytest.
 test: $(READY)
-	$(BIN)/pytest -n 2 $(TESTS)
+	$(BIN)/pytest -n 2 --dist worksteal $(TESTS)
 
 # Adds the tests that are slow or download models.
 test-all:
@@ -24,5 +24,5 @@ lint: $(READY)
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
 	touch $@

@@ -58,3 +58,14 @@ def cli(capsys):
         return printed
 
     return run
+
+
+@pytest.fixture
+def blank_plots(monkeypatch):
+    """Laying a report's plots out takes most of a tiny run's time. For tests that make many and look at none."""
+    monkeypatch.setattr("modeling_locality.reports.plots.save_figure", lambda figure, path: path.touch())
+
+
+def pytest_collection_modifyitems(items):
+    """The long tests start first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: not (item.get_closest_marker("download") or item.get_closest_marker("slow")))

@@ -12,13 +12,11 @@ from modeling_locality import LocalityImageProcessor, LocalityViTModel, analyze
 from modeling_locality.core.errors import UserError
 from modeling_locality.features import observer
 from modeling_locality.reports.gallery import map_extent
+from tests.support.families import TEXT, TIMM, WIDE
 from tests.support.files import noise, write_images
 from tests.support.formulas import assert_metrics, naive_metrics
 from tests.support.models import LOCAT, SIZES, save, scramble, tiny, tiny_processor
 
-WIDE = {"intermediate_size": 32, **SIZES}
-TEXT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8, "vocab_size": 9}
-TIMM = {"img_size": 16, "patch_size": 4, "embed_dim": 16, "depth": 2, "num_heads": 2}
 FAMILIES = {
     "ours": (lambda: tiny(**LOCAT, num_register_tokens=2), 3),
     "vit": (lambda: hf.ViTForImageClassification(hf.ViTConfig(**WIDE)), 1),

@@ -18,7 +18,7 @@ def test_each_opens_with_its_command(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
-def test_each_runs_for_two_steps_at_its_own_size(name, cli, tmp_path):
+def test_each_runs_for_two_steps_at_its_own_size(name, blank_plots, cli, tmp_path):
     recipe = Recipe.load(name)
     size = {"cifar": (32, 32), "tiny-": (64, 64)}.get(name.removeprefix("dino/")[:5], (40, 56))
     images = [noise(0, size), noise(1, size).convert("L")]

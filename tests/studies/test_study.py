@@ -40,7 +40,7 @@ def study(cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_interrupted_sharded_and_rebuilt_studies_give_the_same_table(study, tmp_path, monkeypatch):
+def test_interrupted_sharded_and_rebuilt_studies_give_the_same_table(blank_plots, study, tmp_path, monkeypatch):
     study("whole")
     expected = (tmp_path / "whole/summary.csv").read_text()
     assert [row["seeds"] for row in table(tmp_path / "whole/summary.csv")] == ["2", "2"]
@@ -146,7 +146,7 @@ def test_mistakes_are_refused_before_any_run(study, tmp_path, flags, text, messa
     ("name", "count"),
     [("cutmix-ablation", 8), ("protocols", 6), ("architecture", 7), ("cpu-architecture", 5), ("cpu-protocol", 2)],
 )
-def test_the_shipped_studies_run(cli, tmp_path, monkeypatch, name, count):
+def test_the_shipped_studies_run(blank_plots, cli, tmp_path, monkeypatch, name, count):
     real = datasets.load_dataset
     shapes = {
         "cifar10": ("img", "label", "test", 32),
