@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from modeling_locality.metrics.confusion import ConfusionMatrix
+from modeling_locality.metrics.iou import ConfusionMatrix
 
 from .measure import peak_bytes, print_hardware
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..metrics.layout import TokenLayout
-from ..metrics.locality import PerImage, late_layers, summarize
+from ..metrics.locality_accumulator import PerImage, late_layers, summarize
 from .recorders import Sample
 
 _RESAMPLES = 1000

@@ -14,7 +14,7 @@ from ..core.errors import UserError
 from ..core.validation import require_between
 from ..data.inputs import Images
 from ..features.observer import Observer
-from ..metrics.locality import LocalityAccumulator
+from ..metrics.locality_accumulator import LocalityAccumulator
 from ..metrics.tokens import OutlierRule
 from .figures import Analysis
 from .recorders import GaussianRecorder, MetricsRecorder, NormRecorder, SampleRecorder

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..data.inputs import Batch
 from ..features.observer import AttentionCall, Watcher
 from ..metrics.layout import TokenLayout
-from ..metrics.locality import LocalityAccumulator
+from ..metrics.locality_accumulator import LocalityAccumulator
 from ..metrics.tokens import OutlierRule, token_norms
 from ..models import LocalityImageProcessor
 from ..models.gaussian_bias import Gaussian

@@ -19,7 +19,7 @@ from ..backbones.conversion import copy_with_options
 from ..core.devices import evaluating, to_model
 from ..core.errors import UserError
 from ..data.inputs import ImageInput, find_images
-from ..metrics.locality import late_layers
+from ..metrics.locality_accumulator import late_layers
 from ..metrics.tokens import FEW_OUTLIERS, OutlierRule, token_norms
 from ..transforms.processors import with_fixed_size
 

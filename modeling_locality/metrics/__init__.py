@@ -11,4 +11,4 @@ def metric_path(name: str) -> str:
     """The local folder for `evaluate.load`: `"attention_locality"` or `"segmentation_iou"`."""
     if name not in _MODULES:
         raise UserError(f"There is no metric {name!r}; choose from {', '.join(_MODULES)}.")
-    return str(Path(__file__).parent / name)
+    return str(Path(__file__).parent / "evaluate_modules" / name)

@@ -1,4 +1,4 @@
-"""Softmax cross-entropy for class ids, soft targets and masks, and the losses of the other problem types."""
+"""The supervised losses: softmax cross-entropy for class ids, soft targets and masks, and the other problem types."""
 
 import torch
 from torch import Tensor

@@ -20,7 +20,7 @@ from ..data.loading import load_labelled
 from ..data.options import DataOptions, MaskOptions
 from ..features.observer import Observer, Watcher
 from ..features.whole_photos import WholePhotos
-from ..metrics.confusion import ConfusionMatrix
+from ..metrics.iou import ConfusionMatrix
 from ..metrics.layout import TokenLayout
 from ..models.image_processing_locality import resized_argmax
 from ..models.losses import IGNORE

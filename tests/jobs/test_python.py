@@ -140,7 +140,7 @@ def test_a_mistake_raises_the_one_public_class(classifier, call, message):
 @pytest.mark.parametrize(
     ("target", "call"),
     [
-        ("metrics.locality.token_statistics", lambda model: ml.analyze(model, [noise()])),
+        ("metrics.locality_accumulator.token_statistics", lambda model: ml.analyze(model, [noise()])),
         ("backbones.spec.named_tensors", lambda model: ml.convert(model)),
     ],
 )

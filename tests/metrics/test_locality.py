@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from modeling_locality import metric_path
 from modeling_locality.core.errors import UserError
-from modeling_locality.metrics import locality
+from modeling_locality.metrics import locality_accumulator
 from tests.support.formulas import assert_metrics, naive_metrics
 
 
@@ -53,7 +53,7 @@ def test_a_head_that_stares_at_cls_is_finite_and_looks_local_only_without_renorm
     chunk=st.sampled_from([1, 2**19]),
 )
 def test_any_batching_equals_the_naive_computation(metric, monkeypatch, grid, prefix, sizes, renormalize, chunk):
-    monkeypatch.setattr(locality, "SCORES_PER_CHUNK", chunk)
+    monkeypatch.setattr(locality_accumulator, "SCORES_PER_CHUNK", chunk)
     tokens = prefix + grid[0] * grid[1]
     attentions = (3 * torch.randn(2, sum(sizes), 2, tokens, tokens)).softmax(-1)
     states = torch.randn(3, sum(sizes), tokens, 4) * torch.randn(3, sum(sizes), tokens, 1).exp()

@@ -1,6 +1,7 @@
 """Our own ViT and Swin."""
 
 import dataclasses
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -8,7 +9,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ... import models
 from ...core.storage import Json
 from ...models import MODEL_TYPES, LocalityImageProcessor
-from ...models.swin_stage import LocalitySwinLayer
 from ..backbone import Backbone
 from ..options import option_types
 from ..reading import read_model, stored_processor
@@ -51,5 +51,5 @@ class LocalitySwinFamily(LocalityViTFamily):
         return dataclasses.replace(super().backbone(model), window_of=_window_of)
 
 
-def _window_of(block: LocalitySwinLayer, grid: tuple[int, int]) -> tuple[int, int]:
+def _window_of(block: Any, grid: tuple[int, int]) -> tuple[int, int]:
     return block.window_size, block.shift_size

@@ -13,8 +13,8 @@ from ...core.files import DINO_STATE_FILE
 from ...data.inputs import Images
 from ...trainer.collator import Scorer
 from ...trainer.trainer import LocalityTrainer
-from .schedules import DinoSchedules
 from .scorer import KnnScorer, teacher_features
+from .teacher_updates import TeacherUpdates
 
 KNN_MEMORY = 5000  # training images behind the k-NN score that is logged
 
@@ -26,8 +26,8 @@ class DinoTrainer(LocalityTrainer):
             raise UserError("DINO needs a whole teacher on each process. Use `accelerate launch` with DDP, or one GPU.")
         if self.args.load_best_model_at_end:
             raise UserError("`load_best_model_at_end` does not apply to DINO, whose result is the final teacher.")
-        self._schedules = DinoSchedules(self.model)
-        self.add_callback(self._schedules)
+        self._teacher_updates = TeacherUpdates(self.model)
+        self.add_callback(self._teacher_updates)
 
     def trained_part(self, model: nn.Module) -> nn.Module:
         return self.model.student
@@ -36,7 +36,7 @@ class DinoTrainer(LocalityTrainer):
         # The prototypes wait for one epoch. A stream counts as one epoch, so there they wait for a hundredth.
         is_early = (self.state.epoch or 0) < (1 if hasattr(self.train_dataset, "__len__") else 0.01)
         loss, teacher_outputs = model(**inputs, freeze_prototypes=is_early)
-        self._schedules.add_teacher_outputs(teacher_outputs)
+        self._teacher_updates.add_teacher_outputs(teacher_outputs)
         return loss
 
     def make_scorer(self) -> Scorer:

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from transformers import PreTrainedModel
 
 from ...core.devices import to_model
-from ...metrics.confusion import ConfusionMatrix
+from ...metrics.iou import ConfusionMatrix
 from ...models import LocalityImageProcessor
 from ...models.image_processing_locality import resized_argmax
 from ...models.losses import IGNORE, cross_entropy

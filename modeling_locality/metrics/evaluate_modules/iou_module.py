@@ -9,8 +9,8 @@ import evaluate
 import numpy as np
 import torch
 
-from ..core.errors import UserError
-from .confusion import ConfusionMatrix
+from ...core.errors import UserError
+from ..iou import ConfusionMatrix
 
 
 def _as_tensor(mask: Any) -> torch.Tensor:

@@ -9,12 +9,12 @@ import evaluate
 import numpy as np
 import torch
 
-from ..core.errors import UserError
-from ..models.configuration_base import as_pair
-from .attention import logits_of
-from .layout import TokenLayout
-from .locality import LocalityAccumulator, summarize
-from .tokens import OutlierRule
+from ...core.errors import UserError
+from ...models.configuration_base import as_pair
+from ..attention import logits_of
+from ..layout import TokenLayout
+from ..locality_accumulator import LocalityAccumulator, summarize
+from ..tokens import OutlierRule
 
 
 class AttentionLocality(evaluate.Metric):

@@ -18,7 +18,7 @@ def cosine_ramp(start: float, end: float, state: TrainerState) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * (state.global_step / state.max_steps))) / 2
 
 
-class DinoSchedules(TrainerCallback):
+class TeacherUpdates(TrainerCallback):
     """Everything here follows from the step alone, so a resumed run needs no more than the weights and the centre."""
 
     def __init__(self, model: Dino) -> None:

@@ -1,0 +1,1 @@
+"""Adapters for the `evaluate` library. It loads each from a folder of the metric's name."""

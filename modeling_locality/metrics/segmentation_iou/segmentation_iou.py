@@ -1,3 +1,0 @@
-"""The entry point that `evaluate.load` copies into its cache."""
-
-from modeling_locality.metrics.iou_module import SegmentationIoU  # noqa: F401
