@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all test-oldest gpu-check lint
 
 demo: $(READY)
 	$(BIN)/locality train quickstart
@@ -16,6 +16,15 @@ test: $(READY)
 test-all:
 	$(MAKE) test TESTS='-m ""'
 
+# The tests on the lowest version of every dependency, with the wheel installed beside them.
+test-oldest: .venv-oldest/.ready
+	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/floors.txt ".[test]"
+	.venv-oldest/bin/pytest -n 2 --dist worksteal $(TESTS)
+
+# It installs nothing, so that it runs offline: in .venv if there is one, and else on the machine's own torch.
+gpu-check:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,5 +33,11 @@ lint: $(READY)
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv-oldest/.ready: pyproject.toml
+	test -x .venv-oldest/bin/python || $(PYTHON) -m venv .venv-oldest
+	sed -n '/^dependencies/,/^]/s/ *"\([^>]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > .venv-oldest/floors.txt
+	.venv-oldest/bin/pip install --quiet --requirement .venv-oldest/floors.txt
 	touch $@

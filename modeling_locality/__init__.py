@@ -6,6 +6,7 @@ Importing the package registers its models with transformers' Auto classes. Only
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from .core import threads  # noqa: F401 (before torch loads)
 from .models import (
     LocalityImageProcessor,
     LocalitySwinBackbone,

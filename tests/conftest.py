@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
+from unittest.mock import Mock
 
 # Before the Hugging Face libraries read them. Downloaded models stay in the usual cache.
 _CACHE = tempfile.mkdtemp(prefix="locality-tests-")
@@ -18,16 +19,12 @@ import torch  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 from modeling_locality.cli import main  # noqa: E402
+from tests.support.hub import StandInHub  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +40,22 @@ def shared():
     if "LOCALITY_TEST_DATA" not in os.environ:
         pytest.skip("LOCALITY_TEST_DATA is not set")
     return Path(os.environ["LOCALITY_TEST_DATA"])
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A stand-in for the Hub. This process's client talks to it too, and `hub.waits` has the waits that it skipped."""
+    server = StandInHub()
+    server.waits = []
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
+    monkeypatch.setenv("HF_TOKEN", "hf_secret_token")
+    monkeypatch.setattr("modeling_locality.hub.retrying.time", Mock(sleep=server.waits.append))
+    yield server
+    server.shutdown()
+    server.server_close()
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ from tests.support.processes import ROOT
         ("_push_from_checkpoint", ["checkpoint_folder"]),
         ("_save_rng_state", ["output_dir"]),
         ("_load_rng_state", ["checkpoint"]),
+        ("_wrap_model", ["model"]),
         ("_run_epoch", ["model", "epoch", "train_dataloader"]),
         ("_maybe_log_save_evaluate", ["tr_loss", "grad_norm", "model", "trial", "epoch", "ignore_keys_for_eval"]),
     ],
@@ -36,6 +37,11 @@ def test_the_trainers_methods(name, parameters):
 
 def test_the_trainers_running_loss():
     assert "self._tr_loss" in inspect.getsource(Trainer._run_epoch)
+
+
+def test_how_the_trainer_skips_batches():
+    name = "get_resumed_dataloader" if hasattr(Trainer, "get_resumed_dataloader") else "skip_first_batches"
+    assert f"{name}(train_dataloader, " in inspect.getsource(Trainer._run_epoch)
 
 
 def test_a_loaders_workers_stop():

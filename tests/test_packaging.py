@@ -9,7 +9,10 @@ from tests.support.processes import ROOT, run
 
 @pytest.mark.slow
 def test_the_wheel_works_away_from_the_checkout(tmp_path):
-    shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "reports"))
+    for name in ("modeling_locality", "configs", "model_cards"):
+        shutil.copytree(ROOT / name, tmp_path / "source" / name)
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, tmp_path / "source")
     run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", tmp_path / "source")
     shutil.rmtree(tmp_path / "source")
     run(

@@ -19,3 +19,6 @@ warmup_steps: 0.05
 per_device_train_batch_size: 128
 per_device_eval_batch_size: 128
 num_train_epochs: 200
+bf16: auto
+tf32: auto
+dataloader_num_workers: auto

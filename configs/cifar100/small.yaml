@@ -10,3 +10,4 @@ use_muon: true
 learning_rate: 3e-3
 lr_scheduler_type: linear
 num_train_epochs: 8
+bf16: false

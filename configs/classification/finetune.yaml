@@ -16,4 +16,6 @@ warmup_steps: 0.1
 per_device_train_batch_size: 32
 num_train_epochs: 10
 bf16: auto
+tf32: auto
+dataloader_num_workers: auto
 locality_images: 32

@@ -20,4 +20,5 @@ per_device_train_batch_size: 64
 dataloader_drop_last: true
 num_train_epochs: 100
 bf16: auto
+tf32: auto
 dataloader_num_workers: 8

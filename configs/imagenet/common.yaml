@@ -21,4 +21,5 @@ warmup_steps: 0.0667 # 20 epochs
 per_device_train_batch_size: 128 # 1024 over 8 processes
 num_train_epochs: 300
 bf16: auto
+tf32: auto
 dataloader_num_workers: 8

@@ -25,3 +25,6 @@ eval_steps: 0.25
 save_strategy: steps
 save_steps: 0.05
 locality_images: 32
+bf16: auto
+tf32: auto
+dataloader_num_workers: auto

@@ -15,6 +15,8 @@ warmup_steps: 0.05
 per_device_train_batch_size: 4
 max_steps: 400
 bf16: auto
+tf32: auto
+dataloader_num_workers: auto
 
 eval_strategy: "no" # the finished model is always scored
 save_strategy: steps

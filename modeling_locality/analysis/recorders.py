@@ -119,7 +119,7 @@ class GaussianRecorder:
         patches = len(gaussian.row_offsets) * len(gaussian.column_offsets)
         width = ((-0.5 / gaussian.row_rate).sqrt() + (-0.5 / gaussian.column_rate).sqrt()) / 2
         values = torch.cat([width, gaussian.strength], dim=2)[..., -patches:]
-        self._sums[layer] += values.mean(-1).sum(0).double().cpu().numpy()
+        self._sums[layer] += values.mean(-1).sum(0).cpu().numpy().astype(np.float64)
         self._counts[layer] += len(values)
 
     def summary(self) -> dict[str, list[list[float]]]:

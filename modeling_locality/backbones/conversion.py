@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..core.devices import evaluating, to_model
 from ..core.errors import UserError
+from ..data.records import distinct_names
 from ..models import LocalityImageProcessor
 from ..models.configuration_base import as_pair
 from ..transforms.processors import at_size, with_fixed_size
@@ -84,7 +85,8 @@ def _is_same_head(
     spec: ModelSpec, config: PreTrainedConfig, options: Mapping[str, object], head: Head, classes: Sequence[str]
 ) -> bool:
     changes = [name for name in head.fields if name in options and options[name] != getattr(config, name)]
-    return spec.auto_class == head.auto_class and label_names(config) == list(classes) and not changes
+    has_same_classes = distinct_names(label_names(config)) == list(classes)
+    return spec.auto_class == head.auto_class and has_same_classes and not changes
 
 
 def _replace_head(spec: ModelSpec, head: Head, classes: Sequence[str], options: Mapping[str, object]) -> None:

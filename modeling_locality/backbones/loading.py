@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import torch
 from accelerate.utils import extract_model_from_parallel
 from torch import nn
 from transformers import BaseImageProcessor, PreTrainedModel
 from transformers.utils import cached_file
 
-from ..core.devices import choose_device
+from ..core.devices import announce_device, choose_device
 from ..core.errors import UserError, blaming_input
 from ..core.files import CONFIG_FILE
 from ..core.locations import is_hub_id
@@ -58,12 +59,32 @@ class Pretrained:
         return processor
 
 
+def is_list_of_models(model: object) -> bool:
+    return isinstance(model, list | tuple)
+
+
+def as_sources(model: ModelSource | Sequence[ModelSource]) -> list[ModelSource]:
+    sources = list(model) if isinstance(model, list | tuple) else [model]
+    if not sources:
+        raise UserError("The list of models is empty.")
+    return sources  # type: ignore[return-value]
+
+
 def source_name(source: ModelSource) -> str:
     """Name a model as it was given: for an object, where it was loaded from, or else its class."""
     if not isinstance(source, nn.Module):
         return str(source)
     model = _unwrapped(source)
     return getattr(getattr(model, "config", None), "name_or_path", "") or type(model).__name__
+
+
+def announce(source: ModelSource, device: str | None = None, bf16: bool = False) -> None:
+    """Say where `source` will run. An object stays on its device unless one is named."""
+    parameter = next(source.parameters(), None) if isinstance(source, nn.Module) else None
+    stays = parameter is not None and device is None
+    place = parameter.device if parameter is not None and stays else choose_device(device)
+    dtype = torch.bfloat16 if bf16 else torch.float32 if parameter is None else parameter.dtype
+    announce_device(place, str(dtype).removeprefix("torch."))
 
 
 def load_pretrained(source: ModelSource, image_processor: BaseImageProcessor | None = None) -> Pretrained:

@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..core.errors import UserError, blaming_input, some
 from ..core.storage import Json
+from ..data.records import distinct_names
 from ..models.configuration_base import as_pair
 from ..models.modeling_base import HEAD_PREFIXES
 
@@ -100,7 +101,8 @@ def rename(tensors: Mapping[str, Tensor], rules: Sequence[tuple[str, str]]) -> d
 def label_fields(names: Sequence[str]) -> dict[str, Any]:
     if not names:
         return {"id2label": None, "label2id": None}
-    return {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
+    ids = {name: index for index, name in enumerate(distinct_names(names))}
+    return {"id2label": dict(enumerate(names)), "label2id": ids}
 
 
 def label_names(config: PreTrainedConfig) -> list[str]:

@@ -1,21 +1,71 @@
 """Where and in what precision a model runs."""
 
+import logging
+import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from .compat import cpu_computes_bfloat16
-from .errors import blaming_input
+from .errors import RunError, blaming_input
+
+logger = logging.getLogger(__name__)
 
 
 def choose_device(name: str | None = None) -> torch.device:
-    """The named device, or else the accelerator if there is one."""
+    """Return the named device, or else the accelerator if there is one that works."""
     if name is None:
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        return _best_device()[0]
     with blaming_input(f"Cannot use the device {name!r}", RuntimeError, AssertionError):
         return torch.empty(0, device=name).device
+
+
+def _has_nvidia_gpu() -> bool:
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and (shutil.which("nvidia-smi") is not None or Path("/dev/nvidia0").exists())
+
+
+def _best_device() -> tuple[torch.device, str | None]:
+    """Return the device, and why it is the CPU if the machine has a GPU."""
+    cpu = torch.device("cpu")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is not None:
+        # Each launched process tries its own GPU, so that none takes memory on another's.
+        index = int(os.environ.get("LOCAL_RANK", 0)) % max(torch.accelerator.device_count(), 1)
+        try:
+            torch.ones(1, device=torch.device(accelerator.type, index)).add(1).item()
+        except RuntimeError as error:
+            if "LOCAL_RANK" in os.environ:  # the other processes would wait on their GPUs for this one
+                raise RunError(f"GPU {index} cannot run torch: {error}") from error
+            return cpu, str(error).partition("\n")[0]
+        return accelerator, None
+    if not _has_nvidia_gpu():
+        return cpu, None
+    if torch.version.cuda is None:
+        return cpu, f"torch {torch.__version__} was built without CUDA. Install a CUDA build from pytorch.org"
+    return cpu, f"CUDA {torch.version.cuda} did not start. Check with `nvidia-smi` that the driver supports it"
+
+
+def announce_device(device: torch.device, precision: str, count: int = 1) -> None:
+    """Say where a job runs, and warn if that is the CPU beside a GPU that torch cannot use."""
+    name = device.type
+    if device.type == "cuda":
+        name = f"{device} ({torch.cuda.get_device_name(device)})"
+    elif device.type == "cpu":
+        name = f"the CPU ({torch.get_num_threads()} thread{'s' if torch.get_num_threads() > 1 else ''})"
+    logger.info(f"Running on {name}{f' and {count - 1} more' if count > 1 else ''} in {precision}.")
+    obstacle = _best_device()[1] if device.type == "cpu" else None
+    if obstacle:
+        logger.warning(f"This machine has a GPU that cannot be used: {obstacle}.")
+
+
+def usable_cores() -> int:
+    """Count the cores that a scheduler or a container has left this process."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def has_fast_bf16(device: torch.device) -> bool:

@@ -1,9 +1,11 @@
 """Reading and writing small files: atomically, with a format version, and with text kept as text."""
 
 import csv
+import errno
 import io
 import json
 import os
+import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -76,3 +78,12 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 
 def _is_formula(cell: object) -> bool:
     return isinstance(cell, str) and cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
+
+
+def write_failure(error: Exception, folder: Path) -> str:
+    """Say why a write into `folder` failed. Call it before deleting what was written."""
+    reason = " ".join(str(error).split())
+    number = getattr(error, "errno", None)
+    # torch and safetensors raise their own errors, and torch's does not give the system's reason.
+    has_no_room = number is None and folder.is_dir() and shutil.disk_usage(folder).free < 2**20
+    return "the disk is full" if has_no_room or os.strerror(errno.ENOSPC) in reason else reason

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 
 from torch.utils.data import ConcatDataset
 
@@ -15,7 +15,7 @@ from .options import DataOptions, MaskOptions
 from .records import LazyRecords, Records, RecordStream, Source
 from .rows import Decoder, Rows, as_rows
 from .sources.finding import find_source
-from .splitting import choose_splits, eval_split, limit, select, train_split
+from .splitting import choose_splits, eval_split, limit, photo_split, scored_split, select
 from .survey import Survey, Surveyor, all_faults
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def load_labelled(
         known_classes: A trained model's classes, which the data's labels are matched to.
         known_format: How that model's masks were read. It applies unless `masks` renumbers them in its own way.
     """
-    source = find_source(options)
+    source = find_source(options, choose=None if with_train else partial(scored_split, options=options))
     require_targets(source, options, wants_masks=masks is not None)
     splits, eval_name, holdout_fraction = choose_splits(source, options, with_train)
     if known_format and masks:
@@ -91,7 +91,8 @@ def load_photos(options: DataOptions, part: str = "eval") -> Data:
     `eval` is the evaluation split or else the training one, `train` is the training split, and `all` is every split.
     """
     wants_all = part == "all" and not options.eval_split and not options.streaming
-    source = find_source(options, "unused" if wants_all else "optional")
+    choose = partial(photo_split, options=options, part=part)
+    source = find_source(options, "unused") if wants_all else find_source(options, "optional", choose)
     if source.bad_files:  # faults in labels and pairing are no obstacle here
         source.notices.append(f"Left out: {some(source.bad_files, 3, '; ')}.")
         source.bad_files = []
@@ -101,8 +102,7 @@ def load_photos(options: DataOptions, part: str = "eval") -> Data:
         joined: ConcatDataset = ConcatDataset(list(source.splits.values()))  # type: ignore[arg-type]
         records = LazyRecords(joined.__getitem__, range(len(joined)))
     else:
-        chosen = None if part == "train" else eval_split(source, options, needs_labels=False)
-        name = chosen or train_split(source, options)
+        name = choose(list(source.splits))
         records = source.splits[name]
     splits = {part: limit(records, options.max_train_samples if part == "train" else options.max_eval_samples)}
     surveyor = Surveyor(target=None, decode_photos=options.check_data, ignore_exif=options.ignore_exif)

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 Encoded = str | bytes | Image.Image  # a path, a file's contents, or an image already open
 
 
+SplitChooser = Callable[[list[str]], str | None]  # given a data set's split names, the only one that will be read
+
+
 class Record(NamedTuple):
     name: str  # for messages and output files
     image: Encoded
@@ -104,3 +107,13 @@ def labelled_source(layout: str, splits: dict[str, list[Record]]) -> Source:
 def mask_source(layout: str, splits: dict[str, list[Record]]) -> Source:
     unlabelled = {name for name, records in splits.items() if all(record.mask is None for record in records)}
     return Source(layout=layout, splits=dict(splits), has_masks=True, unlabelled=unlabelled)
+
+
+def distinct_names(names: Iterable[str]) -> list[str]:
+    """Keep every class at its id. A repeated name, such as ImageNet's second `crane`, gets its id added."""
+    distinct: dict[str, None] = {}
+    for index, name in enumerate(names):
+        while name in distinct:
+            name = f"{name} ({index})"
+        distinct[name] = None
+    return list(distinct)

@@ -65,8 +65,12 @@ class ImageRows(Dataset):
                 self._cache[index] = row
         return dict(row)
 
+    def __getstate__(self) -> dict[str, object]:
+        """A worker that is not forked starts with an empty cache. Sending one takes a file descriptor per tensor."""
+        return vars(self) | {"_cache": {}, "_room": CACHE_BYTES}
+
     def fill_cache(self) -> None:
-        """Decode ahead. Loader workers start anew each epoch, and only inherit what is cached before they do."""
+        """Decode ahead. Forked workers start anew each epoch, and only inherit what is cached before they do."""
         for index in range(len(self)):
             self[index]
             if index not in self._cache:

@@ -57,15 +57,30 @@ def train_split(source: Source, options: DataOptions) -> str:
     return candidates[0]
 
 
-def eval_split(source: Source, options: DataOptions, needs_labels: bool = True) -> str | None:
+def eval_split(source: Source, options: DataOptions) -> str | None:
     """None when the data has no split to score besides the training one."""
     if options.eval_split:
         return _named(source, options.eval_split, "eval_split")
     if options.holdout_fraction:
         return None
-    unusable = source.unlabelled if needs_labels else set()
-    usable = [name for role in ("validation", "test") for name in _with_role(source, role) if name not in unusable]
-    return next(iter(usable), None)
+    candidates = (name for role in ("validation", "test") for name in _with_role(source, role))
+    return next((name for name in candidates if name not in source.unlabelled), None)
+
+
+def _of_names(names: list[str]) -> Source:
+    return Source(layout="", splits={name: [] for name in names})
+
+
+def photo_split(names: list[str], options: DataOptions, part: str) -> str:
+    """Return the split for `part`, where labels are not needed."""
+    source = _of_names(names)
+    return (None if part == "train" else eval_split(source, options)) or train_split(source, options)
+
+
+def scored_split(names: list[str], options: DataOptions) -> str | None:
+    """Return the split to score, if the names settle it. A test split may turn out to have no labels."""
+    name = eval_split(_of_names(names), options)
+    return name if name and (options.eval_split or split_role(name) == "validation") else None
 
 
 def hold_out(records: Records, fraction: float) -> tuple[Records, Records]:

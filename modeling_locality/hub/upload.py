@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
-from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi
-from huggingface_hub.errors import EntryNotFoundError, HFValidationError, RevisionNotFoundError
-from huggingface_hub.utils import httpx, validate_repo_id
+from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi, get_session, hf_hub_url
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx, validate_repo_id
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from ..core.errors import RunError, UserError, blaming_input
@@ -26,9 +26,11 @@ from ..core.files import (
     TRAINER_STATE_FILE,
     WEIGHTS_PATTERNS,
 )
-from ..core.storage import Json, read_json, read_record, read_text
+from ..core.storage import Json, read_json, read_record
 from ..models import MODEL_TYPES
 from ..reports.card import CardSection, render_card
+from .licenses import require_license
+from .retrying import MAX_WAIT_SECONDS, retried
 
 _MODEL_FILES = (CONFIG_FILE, PROCESSOR_FILE, *WEIGHTS_PATTERNS)
 _RUN_FILES = (CARD_PLOT_FILE, RUN_RESULTS_FILE, HISTORY_FILE)
@@ -38,14 +40,27 @@ _RUN_FILES = (CARD_PLOT_FILE, RUN_RESULTS_FILE, HISTORY_FILE)
 def hub_errors(repo_id: str) -> Iterator[None]:
     try:
         yield
-    except UserError:
-        raise
-    except (OSError, ValueError, httpx.HTTPError) as error:
+    except (OSError, httpx.HTTPError) as error:
         reason = " ".join(str(error).split()) or type(error).__name__
         raise RunError(
             f"Could not push to {repo_id}: {reason}\nCheck the connection and `hf auth login`. The local files are "
             "untouched, and `locality push` sends a finished run."
         ) from error
+
+
+def open_repo(repo_id: str, private: bool | None, token: str | None, patience: float = MAX_WAIT_SECONDS) -> str:
+    """Create the repository if need be, and return its full name. Refuse a public one where `private` is asked for."""
+    with blaming_input("Invalid repository name", HFValidationError):
+        validate_repo_id(repo_id)
+    api = HfApi(token=token)
+    with hub_errors(repo_id):
+        name = retried(lambda: api.create_repo(repo_id, private=private, exist_ok=True), patience).repo_id
+        if private and not retried(lambda: api.model_info(name), patience).private:
+            raise UserError(
+                f"{name} exists and is public, so nothing was uploaded. Make it private in its settings on the Hub, "
+                "or choose another name."
+            )
+    return name
 
 
 def require_our_model(folder: Path) -> None:
@@ -67,11 +82,14 @@ def model_files(folder: Path) -> list[Path]:
     return files + sorted(code)
 
 
-def _remote_card(api: HfApi, repo_id: str, revision: str | None) -> str | None:
-    try:
-        return read_text(Path(api.hf_hub_download(repo_id, CARD_FILE, revision=revision)))
-    except (EntryNotFoundError, RevisionNotFoundError):
+def _remote_card(repo_id: str, revision: str | None, token: str | None) -> str | None:
+    """Fetch the Hub's card. `hf_hub_download` would answer an outage with an older copy, or with none."""
+    url = hf_hub_url(repo_id, CARD_FILE, revision=revision)
+    response = get_session().get(url, headers=build_hf_headers(token=token), follow_redirects=True)
+    if response.status_code == 404:
         return None
+    hf_raise_for_status(response)
+    return response.text
 
 
 def push_folder(
@@ -86,15 +104,17 @@ def push_folder(
     message: str = "Upload the model",
     results: Json | None = None,
     state_folder: str | None = None,
+    patience: float = MAX_WAIT_SECONDS,
 ) -> CommitInfo:
     """Upload a finished run, a converted model or a checkpoint, with a card that names the repository.
 
     Args:
         results: The scores for the card, if not those saved in the folder.
         state_folder: For a checkpoint, also upload it with its optimizer under this name.
+        patience: How many seconds to wait for a Hub that is busy.
     """
-    with blaming_input("Invalid repository name", HFValidationError):
-        validate_repo_id(repo_id)
+    if license:
+        require_license(license)
     files = model_files(folder)
     state_file = folder / TRAINER_STATE_FILE
     state = read_json(state_file) if folder.name.startswith(CHECKPOINT_PREFIX) and state_file.exists() else None
@@ -109,19 +129,26 @@ def push_folder(
         contents[f"{state_folder}/{state_file.name}"] = json.dumps(state | {"best_model_checkpoint": None}).encode()
 
     api = HfApi(token=token)
-    with hub_errors(repo_id):
-        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+    repo_id = open_repo(repo_id, private, token, patience)
+
+    def commit() -> CommitInfo:
         if revision not in (None, "main") and not str(revision).startswith("refs/"):
             api.create_branch(repo_id, branch=str(revision), exist_ok=True)
-        contents[CARD_FILE] = render_card(
+        card = render_card(
             folder,
             section,
             run_folder=home,
             results=results,
             repo_id=repo_id,
             step=state and state["global_step"],
-            remote_card=_remote_card(api, repo_id, revision),
+            remote_card=_remote_card(repo_id, revision, token) or "",
             license=license,
-        ).encode()
-        operations = [CommitOperationAdd(name, content) for name, content in contents.items()]
-        return api.create_commit(repo_id, operations, commit_message=message, revision=revision)
+        )
+        uploaded = contents | {CARD_FILE: card.encode()}
+        operations = [CommitOperationAdd(name, content) for name, content in uploaded.items()]
+        # The client raises a ValueError when the Hub refuses the card's metadata.
+        with blaming_input("The Hub refused the commit", ValueError):
+            return api.create_commit(repo_id, operations, commit_message=message, revision=revision)
+
+    with hub_errors(repo_id):
+        return retried(commit, patience)

@@ -3,23 +3,27 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from torch import nn
 from transformers import BaseImageProcessor
 
 from ..analysis.measuring import AnalysisOptions, measure_locality
-from ..backbones.loading import ModelSource, open_backbone
+from ..backbones.loading import ModelSource, announce, as_sources, is_list_of_models, open_backbone
 from ..core.files import HISTORY_FILE
 from ..core.storage import read_record
-from ..data.inputs import ImageInput, find_images
+from ..data.inputs import ImageInput, Images, find_images
 from ..data.options import DataOptions
 from ..metrics.tokens import OutlierRule
-from ..reports.analysis_result import AnalysisResult
+from ..reports.analysis_result import AnalysisResult, AnalysisResults
 
 
-def analyze(
-    model: ModelSource,
+@overload
+def analyze(model: ModelSource, data: ImageInput = None, **options: Any) -> AnalysisResult: ...
+@overload
+def analyze(model: Sequence[ModelSource], data: ImageInput = None, **options: Any) -> AnalysisResults: ...
+def analyze(  # type: ignore[misc]
+    model: ModelSource | Sequence[ModelSource],
     data: ImageInput = None,
     *,
     image_processor: BaseImageProcessor | None = None,
@@ -31,11 +35,11 @@ def analyze(
     outlier_threshold: float | None = None,
     probes: bool = False,
     device: str | None = None,
-) -> AnalysisResult:
+) -> AnalysisResult | AnalysisResults:
     """Measure attention distance, entropy and outlier tokens, one layer of one batch at a time.
 
     Args:
-        model: A Hub id, a folder or a model. A model is left exactly as it was.
+        model: A Hub id, a folder or a model. A list of them gives a list of results. A model is left exactly as it was.
         data: A Hub id, folder or zip; one image or a list of them (PIL, path, or a height x width x channels array);
             a Dataset; or ready `pixel_values`. By default, three sample photos.
         image_processor: The preprocessing, if not the one stored with the model.
@@ -55,8 +59,22 @@ def analyze(
         rule=OutlierRule(outlier_ratio, outlier_threshold),
         probes=probes,
     )
+    sources = as_sources(model)
+    announce(sources[0], None if isinstance(sources[0], nn.Module) else device)
+    images = find_images(data, max_images)
+    results = AnalysisResults(_analyze_one(source, images, options, image_processor, device) for source in sources)
+    return results if is_list_of_models(model) else results[0]
+
+
+def _analyze_one(
+    model: ModelSource,
+    images: Images,
+    options: AnalysisOptions,
+    image_processor: BaseImageProcessor | None,
+    device: str | None,
+) -> AnalysisResult:
     pretrained, backbone = open_backbone(model, image_processor, device)
-    result = AnalysisResult.of(measure_locality(pretrained, backbone, find_images(data, max_images), options))
+    result = AnalysisResult.of(measure_locality(pretrained, backbone, images, options))
     history = Path(pretrained.name, HISTORY_FILE)
     if not isinstance(model, nn.Module) and history.is_file():
         result.history = read_record(history)["evaluations"]
@@ -65,10 +83,7 @@ def analyze(
 
 def compare(
     models: Sequence[ModelSource], data: DataOptions, output_dir: Path, **options: Any
-) -> tuple[list[AnalysisResult], Path]:
+) -> tuple[AnalysisResults, Path]:
     """Analyse each model on the same images, with the options of `analyze`, and write one report."""
-    from ..reports.analysis_page import write_report  # matplotlib is slow to import
-
-    images = find_images(**dataclasses.asdict(data))
-    results = [analyze(model, images, **options) for model in models]
-    return results, write_report(results, output_dir)
+    results = analyze(list(models), find_images(**dataclasses.asdict(data)), **options)
+    return results, results.save(output_dir)

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from ..backbones.conversion import convert_checkpoint
-from ..backbones.loading import ModelSource
-from ..core.devices import choose_device
+from ..backbones.loading import ModelSource, announce
+from ..core.devices import announce_device, choose_device
 from ..core.errors import UserError
 from ..core.files import CONFIG_FILE
 from ..core.locations import is_local_path
@@ -38,6 +39,7 @@ def convert(source: ModelSource, *, output_dir: str | os.PathLike | None = None,
     Returns:
         The model. Its preprocessing is `model.image_processor`, which `save_pretrained` saves too.
     """
+    announce_device(torch.device("cpu"), "float32")
     model = convert_checkpoint(source, options).model
     if output_dir is not None:
         require_no_model(Path(output_dir))
@@ -60,6 +62,7 @@ def add_test_time_registers(
     """
     converted = convert_checkpoint(model, {}).model
     converted.to(next(model.parameters()).device if isinstance(model, nn.Module) else choose_device())
+    announce(converted)
     calibrated, outcome = calibrate(converted, images, min_cosine)
     logger.warning(outcome)
     return calibrated
@@ -76,6 +79,7 @@ def convert_to_folder(
 ) -> tuple[PreTrainedModel, str | None]:
     """Convert and save a model with its card. With `calibration_data`, add a test-time register and say how it went."""
     require_no_model(folder)
+    announce(source, "cpu" if calibration_data is None else device)
     model, outcome = convert_checkpoint(source, options).model, None
     if calibration_data is not None:
         model, outcome = calibrate(model.to(choose_device(device)), calibration_data, min_cosine)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..backbones.loading import ModelSource, source_name
+from ..backbones.loading import ModelSource, announce, as_sources, is_list_of_models, source_name
 from ..core.errors import UserError
 from ..core.files import CHECKPOINT_PREFIX, RUN_FILE, SCORES_FILE
 from ..core.locations import is_local_path, resolved_name
@@ -64,18 +64,16 @@ def evaluate(
         scores = _score(protocol, source, data_options, masks, settings)
         return {"model": source_name(source), "data": data_options.data, "bf16": settings.bf16} | scores
 
-    if isinstance(model, Sequence) and not isinstance(model, str):
-        record = {"models": _with_differences([record_of(source) for source in model])}
-    else:
-        record = record_of(model)
+    sources = as_sources(model)
+    announce(sources[0], settings.device, settings.bf16)
+    records = [record_of(source) for source in sources]
+    record = {"models": _with_differences(records)} if is_list_of_models(model) else records[0]
     if output_dir is not None:
         write_record(Path(output_dir, SCORES_FILE).expanduser(), record)
     return Scores(json.loads(record_text(record)))
 
 
 def _with_differences(records: list[Json]) -> list[Json]:
-    if not records:
-        raise UserError("The list of models is empty.")
     first = records[0]
     for record in records:
         if (record.get("split"), record["samples"]) != (first.get("split"), first["samples"]):

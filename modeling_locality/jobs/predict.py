@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from ..backbones.loading import ModelSource
+from ..backbones.loading import ModelSource, announce
 from ..core.errors import UserError
 from ..core.progress import progress
 from ..data.inputs import ImageInput, find_images
@@ -56,6 +56,7 @@ def predict(model: ModelSource, images: ImageInput, **options: Any) -> Predictio
     require_known(options, PredictionOptions, DataOptions, omit=NOT_FOR_PREDICTING)
     settings = PredictionOptions(**values_of(PredictionOptions, options))
     task, loaded, processor = open_task_model(model, settings.device)
+    announce(loaded, bf16=settings.bf16)
     found = find_images(images, part="all", **values_of(DataOptions, options))
     rows = progress(found, "Predicting", found.count)
     return Predictions(task, loaded.config, task.predict(loaded, processor, rows, settings))

@@ -37,11 +37,22 @@ __all__ = [
 ]
 
 
+class _NoVideoProcessor:
+    """Pipelines try to load a video processor, and without a local class they ask whether to run remote code."""
+
+    @classmethod
+    def from_pretrained(cls, *args: object, **kwargs: object) -> None:
+        raise ValueError("Locality models have no video processor.")
+
+    from_dict = from_pretrained
+
+
 def _register(config: type[transformers.PreTrainedConfig]) -> None:
     transformers.AutoConfig.register(config.model_type, config, exist_ok=True)
     transformers.AutoImageProcessor.register(
         config, image_processor_classes={"torchvision": LocalityImageProcessor}, exist_ok=True
     )
+    transformers.AutoVideoProcessor.register(config, _NoVideoProcessor, exist_ok=True)
     for auto_class, name in config.auto_classes.items():
         getattr(transformers, auto_class).register(config, globals()[name], exist_ok=True)
 

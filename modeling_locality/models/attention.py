@@ -9,7 +9,8 @@ from transformers import AttentionInterface
 
 from .configuration_locality_vit import LocalityViTConfig
 from .gaussian_bias import Gaussian, GaussianBias
-from .lean_attention import LeanGaussianAttention
+from .lean_attention import LeanGaussianAttention, is_short
+from .recomputed_attention import recomputed_attention
 from .rope import MixedRoPE
 
 # Every instance sees what is registered. `set_attn_implementation` looks for this name in the source.
@@ -36,6 +37,29 @@ def project_heads(module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, T
     return query, key, value
 
 
+def _on_cpu(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def _attend_with_mask(
+    module: Any, implementation: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float
+) -> tuple[Tensor, Tensor | None]:
+    if implementation == "sdpa":
+        trains_inputs = query.requires_grad or key.requires_grad or value.requires_grad
+        if mask is not None and mask.requires_grad and not trains_inputs:
+            implementation = "eager"  # MPS's fused kernel has no backward pass for a mask alone
+        elif mask is None and trains_inputs and _on_cpu(query) and query.dtype == torch.bfloat16:
+            # The CPU's fused kernel has a backward pass that is several times faster in float32.
+            with torch.autocast("cpu", enabled=False):
+                output, _ = _attend_with_mask(module, "sdpa", query.float(), key.float(), value.float(), None, dropout)
+            return output.to(query.dtype), None
+    function = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager_attention)
+    output, probabilities = function(module, query, key, value, mask, scaling=module.scaling, dropout=dropout)
+    if torch.compiler.is_exporting():  # ONNX may lower SDPA to a kernel with another memory layout
+        output = output.clone(memory_format=torch.contiguous_format)
+    return output, probabilities
+
+
 def attend(
     module: Any,
     query: Tensor,
@@ -47,24 +71,28 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """softmax(q k^T / sqrt(d) + S + mask) v, from (batch, heads, tokens, d) to (batch, tokens, heads, d).
 
-    S takes one of two paths. Plain SDPA on the CPU uses its factors directly. Everything else (other devices, eager
-    or custom attention, dropout, compiling and export) gets it as an additive mask.
+    Plain SDPA keeps only the factors of S, in one way on the CPU and in another elsewhere. Everything else (eager or
+    custom attention, Swin, compiling and export) gets S as an additive mask.
     """
     # SDPA cannot return probabilities, and an empty `attentions` tuple helps nobody.
     implementation = "eager" if output_attentions else module.config._attn_implementation
     dropout = module.attention_dropout if module.training else 0.0
-    if gaussian is not None:
-        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if implementation == "sdpa" and query.is_cpu and mask is None and not dropout and not is_traced:
+    if gaussian is None:
+        return _attend_with_mask(module, implementation, query, key, value, mask, dropout)
+
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if implementation == "sdpa" and mask is None and not is_traced:
+        if _on_cpu(query) and not dropout:
             with torch.autocast("cpu", enabled=False):
                 return LeanGaussianAttention.apply(query, key, value, module.scaling, *gaussian), None
-        bias = gaussian.mask(query.dtype)
-        mask = bias if mask is None else bias + mask
-    function = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager_attention)
-    output, probabilities = function(module, query, key, value, mask, scaling=module.scaling, dropout=dropout)
-    if torch.compiler.is_exporting():  # ONNX may lower SDPA to a kernel with another memory layout
-        output = output.clone(memory_format=torch.contiguous_format)
-    return output, probabilities
+        if not is_short(query):
+
+            def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+                return _attend_with_mask(module, implementation, query, key, value, bias, dropout)[0]
+
+            return recomputed_attention(attention, query, key, value, gaussian, dropout > 0), None
+    bias = gaussian.mask(query.dtype)
+    return _attend_with_mask(module, implementation, query, key, value, bias if mask is None else bias + mask, dropout)
 
 
 class LocalityViTAttention(nn.Module):

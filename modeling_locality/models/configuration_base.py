@@ -1,5 +1,8 @@
 """What the configs of all locality models share."""
 
+from .requirements import MIN_TRANSFORMERS  # noqa: F401 (first, to check the version)
+
+# isort: split
 from collections.abc import Sequence
 from typing import Any, ClassVar
 

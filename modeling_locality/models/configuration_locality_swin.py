@@ -1,12 +1,15 @@
 """The config of the locality Swin."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from huggingface_hub.dataclasses import strict
 from transformers.activations import ACT2CLS
 
 from .configuration_base import FORMAT_VERSION, LocalityConfig, as_pair
+
+if TYPE_CHECKING:  # from a local folder, older transformers copies only the files that this one names
+    from .requirements import MIN_TRANSFORMERS  # noqa: F401
 
 
 @strict

@@ -1,11 +1,14 @@
 """The config of the one ViT."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub.dataclasses import strict
 from transformers.activations import ACT2CLS
 
 from .configuration_base import FORMAT_VERSION, LocalityConfig, as_pair
+
+if TYPE_CHECKING:  # from a local folder, older transformers copies only the files that this one names
+    from .requirements import MIN_TRANSFORMERS  # noqa: F401
 
 
 @strict

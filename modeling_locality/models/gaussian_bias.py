@@ -65,6 +65,14 @@ class GaussianBias(nn.Module):
         while (self.longer_side - 1) ** 2 / (2 * self.eps**2) > 32_500:
             self.eps *= 2
 
+    def _project(self, query: Tensor) -> Tensor:
+        layers = (self.variance, self.strength)
+        if any(type(layer) is not nn.Linear for layer in layers):  # an adapter such as LoRA acts only when called
+            return torch.cat([layer(query.to(layer.weight.dtype)) for layer in layers], dim=-1).to(query.dtype)
+        weight = torch.cat([layer.weight for layer in layers]).to(query.dtype)
+        bias = torch.cat([layer.bias for layer in layers]).to(query.dtype)
+        return F.linear(query, weight, bias)
+
     def predict(self, query: Tensor, grid: tuple[int, int]) -> tuple[Tensor, Tensor]:
         """Variances + eps in patches^2, (batch, heads, 2, tokens), and strengths, (batch, heads, 1, tokens).
 
@@ -74,10 +82,8 @@ class GaussianBias(nn.Module):
         dtype = torch.promote_types(query.dtype, torch.float32)
         area = self.longer_side**2
         with torch.autocast(query.device.type, enabled=False):
-            weight = torch.cat([self.variance.weight, self.strength.weight]).to(dtype)
-            bias = torch.cat([self.variance.bias, self.strength.bias]).to(dtype)
             # Tokens before heads is the projection's own memory order, so the queries are not copied.
-            raw = F.linear(query.transpose(1, 2).to(dtype), weight, bias).permute(0, 2, 3, 1).contiguous()
+            raw = self._project(query.transpose(1, 2).to(dtype)).permute(0, 2, 3, 1).contiguous()
         raw_variance, raw_strength = raw.split([2, 1], dim=2)
         ceiling = area * min(grid) / self.shorter_side
         variance = ceiling * torch.sigmoid(raw_variance - math.log(max(area - 1, 1))) + self.eps

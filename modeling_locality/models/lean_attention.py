@@ -19,6 +19,11 @@ SCORES_PER_CHUNK = 2**20
 QUERIES_PER_CHUNK = 512
 
 
+def is_short(query: Tensor) -> bool:
+    """Say whether a head's tokens^2 scores take no more room than its queries, keys, values and output."""
+    return query.shape[2] <= 4 * query.shape[3]
+
+
 class _Chunk(NamedTuple):
     """`heads` gives a 3-D view of (batch, heads, ...): one head of several images, or several heads of one."""
 
@@ -87,7 +92,7 @@ class LeanGaussianAttention(torch.autograd.Function):
         batch, heads, tokens, width = query.shape
         gaussian = Gaussian(*parts)
         output, log_sums = value.new_empty(batch, tokens, heads, width), torch.empty_like(gaussian.strength)
-        keeps = tokens <= 4 * width and any(ctx.needs_input_grad)
+        keeps = is_short(query) and any(ctx.needs_input_grad)
         kept: list[Tensor] = []
         for chunk in _chunks(batch, heads, tokens):
             scores, rows, columns = _scores(query, key, gaussian, chunk, scaling)

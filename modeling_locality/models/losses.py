@@ -1,10 +1,16 @@
 """The supervised losses: softmax cross-entropy for class ids, soft targets and masks, and the other problem types."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 IGNORE = -100  # the one label that the Trainer leaves out of `num_items_in_batch`
+
+
+LOGITS_AT_ONCE = 2**26
 
 
 def _at_least_float32(logits: Tensor) -> Tensor:
@@ -41,6 +47,25 @@ def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int = IGNORE) ->
     labels = labels.long()
     ids = labels.masked_fill(labels == ignore_index, IGNORE)
     return F.cross_entropy(logits, ids, reduction="none").sum() / (ids != IGNORE).sum().clamp_min(1)
+
+
+def upsampled_cross_entropy(
+    coarse: Tensor, upsample: Callable[[Tensor], Tensor], masks: Tensor, ignore_index: int
+) -> Tensor:
+    """Return the `cross_entropy` of `upsample(coarse)`. A large batch is upsampled in parts, forward and backward."""
+    images = max(1, LOGITS_AT_ONCE // (coarse.shape[1] * masks.shape[-2] * masks.shape[-1]))
+    if images >= len(coarse) or masks.is_floating_point():
+        return cross_entropy(upsample(coarse), masks, ignore_index)
+
+    def count(ids: Tensor) -> Tensor:
+        return ((ids.long() != ignore_index) & (ids.long() != IGNORE)).sum()
+
+    def total(logits: Tensor, ids: Tensor) -> Tensor:
+        return cross_entropy(upsample(logits), ids, ignore_index) * count(ids)
+
+    parts = zip(coarse.split(images), masks.split(images), strict=True)
+    totals = [checkpoint(total, *part, use_reentrant=False, preserve_rng_state=False) for part in parts]
+    return torch.stack(totals).sum() / count(masks).clamp_min(1)
 
 
 def classification_loss(logits: Tensor, labels: Tensor, problem_type: str | None) -> Tensor:

@@ -17,7 +17,7 @@ from transformers.utils import can_return_tuple
 
 from .configuration_base import LocalityConfig
 from .gaussian_bias import GaussianBias
-from .losses import classification_loss, cross_entropy, share_of_step
+from .losses import classification_loss, cross_entropy, share_of_step, upsampled_cross_entropy
 from .recording import selected_states
 from .segmentation_heads import HEADS, resize
 
@@ -126,9 +126,13 @@ class SegmentationModel(LocalityPreTrainedModel):
         pixel_values: Tensor,
         labels: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
+        loss_only: bool = False,
         **kwargs: Any,
     ) -> SemanticSegmenterOutput:
-        """`logits` are (batch, classes, height, width), at the input's size. `labels` are masks of any size."""
+        """`logits` are (batch, classes, height, width), at the input's size. `labels` are masks of any size.
+
+        With `loss_only` there are no `logits`, and those of the whole batch are never held at that size.
+        """
         height, width = pixel_values.shape[-2:]
         # The encoder drops what does not fill a patch. Padding first and cropping last keeps the edges aligned.
         stride = self.base_model.stride
@@ -136,13 +140,21 @@ class SegmentationModel(LocalityPreTrainedModel):
         head = self.segmentation_head
         features, extras = self._feature_maps(padded, self.config.head_indices, head.reads_normalized, kwargs)
         # Channels-last is the faster layout for the head, and the slower one for upsampling and the loss.
-        logits = resize(head(features, padded).contiguous(), padded.shape[-2:])[..., :height, :width]
-        loss = None
-        if labels is not None:
-            ignore_index = self.config.semantic_loss_ignore_index
-            loss = cross_entropy(resize(logits, labels.shape[-2:]), labels, ignore_index)
-            loss = share_of_step(loss, labels, num_items_in_batch)
-        return SemanticSegmenterOutput(loss=loss, logits=logits, **extras)
+        coarse = head(features, padded).contiguous()
+
+        def upsample(logits: Tensor) -> Tensor:
+            return resize(logits, padded.shape[-2:])[..., :height, :width]
+
+        if labels is None:
+            return SemanticSegmenterOutput(logits=upsample(coarse), **extras)
+        ignore_index, size = self.config.semantic_loss_ignore_index, labels.shape[-2:]
+        if loss_only:
+            logits = None
+            loss = upsampled_cross_entropy(coarse, lambda part: resize(upsample(part), size), labels, ignore_index)
+        else:
+            logits = upsample(coarse)
+            loss = cross_entropy(resize(logits, size), labels, ignore_index)
+        return SemanticSegmenterOutput(loss=share_of_step(loss, labels, num_items_in_batch), logits=logits, **extras)
 
 
 class BackboneModel(BackboneMixin, LocalityPreTrainedModel):

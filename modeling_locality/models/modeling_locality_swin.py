@@ -1,7 +1,7 @@
 """The locality Swin, and its task heads."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -15,6 +15,18 @@ from .pooling import refine
 from .recording import Recording
 from .swin_stage import LocalitySwinEmbeddings, LocalitySwinStage
 from .swin_windows import RelativePositionBias
+
+if TYPE_CHECKING:  # from a local folder, older transformers copies only the files that this one names
+    from .attention import attend  # noqa: F401
+    from .configuration_base import FORMAT_VERSION  # noqa: F401
+    from .configuration_locality_vit import LocalityViTConfig  # noqa: F401
+    from .gaussian_bias import GaussianBias  # noqa: F401
+    from .lean_attention import LeanGaussianAttention  # noqa: F401
+    from .losses import classification_loss  # noqa: F401
+    from .recomputed_attention import recomputed_attention  # noqa: F401
+    from .requirements import MIN_TRANSFORMERS  # noqa: F401
+    from .rope import MixedRoPE  # noqa: F401
+    from .segmentation_heads import HEADS  # noqa: F401
 
 
 class LocalitySwinPreTrainedModel(LocalityPreTrainedModel):

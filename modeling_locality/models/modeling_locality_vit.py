@@ -1,7 +1,7 @@
 """The one ViT, and its task heads."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +18,22 @@ from .pooling import pool
 from .recording import Recording
 from .rope import MixedRoPE
 
+if TYPE_CHECKING:  # from a local folder, older transformers copies only the files that this one names
+    from .attention import LocalityViTAttention  # noqa: F401
+    from .configuration_base import LocalityConfig  # noqa: F401
+    from .gaussian_bias import GaussianBias  # noqa: F401
+    from .lean_attention import LeanGaussianAttention  # noqa: F401
+    from .losses import classification_loss  # noqa: F401
+    from .recomputed_attention import recomputed_attention  # noqa: F401
+    from .requirements import MIN_TRANSFORMERS  # noqa: F401
+    from .segmentation_heads import HEADS  # noqa: F401
+
 
 class LocalityViTPreTrainedModel(LocalityPreTrainedModel):
     config: LocalityViTConfig
     config_class = LocalityViTConfig
     base_model_prefix = "vit"
-    _no_split_modules = ["LocalityViTEmbeddings", "LocalityViTLayer"]
+    _no_split_modules = ["LocalityViTLayer"]
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)

@@ -1,25 +1,54 @@
 """A recipe's `TrainingArguments`."""
 
+import os
+
 import torch
 from transformers import TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
+from transformers.utils import is_torch_tf32_available
 
-from ..core.devices import choose_device, has_fast_bf16
+from ..core.devices import choose_device, has_fast_bf16, usable_cores
 from ..core.errors import UserError, blaming_input
-from .keys import TRAINER_DEFAULTS
+from ..core.storage import Json
+from .keys import AUTO_KEYS, TRAINER_DEFAULTS
 from .recipe import Recipe
 
 _AT_LEAST = {
     **dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"), 1),
     **dict.fromkeys(("learning_rate", "weight_decay", "dataloader_num_workers", "seed", "num_train_epochs"), 0),
 }
+_MAX_AUTO_WORKERS = 8
+
+
+def precision_name(args: TrainingArguments) -> str:
+    return "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32"
+
+
+def _automatic_values(recipe: Recipe, device: torch.device) -> Json:
+    """Return what suits this machine, for each key that is `auto`."""
+    cores_per_process = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    suited = {
+        "bf16": has_fast_bf16(device) and not recipe["fp16"],
+        "tf32": True if device.type == "cuda" and is_torch_tf32_available() else None,
+        # On a CPU the workers would only take cores from the model.
+        "dataloader_num_workers": 0 if device.type == "cpu" else min(_MAX_AUTO_WORKERS, max(cores_per_process - 1, 0)),
+    }
+    for name in AUTO_KEYS:
+        if isinstance(recipe[name], str) and recipe[name] != "auto":
+            kind = "a whole number" if AUTO_KEYS[name] is int else "true, false"
+            raise UserError(f"`{name}` must be {kind} or auto; got {recipe[name]!r}.")
+    values: Json = {name: suited[name] for name in AUTO_KEYS if recipe[name] == "auto"}
+    if values.get("dataloader_num_workers") and "dataloader_persistent_workers" not in recipe.values:
+        values["dataloader_persistent_workers"] = True
+    return values
 
 
 def training_arguments(recipe: Recipe) -> TrainingArguments:
+    device = torch.device("cpu") if recipe["use_cpu"] else choose_device()
+    values = TRAINER_DEFAULTS | recipe.given(TrainingArguments) | _automatic_values(recipe, device)
     for name, least in _AT_LEAST.items():
-        if recipe[name] < least:
-            raise UserError(f"`{name}` must be at least {least}; got {recipe[name]}.")
-    values = TRAINER_DEFAULTS | recipe.given(TrainingArguments)
+        if values.get(name, least) < least:
+            raise UserError(f"`{name}` must be at least {least}; got {values[name]}.")
     if recipe["streaming"]:
         if recipe["max_steps"] <= 0:
             raise UserError("A stream has no epochs. Give `--max_steps`.")
@@ -28,14 +57,9 @@ def training_arguments(recipe: Recipe) -> TrainingArguments:
                 values |= {f"{kind}_strategy": "steps", f"{kind}_steps": values.get(f"{kind}_steps", 0.1)}
     elif recipe["max_steps"] <= 0 and not recipe["num_train_epochs"]:
         raise UserError("There is nothing to train: give `num_train_epochs` or `max_steps` above 0.")
-    device = torch.device("cpu") if recipe["use_cpu"] else choose_device()
     # Without `use_cpu`, processes launched on a CPU would each believe that they are alone.
     values |= {"use_cpu": device.type == "cpu", "remove_unused_columns": False}
     values.setdefault("dataloader_pin_memory", device.type == "cuda")
-    if isinstance(recipe["bf16"], str):
-        if recipe["bf16"] != "auto":
-            raise UserError(f"`bf16` must be true, false or auto; got {recipe['bf16']!r}.")
-        values["bf16"] = has_fast_bf16(device) and not recipe["fp16"]
     with blaming_input("Invalid training arguments", ValueError, ImportError, TypeError):
         arguments = TrainingArguments(**values)
         get_reporting_integration_callbacks(arguments.report_to)

@@ -67,6 +67,8 @@ TRAINER_DEFAULTS: dict[str, Any] = {
     "logging_nan_inf_filter": False,
     "per_device_eval_batch_size": 64,
 }
+# The Trainer's keys that also take `auto`, for what suits the machine.
+AUTO_KEYS: dict[str, Any] = {"bf16": bool, "tf32": bool | None, "dataloader_num_workers": int}
 # Keys that leave the trained weights alone, and so may change when a run resumes.
 _HARMLESS_PREFIXES = ("dataloader_", "logging_", "log_", "hub_", "save_", "trackio_", "ddp_timeout")
 _HARMLESS = {
@@ -106,7 +108,7 @@ def keys_by_owner(task: str, model_type: str = "locality_vit") -> list[dict[str,
     trainer = keys_of(TrainingArguments)
     del trainer["label_smoothing_factor"]  # the collator smooths, so that it happens once
     trainer |= {name: trainer[name]._replace(default=value) for name, value in TRAINER_DEFAULTS.items()}
-    trainer["bf16"] = trainer["bf16"]._replace(annotation=bool | str)  # also `auto`
+    trainer |= {name: trainer[name]._replace(annotation=kind | str) for name, kind in AUTO_KEYS.items()}
     owners = (RunOptions, DataOptions, OptimizerOptions, *TASKS[task].option_classes)
     groups = [*map(keys_of, owners), config, trainer]
     hidden = _SUPPLIED_BY_THE_RUN | WITHHELD.keys()

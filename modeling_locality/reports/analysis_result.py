@@ -20,9 +20,7 @@ class AnalysisResult(Analysis):
 
     def save(self, folder: str | os.PathLike) -> Path:
         """Write `report.html`, `metrics.json`, `heads.csv` and the plots. Returns the report's path."""
-        from .analysis_page import write_report  # matplotlib is slow to import
-
-        return write_report([self], Path(folder))
+        return AnalysisResults([self]).save(folder)
 
     def __repr__(self) -> str:
         summary = self.summary
@@ -34,3 +32,16 @@ class AnalysisResult(Analysis):
     def _repr_html_(self) -> str:
         table = html_table(("Figure", "Value"), headline(self).items(), self.name)
         return f"{table}<p>{html.escape(' '.join(findings(self)))}</p>"
+
+
+class AnalysisResults(list[AnalysisResult]):
+    """One result per model, on the same images."""
+
+    def save(self, folder: str | os.PathLike) -> Path:
+        """Write one report on all the models, and return its path."""
+        from .analysis_page import write_report  # matplotlib is slow to import
+
+        return write_report(self, Path(folder).expanduser())
+
+    def _repr_html_(self) -> str:
+        return html_table(("Model", *headline(self[0])), [(each.name, *headline(each).values()) for each in self])

@@ -1,6 +1,6 @@
 """The model card."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,9 @@ from ..core.files import CARD_FILE, CARD_PLOT_FILE, CONFIG_FILE, RUN_FILE, RUN_R
 from ..core.resources import shipped
 from ..core.storage import Json, read_json, read_record, read_text, write_text
 from ..metrics.titles import LOCALITY_TITLES, SCORE_TITLES
-from .card_edits import BEGIN, END, claims_note, merge_texts, read_edits
+from ..models.requirements import MIN_TRANSFORMERS
+from .card_edits import BEGIN, END, claims_note, merge_edits, pushed_note, read_edits, without_generated
+from .citations import Citation, model_citations
 from .markdown import fenced_yaml, markdown_text
 
 _OPTIONS = (
@@ -32,6 +34,7 @@ class CardSection:
         purpose: Ends the sentence "A vision transformer ...".
         scores: The scores to show, with their titles. The first is the one that ranks models.
         options: The config fields to list besides the encoder's.
+        citations: Given a run's recipe, the methods that it trained with.
     """
 
     pipeline_tag: str
@@ -39,6 +42,7 @@ class CardSection:
     scores: Mapping[str, str]
     options: tuple[str, ...] = ()
     has_classes: bool = True
+    citations: Callable[[Json], list[Citation]] = lambda recipe: []
 
 
 def plain_section(auto_class: str) -> CardSection:
@@ -95,6 +99,10 @@ def _options(config: Json, section: CardSection) -> Json:
     return options
 
 
+def _classes(config: Json) -> list[tuple[int, str]]:
+    return sorted((int(index), name) for index, name in (config.get("id2label") or {}).items())
+
+
 def _generate(
     folder: Path, section: CardSection, run: Json, results: Json, repo_id: str | None, step: int | None
 ) -> tuple[Json, str]:
@@ -118,6 +126,9 @@ def _generate(
         eval_split=run.get("eval_split", "evaluation split"),
         has_plot=(folder / CARD_PLOT_FILE).exists(),
         options=_options(config, section),
+        classes=_classes(config) if section.has_classes else [],
+        citations=model_citations(config) + (section.citations(run["recipe"]) if "recipe" in run else []),
+        min_transformers=MIN_TRANSFORMERS,
         recipe=fenced_yaml(run["recipe"]) if "recipe" in run else None,
     )
     metadata = _metadata(section, run, scores, name)
@@ -163,7 +174,10 @@ def render_card(
     tags = [tag for part in (generated, local.metadata, remote.metadata) for tag in _as_list(part.get("tags"))]
     metadata["tags"] = list(dict.fromkeys(tags))
     header = f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---"
-    before, after = merge_texts(local.before, remote.before), merge_texts(local.after, remote.after)
+    local, remote = without_generated(local, body), without_generated(remote, body)
+    before, after = merge_edits(local, remote)
+    if remote_card is not None:
+        body = pushed_note(local) + body
     return "\n\n".join(part for part in (header, before, BEGIN, body, END, after) if part) + "\n"
 
 

@@ -1,5 +1,6 @@
 """Keeping what a user wrote in a model card. Our own part sits between two markers."""
 
+import hashlib
 import json
 import re
 from collections.abc import Mapping
@@ -22,6 +23,7 @@ class Edits(NamedTuple):
     metadata: Json
     before: str
     after: str
+    pushed: frozenset[str] = frozenset()  # digests of the paragraphs that the last push took from the folder
 
 
 def claims_note(claims: Mapping[str, object]) -> str:
@@ -48,10 +50,45 @@ def read_edits(card: str) -> Edits:
         with blaming_input(f"The generated part of {CARD_FILE} is damaged", json.JSONDecodeError):
             claims = json.loads(note[1])
         metadata = {key: value for key, value in metadata.items() if claims.get(key) != value}
-    return Edits(metadata, before.strip(), rest.partition(END)[2].strip())
+    pushed = re.search(r"<!-- From the folder: (.*) -->", rest)
+    digests = frozenset(pushed[1].split() if pushed else ())
+    return Edits(metadata, before.strip(), rest.partition(END)[2].strip(), digests)
 
 
-def merge_texts(local: str, remote: str) -> str:
-    """Return the local text, followed by the paragraphs that only the Hub's copy has."""
-    added = [paragraph for paragraph in remote.split("\n\n") if paragraph not in local]
-    return "\n\n".join([local, *added]).strip()
+def _paragraphs(text: str) -> list[str]:
+    return [paragraph for paragraph in text.split("\n\n") if paragraph.strip()]
+
+
+def _digest(paragraph: str) -> str:
+    return hashlib.sha256(" ".join(paragraph.split()).encode()).hexdigest()[:8]
+
+
+def _digests(edits: Edits) -> set[str]:
+    return {_digest(paragraph) for text in (edits.before, edits.after) for paragraph in _paragraphs(text)}
+
+
+def pushed_note(local: Edits) -> str:
+    """Note the folder's paragraphs in the pushed card, so that the next push can tell which copy has changed."""
+    return f"<!-- From the folder: {' '.join(sorted(_digests(local)))} -->\n\n" if _digests(local) else ""
+
+
+def without_generated(edits: Edits, generated: str) -> Edits:
+    """Drop our own paragraphs from a card that has lost a marker, where they pass for the user's."""
+    ours = set(map(_digest, _paragraphs(generated)))
+    if "made with modeling-locality." not in edits.after:
+        return edits
+    kept = [paragraph for paragraph in _paragraphs(edits.after) if _digest(paragraph) not in ours]
+    return edits._replace(after="\n\n".join(kept))
+
+
+def merge_edits(local: Edits, remote: Edits) -> tuple[str, str]:
+    """Return the text before and after the generated part. What either copy changed since the last push wins."""
+    removed_on_hub = remote.pushed - _digests(remote)
+    not_new = remote.pushed | _digests(local)
+
+    def merged(local_text: str, remote_text: str) -> str:
+        kept = [paragraph for paragraph in _paragraphs(local_text) if _digest(paragraph) not in removed_on_hub]
+        added = [paragraph for paragraph in _paragraphs(remote_text) if _digest(paragraph) not in not_new]
+        return "\n\n".join([*kept, *added])
+
+    return merged(local.before, remote.before), merged(local.after, remote.after)

@@ -22,6 +22,7 @@ from ..core.files import (
 )
 from ..core.storage import read_record, write_record, write_text
 from ..recipes.files import read_recipe_file
+from ..recipes.keys import AUTO_KEYS
 from ..recipes.recipe import Recipe
 from ..trainer.checkpoints import list_checkpoints
 
@@ -31,8 +32,19 @@ _ASK = "Give another `--output_dir`, or `--overwrite` to discard that run."
 
 class RunFolder:
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
         self.path = Path(recipe["output_dir"]).expanduser()
+        self.recipe = self._as_started(recipe)
+
+    def _as_started(self, recipe: Recipe) -> Recipe:
+        """Drop the `auto` keys that the run in this folder started without, as a shipped recipe may gain some."""
+        if not all((self.path / name).is_file() for name in (RUN_FILE, RECIPE_FILE)) or not self.holds_work:
+            return recipe
+        if recipe["overwrite"] and (self.path / RUN_RESULTS_FILE).exists():
+            return recipe
+        earlier = read_recipe_file(self.path / RECIPE_FILE)
+        gained = [name for name in AUTO_KEYS if recipe[name] == "auto" and name not in earlier]
+        started = Recipe({name: value for name, value in recipe.values.items() if name not in gained})
+        return recipe if not gained or started.differences(Recipe.of(earlier)) else started
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import multiprocessing
 import shutil
 from collections.abc import Sized
 from contextlib import nullcontext
@@ -10,20 +11,24 @@ from typing import Any
 
 from transformers import TrainingArguments, set_seed
 
+from ..core.devices import announce_device
 from ..core.errors import blaming_input
 from ..core.files import CARD_PLOT_FILE, HEADS_PLOT_FILE, REPORT_FOLDER, RUN_RESULTS_FILE
 from ..core.locations import is_local_path, resolved_name
 from ..core.storage import Json, read_record, write_record
 from ..data.loading import Data
 from ..data.rows import ImageRows
+from ..hub.licenses import require_license
 from ..hub.upload import push_folder
-from ..recipes.arguments import training_arguments
+from ..recipes.arguments import precision_name, training_arguments
 from ..recipes.recipe import Recipe
 from ..reports.analysis_page import write_report
 from ..reports.card import write_card
 from ..tasks.task import Setup, Task
 from ..trainer.locality_callback import LocalityCallback
 from ..trainer.optimizers import OptimizerOptions
+from ..trainer.progress import show_progress
+from ..trainer.publishing import repo_name
 from ..trainer.trainer import LocalityTrainer
 from .folder import RunFolder
 
@@ -34,15 +39,19 @@ def run_recipe(recipe: Recipe) -> dict[str, Any] | None:
     """Start, resume or skip the run. Returns its results on the main process, and None on the others."""
     recipe.check()
     folder = RunFolder(recipe)
+    recipe = folder.recipe
     args = training_arguments(recipe)
     args.output_dir = str(folder.path)
     is_main = args.process_index == 0
     if not is_main:
         logging.getLogger("modeling_locality").setLevel(logging.ERROR)
     folder.require_usable()
+    if recipe["license"] and (args.push_to_hub or not folder.holds_work):
+        require_license(recipe["license"])
     if folder.is_finished:
         logger.warning(f"{folder.path} holds this run, finished. Give `--overwrite` to train it again.")
     else:
+        announce_device(args.device, precision_name(args), max(args.world_size, args.n_gpu))
         set_seed(args.seed)
         setup = recipe.task.set_up(recipe)
         with folder.locked() if is_main else nullcontext():
@@ -50,9 +59,8 @@ def run_recipe(recipe: Recipe) -> dict[str, Any] | None:
     if not is_main:
         return None
     if args.push_to_hub:
-        repo_id = args.hub_model_id or folder.path.resolve().name
         options = {"private": args.hub_private_repo, "revision": args.hub_revision, "license": recipe["license"]}
-        commit = push_folder(folder.path, repo_id, recipe.task.card, message="End of training", **options)
+        commit = push_folder(folder.path, repo_name(args), recipe.task.card, message="End of training", **options)
         logger.info(f"Pushed to {commit.repo_url}")
     return read_record(folder.path / RUN_RESULTS_FILE)
 
@@ -69,11 +77,12 @@ def _describe(recipe: Recipe, args: TrainingArguments, data: Data) -> dict[str, 
         "base_model": None if model is None or is_local_path(model) else model,
         "holdout": data.holdout_fraction and {"data": resolved_name(name), "fraction": data.holdout_fraction},
         "license": recipe["license"],
-        "precision": "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32",
+        "precision": precision_name(args),
         "conditions": {
             "processes": args.world_size,
             "total batch size": args.train_batch_size * args.world_size * args.gradient_accumulation_steps,
             "training images": len(train) if isinstance(train, Sized) else None,
+            "workers that share the stream": args.dataloader_num_workers if recipe["streaming"] else None,
             "fingerprint of the classes": hashlib.sha256(ascii(data.class_names).encode()).hexdigest()[:12],
         },
     }
@@ -93,7 +102,8 @@ def _train(recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFol
             f"One process has {args.n_gpu} GPUs and a batch of {args.train_batch_size}. Prefer `accelerate launch`."
         )
     rows = setup.data.rows
-    if args.dataloader_num_workers and isinstance(rows["train"], ImageRows):
+    start_method = args.dataloader_multiprocessing_context or multiprocessing.get_start_method()
+    if args.dataloader_num_workers and start_method == "fork" and isinstance(rows["train"], ImageRows):
         rows["train"].fill_cache()
     locality = None
     if recipe["locality_images"]:
@@ -109,6 +119,7 @@ def _train(recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFol
             **recipe.given(OptimizerOptions),
         )
     trainer.card_section = recipe.task.card
+    show_progress(trainer)
     trainer.accelerator.wait_for_everyone()  # all have read the folder before the main process changes it
     with trainer.writing("the recipe"):
         if trainer.is_world_process_zero():

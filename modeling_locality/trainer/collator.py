@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -41,11 +42,11 @@ class Scorer(ABC):
     metric: Metric
 
     def __init__(self) -> None:
-        self.totals = torch.zeros(3, dtype=torch.float64)  # images, summed loss, how many terms that sum has
+        self.totals = np.zeros(3)  # images, summed loss, how many terms that sum has
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [self.totals, self.metric.counts]
+        return [torch.from_numpy(self.totals), self.metric.counts]
 
     @abstractmethod
     def add(self, model: PreTrainedModel, batch: Any) -> None:
@@ -53,7 +54,7 @@ class Scorer(ABC):
 
     def count(self, images: int, loss: Tensor | float = 0.0, terms: int = 0) -> None:
         """Count some images, whose `loss` is a mean over `terms`."""
-        self.totals += torch.tensor([images, float(loss) * terms, terms], dtype=torch.float64)
+        self.totals += (images, float(loss) * terms, terms)
 
     def compute(self) -> Json:
         images, loss, terms = self.totals.tolist()
@@ -65,6 +66,7 @@ class TaskCollator(ABC):
 
     processor: LocalityImageProcessor
     scores_one_by_one: ClassVar[bool] = False  # rows keep their own sizes, so a batch would only take memory
+    training_flags: ClassVar[Mapping[str, bool]] = {}  # for our models' forward pass, when only the loss is wanted
 
     @abstractmethod
     def __call__(self, rows: RowBatch) -> dict[str, Tensor]:

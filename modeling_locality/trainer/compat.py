@@ -1,6 +1,8 @@
 """Private names of transformers, torch and FSDP. `tests/test_compat.py` fails when one of them changes."""
 
+import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerControl
 
 from ..core.attributes import replaced
+from .replicas import AutocastDataParallel
 
 
 class OpenTrainer(Trainer):
@@ -33,6 +36,12 @@ class OpenTrainer(Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         self.restore_model(resume_from_checkpoint, model)
+
+    def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        wrapped = super()._wrap_model(model, *args, **kwargs)
+        if type(wrapped) is nn.DataParallel:
+            return AutocastDataParallel(wrapped.module, self.accelerator.autocast)
+        return wrapped
 
     # The Trainer writes a checkpoint in place, and `on_save` comes only after it has deleted the older ones.
 
@@ -75,7 +84,14 @@ class OpenTrainer(Trainer):
             self._maybe_log_save_evaluate(self._tr_loss, None, *(kwargs[name] for name in names))
         # Resumed from its last step, the stock loop would take one more.
         if self.state.global_step < self.state.max_steps:
-            super()._run_epoch(**kwargs)
+            with self._skipping_in(kwargs["train_dataloader"]):
+                super()._run_epoch(**kwargs)
+
+    def _skipping_in(self, loader: DataLoader) -> AbstractContextManager:
+        """transformers 5.17 has no `get_resumed_dataloader`, and would rebuild our loader without its epoch."""
+        if hasattr(Trainer, "get_resumed_dataloader") or not hasattr(loader, "skip"):
+            return nullcontext()
+        return replaced(sys.modules[Trainer.__module__], "skip_first_batches", self.get_resumed_dataloader)
 
 
 def stop_workers(loader: DataLoader, iterator: Iterator | None) -> None:

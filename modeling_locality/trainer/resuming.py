@@ -17,11 +17,17 @@ from transformers.trainer_utils import TrainOutput, rotate_checkpoints
 
 from ..core.errors import Interrupted, RunError
 from ..core.files import CHECKPOINT_PREFIX, STAGING_FOLDER, TRAINER_STATE_FILE
+from ..core.storage import write_failure
 from ..transforms.randomness import sample_seeds
 from .checkpoints import last_complete_checkpoint, seal
 from .compat import OpenTrainer
 from .sharding import local_part
 from .stopping import StopRequest
+
+
+def steps_between_checks(device: torch.device) -> int:
+    """Reading a flag from a GPU makes the host wait for it, and the GPU then idles until the next step is queued."""
+    return 1 if device.type == "cpu" else 10
 
 
 class _StepGuard(TrainerCallback):
@@ -34,7 +40,12 @@ class _StepGuard(TrainerCallback):
         state.compute_steps(args, state.max_steps)  # a checkpoint's own intervals would win over new ones
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.trainer.stop_if_needed(check_weights=control.should_evaluate or control.should_save)
+        uses_weights = control.should_evaluate or control.should_save or control.should_training_stop
+        is_due = state.global_step % steps_between_checks(args.device) == 0
+        # Several processes must all look at the same step, whichever of them got a signal.
+        must_stop_alone = self.trainer.stop_request.number and args.world_size == 1
+        if uses_weights or is_due or must_stop_alone:
+            self.trainer.stop_if_needed(check_weights=uses_weights)
 
     on_epoch_end = on_step_end
 
@@ -91,7 +102,7 @@ class ResumableTrainer(OpenTrainer):
         step = self.state.global_step
         if diverged:
             raise RunError(
-                f"The loss or the weights became NaN or infinite at step {step}. {self._what_is_kept()} Try a lower "
+                f"The loss or the weights are NaN or infinite at step {step}. {self._what_is_kept()} Try a lower "
                 "`learning_rate`, a longer warm-up, or `bf16` instead of `fp16`."
             )
         if number:
@@ -114,12 +125,13 @@ class ResumableTrainer(OpenTrainer):
         except (OSError, RuntimeError, SafetensorError) as error:
             failure = error
         if self._on_any_process(failure is not None)[0]:
+            folder = Path(self.args.output_dir)
+            reason = write_failure(failure, folder) if failure else "another process failed"
             if self.args.should_save:
-                shutil.rmtree(Path(self.args.output_dir, STAGING_FOLDER), ignore_errors=True)
-            reason = " ".join(str(failure or "the main process failed").split())
+                shutil.rmtree(folder / STAGING_FOLDER, ignore_errors=True)
             raise RunError(
-                f"Could not write {what} in {self.args.output_dir}; is the disk full? ({reason}) "
-                f"{self._what_is_kept()} Make room and run the same command to resume."
+                f"Could not write {what} in {folder}: {reason}. {self._what_is_kept()} Mend that, and run the same "
+                "command to resume."
             ) from failure
 
     def save_checkpoint(self, home: Path, trial: object = None) -> None:

@@ -80,6 +80,14 @@ class LocalityTrainer(PublishingTrainer):
             if self._train_loader is not None:
                 self._train_loader.close()
 
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, *args: Any, **kwargs: Any
+    ) -> Any:
+        needs_outputs = return_outputs or self.compute_loss_func is not None
+        if isinstance(self.data_collator, TaskCollator) and is_ours(self.model) and not needs_outputs:
+            inputs = {**inputs, **self.data_collator.training_flags}
+        return super().compute_loss(model, inputs, return_outputs, *args, **kwargs)
+
     def get_train_dataloader(self) -> DataLoader:
         if not self._has_own_loader(self.train_dataset):
             return super().get_train_dataloader()

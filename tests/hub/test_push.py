@@ -10,18 +10,9 @@ from PIL import Image
 from transformers import AutoImageProcessor, AutoModelForImageClassification, AutoModelForSemanticSegmentation
 
 from tests.support.files import class_folders, mask_folders, noise, write_recipe
-from tests.support.hub import StandInHub
 from tests.support.processes import run, run_without_package, train_command
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def hub():
-    server = StandInHub()
-    yield server
-    server.shutdown()
-    server.server_close()
 
 
 def check_round_trip(hub, tmp_path, folder, auto_class):
@@ -52,7 +43,7 @@ def test_a_classifier_pushed_while_it_trains(hub, tmp_path):
     pushing = ("--push_to_hub", "--hub_model_id", "user/name", "--hub_strategy", "checkpoint", "--license", "mit")
     command = train_command(write_recipe(tmp_path), *flags, *pushing, "--output_dir", tmp_path / "run")
     run(*command, env=hub.environment(tmp_path / "writer"))
-    first, _, last = hub.commits["user/name"]
+    first, last = hub.commits["user/name"]
     assert ModelCard(last["README.md"].decode()).data.license == "mit" and "locality.png" in last
     assert "checkpoint at step 6" in first["README.md"].decode() and "last-checkpoint/optimizer.pt" in first
     check_round_trip(hub, tmp_path, tmp_path / "run", AutoModelForImageClassification)

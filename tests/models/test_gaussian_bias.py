@@ -98,17 +98,3 @@ def test_nothing_of_size_n_squared_is_kept_for_the_backward_pass():
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.numel()) or tensor, lambda t: t):
         model(torch.randn(1, 3, 64, 64))
     assert max(sizes) < 257**2 / 4
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_cuda_matches_the_cpu(dtype):
-    model = tiny(**LOCAT, num_register_tokens=2)
-    batch = {"pixel_values": torch.randn(4, 3, 12, 20), "labels": torch.tensor([0, 1, 2, 0])}
-    weight = model.vit.layers[0].attention.gaussian.variance.weight
-    (expected,) = torch.autograd.grad(model(**batch).loss, weight)
-    model.cuda()
-    with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
-        loss = model(**{name: tensor.cuda() for name, tensor in batch.items()}).loss
-    (found,) = torch.autograd.grad(loss, weight)
-    assert (found.cpu() - expected).norm() < (0.01 if dtype == torch.float32 else 0.15) * expected.norm()

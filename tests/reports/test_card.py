@@ -1,7 +1,13 @@
+import re
+
+import pytest
 import yaml
 from huggingface_hub import ModelCard
 
+from modeling_locality.core.storage import write_record
+from modeling_locality.models.requirements import MIN_TRANSFORMERS
 from modeling_locality.reports.card import render_card, write_card
+from modeling_locality.reports.card_edits import BEGIN, END
 from modeling_locality.reports.markdown import markdown_text
 from modeling_locality.tasks.registry import TASKS
 from tests.support.files import class_folders, read_json, write_recipe
@@ -47,3 +53,32 @@ def test_the_users_text_and_metadata_are_kept_from_both_copies(tmp_path):
 
 def test_names_stay_text_in_markdown():
     assert markdown_text("<b>|[x]*a_b _\n") == "&#60;b&#62;&#124;&#91;x&#93;&#42;a_b &#95;&#10;"
+
+
+@pytest.mark.parametrize("marker", [BEGIN, END])
+def test_a_card_that_lost_a_marker_is_not_doubled(tmp_path, marker):
+    section, path = TASKS["classification"].card, tmp_path / "README.md"
+    write_card(save(tiny(), tmp_path), section)
+    path.write_text(path.read_text().replace(marker, "") + "\nMy note.\n")
+    for _ in range(2):
+        write_card(tmp_path, section)
+        assert [path.read_text().count(text) for text in ("My note.", "## Use", "| Option |")] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("fields", "recipe", "papers"),
+    [
+        ({}, None, set()),
+        ({}, {"cutmix_alpha": 0}, set()),
+        ({"pooling": "prr"}, {}, {"2603.04892", "2605.16390"}),
+        ({"num_register_tokens": 2}, None, {"2309.16588"}),
+        ({"num_register_tokens": 1, "register_neurons": [[0, 1]]}, None, {"2506.08010"}),
+    ],
+)
+def test_a_card_lists_the_classes_and_cites_only_what_is_used(tmp_path, fields, recipe, papers):
+    save(tiny(id2label={0: "cat", 1: "<dog>", 2: "eel"}, **fields), tmp_path)
+    if recipe is not None:
+        write_record(tmp_path / "run.json", {"recipe": recipe})
+    card = render_card(tmp_path, TASKS["classification"].card)
+    assert set(re.findall(r"arxiv.org/abs/([\d.]+)", card)) == papers
+    assert "| 0 | cat |\n| 1 | &#60;dog&#62; |\n| 2 | eel |" in card and f"{MIN_TRANSFORMERS} or newer" in card

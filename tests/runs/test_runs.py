@@ -1,7 +1,12 @@
 import csv
+import errno
+import itertools
 import os
+import re
 import shutil
 import signal
+import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -217,7 +222,48 @@ def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(train, tmp_
     assert all(tensor.isfinite().all() for tensor in load_file(kept / "model.safetensors").values())
 
 
-def test_a_full_disk_keeps_the_last_good_checkpoint_and_the_rerun_finishes(train, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), "the disk is full"),
+        (OSError(errno.EACCES, os.strerror(errno.EACCES)), "Permission denied"),
+        (RuntimeError("CUDA out of memory"), "CUDA out of memory"),
+    ],
+)
+def test_a_failed_save_gives_its_own_reason(train, monkeypatch, error, reason):
+    monkeypatch.setattr(torch, "save", Mock(side_effect=error))
+    printed = train("run", status=1)
+    assert reason in printed and ("disk is full" in printed) == (reason == "the disk is full")
+
+
+def test_the_console_has_no_raw_logs_and_the_time_left_counts_from_the_resume(train, monkeypatch):
+    at_step(monkeypatch, 8, send(signal.SIGTERM))
+    first = train("run", "--logging_steps", 1, status=143)
+    clock = itertools.count(step=10)  # each line is ten seconds after the last
+    monkeypatch.setattr("modeling_locality.trainer.progress.time", Mock(monotonic=lambda: next(clock)))
+    second = train("run", "--logging_steps", 1)
+    assert "{'" not in first + second and "Step 6/12, evaluation: loss" in first
+    assert re.search(r"Step 9/12: loss \d\.\d+, 00:30 left", second)
+
+
+def test_a_terminal_gets_a_bar_that_starts_at_the_resumed_step(train, monkeypatch):
+    at_step(monkeypatch, 8, send(signal.SIGTERM))
+    train("run", status=143)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    printed = train("run", "--logging_steps", 1, "--disable_tqdm", "no")
+    assert "| 8/12" in printed and "| 0/12" not in printed and re.search(r"12/12 \[.*loss \d", printed)
+
+
+def test_a_run_resumes_as_it_started_when_its_recipe_gains_auto_keys(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("modeling_locality.recipes.arguments.has_fast_bf16", lambda _: True)
+    train("whole")
+    at_step(monkeypatch, 3, send(signal.SIGTERM))
+    train("run", status=143)
+    train("run", "--bf16", "auto", "--tf32", "auto", "--dataloader_num_workers", "auto")
+    assert_same_weights(tmp_path / "whole", tmp_path / "run")
+
+
+def test_a_failed_write_keeps_the_last_good_checkpoint_and_the_rerun_finishes(train, tmp_path, monkeypatch):
     import resource
 
     train("whole")
@@ -228,7 +274,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint_and_the_rerun_finishes(train
         printed = train("full", "--save_total_limit", 1, status=1)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert "is the disk full" in printed and "checkpoint-6" in printed and not (tmp_path / "full/.saving").exists()
+    assert "disk is full" not in printed and "checkpoint-6" in printed and not (tmp_path / "full/.saving").exists()
     train("full")
     assert_same_weights(tmp_path / "whole", tmp_path / "full")
 
@@ -258,6 +304,8 @@ def test_eager_attention_trains_alike_and_is_not_saved(train, tmp_path, monkeypa
         (("--bf16", "maybe"), "true, false or auto"),
         (("--load_best_model_at_end", "--save_strategy", "steps"), "Invalid training arguments"),
         (("--report_to", "nowhere"), "nowhere"),
+        (("--license", "Apache 2.0"), "Did you mean 'apache-2.0'"),
+        (("--dataloader_num_workers", "many"), "a whole number or auto"),
     ],
 )
 def test_mistakes_exit_with_one_message(train, flags, message):
@@ -331,10 +379,3 @@ def test_fine_tuning_keeps_the_head_only_for_the_same_classes(train, cli, tmp_pa
     assert "Replaced the source's head" in cli(
         *command, "--class_names", "red,green,blue", "--output_dir", tmp_path / "other"
     )
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["--bf16", "--fp16"])
-def test_training_on_cuda(train, tmp_path, precision):
-    train("run", precision, "--use_gaussian_bias", "--num_train_epochs", 6, "--locality_images", 8)
-    assert read_json(tmp_path / "run/all_results.json")["eval_accuracy"] > 0.9

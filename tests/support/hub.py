@@ -6,14 +6,19 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
+from urllib.parse import parse_qs, unquote, urlparse
+
+from huggingface_hub import ModelCard
 
 
 class StandInHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits = {}  # repository -> a list of whole trees
+        self.private = {}  # by repository
         self.refuses_commits = False
+        self.outages = {}  # a part of a path -> the (status, headers) answers that such requests get first
+        self.requests = []  # (method, path)
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     @property
@@ -43,9 +48,21 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body)
 
+    def is_down(self, path):
+        self.server.requests.append((self.command, path))
+        for part, answers in self.server.outages.items():
+            if part in path and answers:
+                status, headers = answers.pop(0)
+                self.answer({"error": "try again later"}, status, **headers)
+                return True
+        return False
+
     def do_GET(self):
         hub, path = self.server, unquote(urlparse(self.path).path)
-        match = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(?:/(resolve|tree|revision)/[^/]+/?(.*))?", path)
+        if self.is_down(path):
+            return None
+        place = r"(?:(/api/(?:models|datasets))|/datasets)?/([^/]+/[^/]+)"
+        match = re.fullmatch(place + r"(?:/(resolve|tree|revision)/[^/]+/?(.*))?", path)
         if not match or match[2] not in hub.commits:
             return self.answer({}, 404, X_Error_Code="RepoNotFound")
         repo, files = match[2], hub.files(match[2])
@@ -53,9 +70,15 @@ class _Handler(BaseHTTPRequestHandler):
             listed = [
                 {"type": "file", "path": name, "size": len(body), "oid": "0" * 40} for name, body in files.items()
             ]
-            return self.answer([entry for entry in listed if entry["path"].startswith(match[4])])
+            folders = {name.rpartition("/")[0] for name in files} - {""}
+            listed += [{"type": "directory", "path": name, "oid": "0" * 40} for name in folders]
+            below = [entry for entry in listed if entry["path"].startswith(f"{match[4]}/".lstrip("/"))]
+            if "recursive=true" not in self.path.lower():
+                below = [entry for entry in below if entry["path"].rpartition("/")[0] == match[4]]
+            return self.answer(below) if below or not match[4] else self.answer({}, 404, X_Error_Code="EntryNotFound")
         if match[1]:
-            return self.answer({"id": repo, "sha": hub.sha(repo), "siblings": [{"rfilename": name} for name in files]})
+            details = {"id": repo, "sha": hub.sha(repo), "private": hub.private.get(repo, False)}
+            return self.answer(details | {"siblings": [{"rfilename": name} for name in files]})
         if match[4] not in files:
             return self.answer({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=hub.sha(repo))
         body = files[match[4]]
@@ -66,14 +89,25 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         hub, path = self.server, urlparse(self.path).path
         body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.is_down(path):
+            return None
         if path == "/api/repos/create":
             asked = json.loads(body)
             repo = f"{asked.get('organization') or 'user'}/{asked['name']}"
-            hub.commits.setdefault(repo, [])
+            if repo in hub.commits:  # and its visibility stays as it is
+                return self.answer({"error": "You already created this model repo", "url": f"{hub.url}/{repo}"}, 409)
+            hub.commits[repo], hub.private[repo] = [], asked.get("visibility") == "private"
             return self.answer({"url": f"{hub.url}/{repo}"})
         if path == "/api/validate-yaml":
+            license = ModelCard(json.loads(body)["content"]).data.license
+            if license not in (None, "mit", "apache-2.0", "other"):
+                return self.answer({"errors": [{"message": '"license" must be one of [apache-2.0, mit, ...]'}]}, 400)
             return self.answer({})
-        repo, action = re.fullmatch(r"/api/models/([^/]+/[^/]+)/(\w+)/.*", path).groups()
+        repo, action = re.fullmatch(r"/api/\w+/([^/]+/[^/]+)/([\w-]+)/.*", path).groups()
+        if action == "paths-info":
+            files, asked = hub.files(repo), parse_qs(body.decode())["paths"]
+            found = [name for name in asked if name in files]
+            return self.answer([{"type": "file", "path": n, "size": len(files[n]), "oid": "0" * 40} for n in found])
         if action == "preupload":
             listed = json.loads(body)["files"]
             return self.answer(

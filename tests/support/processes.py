@@ -31,12 +31,16 @@ def train_command(*arguments):
     return [str(part) for part in (sys.executable, ROOT / "train.py", *arguments)]
 
 
-def launch_two(*arguments, **options):
-    """Two real processes over gloo on loopback."""
+def free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    launcher = ("-m", "accelerate.commands.launch", "--config_file", ROOT / "configs/accelerate/multi-gpu.yaml")
+        return free.getsockname()[1]
+
+
+def launch_two(*arguments, config="multi-gpu", port=None, **options):
+    """Two real processes over gloo on loopback."""
+    port = port or free_port()
+    launcher = ("-m", "accelerate.commands.launch", "--config_file", ROOT / f"configs/accelerate/{config}.yaml")
     address = ("--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", port)
     return run(
         sys.executable,

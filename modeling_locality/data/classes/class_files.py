@@ -1,15 +1,18 @@
 """Files that name classes: lists and JSON maps."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
 
-from ...core.errors import UserError
+from ...core.errors import UserError, some
 from ...core.storage import read_json, read_text
-from ..records import clean_name
+from ..records import clean_name, distinct_names
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 CLASS_FILES = ("classes.txt", "class_names.txt", "id2label.json")
@@ -34,9 +37,7 @@ def read_class_names(given: Sequence[str]) -> list[str]:
     A text file has a name per line, optionally after its id. JSON is a list, or a map between ids and names.
     """
     if len(given) != 1:
-        names = [clean_name(name) for name in given]
-        require_distinct(names, "`class_names`", "class names")
-        return names
+        return _told_apart([clean_name(name) for name in given], "`class_names`")
     path = Path(given[0]).expanduser()
     if path.suffix.lower() == ".json":
         content = read_json(path)
@@ -48,8 +49,21 @@ def read_class_names(given: Sequence[str]) -> list[str]:
     else:
         pairs = numbered_names([line for _, line in content_lines(path)])
     names = [clean_name(name) for name in in_id_order(pairs, path)]
-    require_distinct(names, path, "class names")
-    return names
+    return _told_apart(names, path)
+
+
+def _told_apart(names: list[str], where: object) -> list[str]:
+    """Two classes may share a name, as ImageNet's cranes do. The same name twice in a row is a slip."""
+    if not names:
+        raise UserError(f"{where} lists no class names.")
+    for place, (first, second) in enumerate(pairwise(names), 1):
+        if first == second:
+            raise UserError(f"{where} repeats one of its class names (entry {place}). Make them distinct.")
+    distinct = distinct_names(names)
+    renamed = [new for old, new in zip(names, distinct, strict=True) if old != new]
+    if renamed:
+        logger.warning(f"{where} gives two classes one name. The later ones are called {some(renamed)}.")
+    return distinct
 
 
 def numbered_names(names: list[str]) -> list[tuple[str, str]]:

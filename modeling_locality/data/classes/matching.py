@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from ...core.errors import UserError, some
 from ..decoding.masks import MaskFormat
 from ..options import DataOptions, MaskOptions
-from ..records import Source
+from ..records import Source, distinct_names
 from ..survey import Survey
 from .mask_rules import decide_mask_format, require_known_values, require_same_encoding
 
@@ -35,7 +35,8 @@ def match_labels(
     found: Sequence[str] | None, survey: Survey, wanted: Sequence[str] | None
 ) -> tuple[list[str], Mapping[str, int]]:
     """The class names, and the id of each label. Labels meet `wanted` by name; bare numbers are ids into it."""
-    names = list(wanted or found or ())
+    given = list(wanted or found or ())
+    names = distinct_names(given)
     if not names:
         raise UserError("A stream does not declare its classes here. List them with `--class_names`.")
     if len(names) < 2:
@@ -49,7 +50,9 @@ def match_labels(
         raise UserError(
             f"The data's labels {some(unknown)} are not among the {len(names)} classes ({some(names)}). {cure}"
         )
-    repeated = [name for index, name in enumerate(names) if ids[name] != index and name in survey.labels]
+    # Data that declares both namesakes tells them apart as we do.
+    namesakes = [name for name, told in zip(given, names, strict=True) if name != told and told not in (found or ())]
+    repeated = [name for name in namesakes if name in survey.labels]
     if repeated:
         raise UserError(f"Two classes are called {repeated[0]!r}, so that label is ambiguous. {cure}")
     return names, ids

@@ -6,7 +6,7 @@ from ...core.errors import UserError
 from ...core.locations import is_hub_id
 from ..classes.class_files import CLASS_FILES, read_class_names
 from ..options import DataOptions
-from ..records import Source, labelled_source
+from ..records import Source, SplitChooser, labelled_source
 from .archives import unpack
 from .class_folders import read_class_folders
 from .demo import read_demo
@@ -17,7 +17,7 @@ from .tiny_imagenet import TINY_IMAGENET_FILE, read_tiny_imagenet
 from .voc import read_voc
 
 
-def find_source(options: DataOptions, labels: str = "required") -> Source:
+def find_source(options: DataOptions, labels: str = "required", choose: SplitChooser | None = None) -> Source:
     """`labels` may be `optional`, so that a faulty label file is no obstacle, or `unused`, to list every photo."""
     name = options.data
     if name.startswith("demo:"):
@@ -28,7 +28,7 @@ def find_source(options: DataOptions, labels: str = "required") -> Source:
             raise UserError(f"There is no file or folder {name!r}. Give a folder, a zip or a Hub id.")
         from .tables import read_hub  # `datasets` takes seconds to import
 
-        return read_hub(options)
+        return read_hub(options, choose)
     if path.is_file() and path.suffix.lower() == ".zip":
         path = unpack(path)
     return _read_listing(Listing.of(path) if path.is_dir() else Listing(path.parent, [(path.name,)]), options, labels)

@@ -14,8 +14,21 @@ import pyarrow.compute
 from datasets.utils.file_utils import xopen
 
 from ...core.errors import UserError, blaming_input, some
+from ...core.storage import Json
 from ..options import DataOptions
-from ..records import Encoded, LazyRecords, Record, Records, RecordStream, Source, clean_name, sort_names, split_role
+from ..records import (
+    Encoded,
+    LazyRecords,
+    Record,
+    Records,
+    RecordStream,
+    Source,
+    SplitChooser,
+    clean_name,
+    distinct_names,
+    sort_names,
+    split_role,
+)
 from .label_files import LABEL_COLUMNS
 from .listing import Listing
 
@@ -23,10 +36,17 @@ _IMAGE_COLUMNS = ("image", "img", "pixel_values", "photo", "jpg", "png")
 _MASK_COLUMNS = ("mask", "annotation", "label", "labels", "segmentation", "segmentation_mask", "semantic_mask")
 
 
-def read_hub(options: DataOptions) -> Source:
+def read_hub(options: DataOptions, choose: SplitChooser | None = None) -> Source:
+    """Read a Hub data set. If `choose` picks a split from their names, only that one's files are downloaded."""
     context = f"{options.data!r} is no local path, and does not load as a Hub data set"
     with blaming_input(context, OSError, RuntimeError, ValueError):  # an unknown subset is a ValueError
-        splits = datasets.load_dataset(options.data, options.data_config, streaming=options.streaming)
+        only: Json = {}
+        if choose is not None and not options.streaming:
+            files = datasets.load_dataset_builder(options.data, options.data_config).config.data_files or {}
+            split = choose([str(name) for name in files]) if files else None
+            if split is not None:  # `split=` would still download them all
+                only = {"data_files": {split: list(files[split])}, "verification_mode": "no_checks"}
+        splits = datasets.load_dataset(options.data, options.data_config, streaming=options.streaming, **only)
     return read_tables(splits, options, "a Hub data set")
 
 
@@ -149,7 +169,7 @@ def read_tables(splits: Mapping[str, Any], options: DataOptions, layout: str) ->
         if target and not is_mask and not isinstance(features[target], datasets.ClassLabel | datasets.Value):
             raise UserError(f"Column {target!r} holds neither one label nor a mask per row.")
         names = (
-            [*map(clean_name, features[target].names)]
+            distinct_names(map(clean_name, features[target].names))
             if isinstance(features.get(target), datasets.ClassLabel)
             else None
         )

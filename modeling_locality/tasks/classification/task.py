@@ -19,6 +19,7 @@ from ...metrics.titles import titles_of
 from ...models import LocalityImageProcessor
 from ...protocols.options import EvaluationOptions
 from ...reports.card import CardSection
+from ...reports.citations import Citation
 from ...transforms.processors import at_size
 from ..building import build_model
 from ..framing import CropFraming, framing_processor, require_whole_patch
@@ -28,11 +29,21 @@ from .predictions import LabelPrediction, predict_labels, write_labels
 from .scorer import ClassificationScorer
 
 
+def _citations(recipe: Json) -> list[Citation]:
+    if not all(recipe.get(name, getattr(CutMixCollator, name)) for name in ("cutmix_alpha", "mix_prob")):
+        return []
+    title = "Inducing Spatial Locality in Vision Transformers through the Training Protocol"
+    return [Citation("CutMix and locality", title, "2605.16390")]
+
+
 class ClassificationTask(SupervisedTask):
     head = Head(auto_class="AutoModelForImageClassification", fields=("pooling",))
     option_classes = (CutMixCollator, CropFraming)
     card = CardSection(
-        pipeline_tag="image-classification", purpose="that classifies images", scores=titles_of("accuracy")
+        pipeline_tag="image-classification",
+        purpose="that classifies images",
+        scores=titles_of("accuracy"),
+        citations=_citations,
     )
 
     def set_up(self, settings: Settings) -> Setup:

@@ -86,6 +86,10 @@ class Dino(nn.Module):
     def activation_checkpointing_enable(self, **options: Any) -> None:
         self.student["encoder"].activation_checkpointing_enable(**options)  # type: ignore[operator]
 
+    def gradient_checkpointing_enable(self, **options: Any) -> None:
+        """The same, by the name that transformers 5.17 calls."""
+        self.student["encoder"].gradient_checkpointing_enable(**options)  # type: ignore[operator]
+
     def forward(
         self, global_views: Tensor, local_views: Tensor | None = None, freeze_prototypes: bool = False
     ) -> tuple[Tensor, Tensor]:

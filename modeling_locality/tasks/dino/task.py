@@ -6,6 +6,7 @@ from ...core.storage import Json
 from ...data.loading import load_for_pretraining
 from ...metrics.titles import titles_of
 from ...reports.card import CardSection
+from ...reports.citations import Citation
 from ...transforms.processors import output_size
 from ..building import build_model
 from ..framing import CropFraming, framing_processor, require_whole_patch
@@ -13,6 +14,8 @@ from ..task import Settings, Setup, Task
 from .collator import MultiCropCollator
 from .model import Dino, DinoOptions
 from .trainer import DinoTrainer
+
+_DINO = Citation("DINO", "Emerging Properties in Self-Supervised Vision Transformers", "2104.14294")
 
 
 class DinoTask(Task):
@@ -23,6 +26,7 @@ class DinoTask(Task):
         purpose="that extracts image features",
         scores=titles_of("knn_accuracy"),
         has_classes=False,
+        citations=lambda recipe: [_DINO],
     )
 
     def set_up(self, settings: Settings) -> Setup:

@@ -50,6 +50,7 @@ class SegmentationCollator(TaskCollator):
     """
 
     scores_one_by_one = True
+    training_flags = {"loss_only": True}
 
     num_labels: int | None = None
     _: KW_ONLY
