@@ -85,7 +85,9 @@ def test_gradient_checkpointing_recomputes_and_changes_nothing(variant):
     )
     torch.manual_seed(1)
     expected = loss_and_gradients(model, batch)
-    model.activation_checkpointing_enable()
+    getattr(
+        model, "activation_checkpointing_enable", model.gradient_checkpointing_enable
+    )()  # as transformers 5.17 has it
     torch.manual_seed(1)
     torch.testing.assert_close(loss_and_gradients(model, batch), expected)
     assert len(calls) == 3

@@ -3,6 +3,7 @@
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..spec import ModelSpec
+from ..timm_layout import split_packed
 from ..transformers_family import TransformersFamily
 from ..transformers_layout import transformers_spec
 
@@ -14,6 +15,11 @@ _RULES = [
     (r"gate_proj", "gate"),
     (r"up_proj", "fc1"),
     (r"down_proj", "fc2"),
+    # The names in transformers 5.17
+    (r"attention\.(q|k|v)(uery|ey|alue)\.", r"\1_proj."),
+    (r"output\.dense", "o_proj"),
+    (r"weights_in", "fc1"),
+    (r"weights_out", "fc2"),
 ]
 
 
@@ -26,6 +32,9 @@ class Dinov2Family(TransformersFamily):
 
     def spec(self, model: PreTrainedModel) -> ModelSpec:
         spec = transformers_spec(model, _RULES)
+        if model.config.use_swiglu_ffn and "layers.0.mlp.gate.weight" not in spec.tensors:
+            split_packed(spec.tensors, "fc1", ("gate", "fc1"))
+            spec.fields["intermediate_size"] //= 2
         spec.fields["interpolate_antialias"] = model.config.model_type == "dinov2_with_registers"
         if not spec.fields.get("num_register_tokens"):
             spec.tensors.pop("embeddings.register_tokens", None)
