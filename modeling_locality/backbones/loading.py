@@ -15,15 +15,16 @@ from transformers.utils import cached_file
 
 from ..core.devices import announce_device, choose_device
 from ..core.errors import UserError, blaming_input
-from ..core.files import CONFIG_FILE
-from ..core.locations import is_hub_id
+from ..core.files import CONFIG_FILE, PROCESSOR_FILE
+from ..core.locations import is_hub_id, is_local_path
 from ..core.storage import read_json
 from ..core.validation import checked_size
+from ..data.decoding.photos import Intensity
 from ..models import LocalityImageProcessor
 from ..transforms.processors import at_size, cropping_processor, from_transformers_processor, with_fixed_size
 from .backbone import Backbone
 from .family import Family
-from .reading import read_model
+from .reading import read_model, stored_processor
 from .registry import FAMILIES, find_family, require_family
 
 logger = logging.getLogger(__name__)
@@ -76,6 +77,15 @@ def source_name(source: ModelSource) -> str:
         return str(source)
     model = _unwrapped(source)
     return getattr(getattr(model, "config", None), "name_or_path", "") or type(model).__name__
+
+
+def stored_intensity(source: ModelSource, image_processor: BaseImageProcessor | None = None) -> Intensity:
+    """Return how a model reads sensor images, without loading its weights."""
+    processor = image_processor or getattr(source, "image_processor", None)
+    location = Path(source_name(source)).expanduser()
+    if processor is None and is_local_path(str(location / PROCESSOR_FILE)):
+        processor = stored_processor(str(location))
+    return Intensity.of(processor)
 
 
 def announce(source: ModelSource, device: str | None = None, bf16: bool = False) -> None:

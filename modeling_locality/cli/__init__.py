@@ -1,5 +1,6 @@
 """The `locality` command. Each subcommand is one file that parses, calls and prints."""
 
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ def _usage() -> str:
 def _show_messages() -> None:
     import transformers
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name need not be text that the terminal has
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("modeling_locality")
     logger.setLevel(logging.INFO)
     logger.handlers = [logging.StreamHandler()]

@@ -17,7 +17,7 @@ def _sizes(survey: Survey) -> str:
 def run(arguments: Sequence[str]) -> None:
     parser = Parser("check")
     parser.add_argument("data", help="A Hub id, a folder or a zip.")
-    parser.flag("output_dir", str, "Where the sheet of samples goes.", "reports/check")
+    parser.flag("output_dir", str, "Where check.json and the sheet of samples go.", "reports/check")
     parser.flags_of(DataOptions, omit=("data", "check_data", "max_train_samples", "max_eval_samples"))
     parser.flags_of(MaskOptions)
     parsed = parser.parse(arguments)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from ..core.errors import UserError, suggest
+from ..core.validation import NOT_A_RECIPE_KEY
 from ..recipes.values import coerce
 from .commands import COMMANDS
 
@@ -47,7 +48,7 @@ class Parser(argparse.ArgumentParser):
         """One flag per field of a dataclass, described by its docstring."""
         described = dict(re.findall(r"^\s+(\w+): (.+)$", options.__doc__ or "", re.MULTILINE))
         for field in dataclasses.fields(options):
-            if field.name not in omit:
+            if field.name not in omit and field.metadata != NOT_A_RECIPE_KEY:
                 default = None if field.default is dataclasses.MISSING else field.default
                 self.flag(field.name, field.type, described[field.name], default, field.name in required)
 

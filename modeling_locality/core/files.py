@@ -37,6 +37,7 @@ LEGEND_FILE = "legend.csv"
 MASKS_FOLDER = "masks"
 OVERLAYS_FOLDER = "overlays"
 SAMPLES_FILE = "samples.jpg"
+CHECK_FILE = "check.json"
 
 # A study
 SUMMARY_CSV_FILE = "summary.csv"

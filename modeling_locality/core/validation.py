@@ -7,6 +7,9 @@ import torch
 from ..models.configuration_base import as_pair
 from .errors import UserError
 
+# The metadata of an option that a run sets itself.
+NOT_A_RECIPE_KEY = {"recipe_key": False}
+
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:

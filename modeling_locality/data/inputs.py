@@ -1,8 +1,10 @@
 """The one door for images: rows and batches from whatever a function was given."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +18,16 @@ from ..core.errors import UserError
 from ..core.progress import batched
 from ..core.storage import Json
 from ..models import LocalityImageProcessor
-from .decoding.photos import PHOTO_SUFFIXES, as_rgb_tensor
-from .loading import load_photos
+from ..models.image_modes import is_deep
+from .decoding.photos import PHOTO_SUFFIXES, Intensity, as_rgb_tensor
+from .decoding.sensors import SensorSurvey, settle_intensity
+from .loading import find_photos
 from .options import DataOptions
-from .rows import Row, Rows
+from .records import printable
+from .rows import ImageRows, ImageStream, Row, Rows, with_intensity
 from .splitting import subset_indices
+
+logger = logging.getLogger(__name__)
 
 DEMO_PHOTOS = "demo:photos"
 
@@ -46,10 +53,24 @@ class Images:
     limit: int | None = None
     notices: list[str] = field(default_factory=list)
     ignore_exif: bool = False
+    intensity: Intensity = field(default_factory=Intensity)
+    sensors: SensorSurvey = field(default_factory=SensorSurvey)
 
     @property
     def count(self) -> int | None:
         return min(len(self.rows), self.limit or len(self.rows)) if isinstance(self.rows, Sized) else None
+
+    def for_model(self, processor: LocalityImageProcessor | None, choose_window: bool = True) -> "Images":
+        """Return these images with their intensity settled: as given, as the model was trained, or by their values."""
+        intensity, notices = settle_intensity(self.sensors, self.intensity, Intensity.of(processor), choose_window)
+        for notice in notices:
+            logger.warning(notice)
+        rows = self.rows
+        if isinstance(rows, _JoinedRows):
+            rows = _JoinedRows(rows.places, [with_intensity(each, intensity) for each in rows.sources])
+        elif isinstance(rows, ImageRows | ImageStream):
+            rows = with_intensity(rows, intensity)
+        return replace(self, rows=rows, intensity=intensity, notices=[*self.notices, *notices])
 
     def _indexed(self) -> Iterable[tuple[int, object]]:
         if isinstance(self.rows, Sized) and hasattr(self.rows, "__getitem__"):
@@ -63,7 +84,7 @@ class Images:
             if "pixel_values" in fields:
                 row["pixel_values"] = torch.as_tensor(fields["pixel_values"])
             else:
-                row["image"] = as_rgb_tensor(fields["image"], self.ignore_exif)
+                row["image"] = as_rgb_tensor(fields["image"], self.ignore_exif, self.intensity)
             yield row
 
     def batches(self, processor: Callable[[], LocalityImageProcessor], batch_size: int) -> Iterator[Batch]:
@@ -108,35 +129,65 @@ def _label(row: Mapping[str, Any]) -> int | None:
 
 
 class _JoinedRows:
-    """The photos of several places. Each name starts with its folder's, since two may hold the same file names."""
+    """The photos of several places, each once. A name starts with its folder's, since two may hold the same names."""
 
     def __init__(self, places: Sequence[str], sources: Sequence[Rows]) -> None:
-        paths = [Path(place).resolve() for place in places]
-        self.folders = [path.parent.name if path.suffix.lower() in PHOTO_SUFFIXES else path.name for path in paths]
-        self.sources = sources
+        self.places, self.sources = places, sources
 
     def __iter__(self) -> Iterator[Row]:
-        for folder, rows in zip(self.folders, self.sources, strict=True):
-            yield from ({"image": row["image"], "name": f"{folder or '.'}/{row['name']}"} for row in rows)
+        paths = [Path(place).expanduser().resolve() for place in self.places]
+        folders = [path.parent if path.suffix.lower() in PHOTO_SUFFIXES else path for path in paths]
+        seen: set[object] = set()
+        for folder, prefix, rows in zip(folders, _distinct_ends(folders), self.sources, strict=True):
+            for record in rows.records:
+                key = Path(record.image).resolve() if isinstance(record.image, str) else (folder, record.name)
+                if key not in seen:
+                    seen.add(key)
+                    yield {"image": rows.decode(record)["image"], "name": f"{printable(prefix)}/{record.name}"}
 
 
-def _from_places(places: Sequence[str], part: str, max_images: int | None, reading: Json) -> Images:
+def _distinct_ends(folders: Sequence[Path]) -> list[str]:
+    """Name each folder by as many of its last parts as tell it from the others."""
+    depth = 1
+    while len({folder.parts[-depth:] for folder in folders}) < len(set(folders)):
+        depth += 1
+    return ["/".join(folder.parts[1:][-depth:]) or "." for folder in folders]
+
+
+def _from_places(
+    places: Sequence[str], part: str, max_images: int | None, reading: Json, trained: Intensity | None
+) -> Images:
     if max_images is not None:
         reading = reading | {"max_eval_samples": max_images}
-    loaded = [load_photos(DataOptions(data=place, **reading), part) for place in places]
-    notices = [notice for each in loaded for notice in each.notices]
+    loaded = [find_photos(DataOptions(data=place, **reading), part, trained) for place in places]
+    found: Json = {
+        "limit": max_images,
+        "notices": [notice for each in loaded for notice in each.notices],
+        "intensity": DataOptions(data="", **reading).intensity,
+        "sensors": reduce(SensorSurvey.merge, (each.sensors for each in loaded), SensorSurvey()),
+    }
     if len(places) > 1:
-        return Images(_JoinedRows(places, [each.rows[part] for each in loaded]), limit=max_images, notices=notices)
+        return Images(_JoinedRows(places, [each.rows[part] for each in loaded]), **found)
     place, split = places[0], loaded[0].eval_name
     # A report gets passed on, so it names a folder without the path to it.
     description = Path(place).resolve().name if Path(place).exists() else place
     if split != "train" and place != DEMO_PHOTOS:
         description += f" ({split})"
-    return Images(loaded[0].rows[part], description, max_images, notices)
+    return Images(loaded[0].rows[part], description, **found)
 
 
-def _from_array(array: np.ndarray) -> object:
-    has_channels_last = array.shape[-1] in (1, 3, 4)
+def _survey_in_memory(images: object, bands: Sequence[int] | None) -> SensorSurvey:
+    survey = SensorSurvey()
+    for index, image in enumerate(images if isinstance(images, list | tuple | np.ndarray) else ()):
+        # Only what is deep by its type: an ordinary photo that is still on the disk stays there.
+        is_deep_array = isinstance(image, np.ndarray) and image.dtype in (np.uint16, np.int16) and image.ndim in (2, 3)
+        if is_deep_array or (isinstance(image, Image.Image) and is_deep(image)):
+            survey.add(image, f"Image {index}", bands)
+    return survey
+
+
+def _from_array(array: np.ndarray, has_bands: bool) -> object:
+    has_channels_last = has_bands or array.shape[-1] in (1, 3, 4)
     if array.ndim == 2 or (array.ndim == 3 and has_channels_last):
         return [array]
     if array.ndim == 4 and not has_channels_last and array.dtype.kind == "f":
@@ -146,12 +197,19 @@ def _from_array(array: np.ndarray) -> object:
     return array
 
 
-def find_images(data: ImageInput, max_images: int | None = None, part: str = "eval", **reading: Any) -> Images:
+def find_images(
+    data: ImageInput,
+    max_images: int | None = None,
+    part: str = "eval",
+    trained: Intensity | None = None,
+    **reading: Any,
+) -> Images:
     """Recognise what `data` is. Without it, take the three sample photos.
 
     Args:
         max_images: Use a fixed random subset of this size.
         part: Which splits of a data set to take, as in `load_photos`.
+        trained: The bands of the model that will read them, without which images of many bands are refused.
         reading: Fields of `DataOptions`, for data that is given by name.
     """
     if max_images is not None and max_images < 1:
@@ -161,18 +219,25 @@ def find_images(data: ImageInput, max_images: int | None = None, part: str = "ev
     if data is None or isinstance(data, str | os.PathLike):
         data = [DEMO_PHOTOS if data is None else data]
     if isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):
-        return _from_places([os.fspath(item) for item in data], part, max_images, reading)
+        return _from_places([os.fspath(item) for item in data], part, max_images, reading, trained)
+    options = DataOptions(data="", **reading)
+    bands = options.intensity.over(trained or Intensity()).bands
     if isinstance(data, Mapping):
         if "pixel_values" not in data:
             raise UserError(f"Give one split of this data, not all of {list(data)}.")
         data = torch.as_tensor(data["pixel_values"])
     if isinstance(data, np.ndarray):
-        data = _from_array(data)
+        data = _from_array(data, bool(bands))
     if isinstance(data, Image.Image) or (isinstance(data, Tensor) and data.ndim == 3):
         data = [data]
     if isinstance(data, Tensor) and data.ndim != 4:
         raise UserError(f"`pixel_values` must be (batch, channels, height, width); got {tuple(data.shape)}.")
     if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
         raise UserError(f"Images must be a path, an image, a list of those or a Dataset; got {type(data).__name__}.")
-    limit = max_images or reading.get("max_eval_samples")
-    return Images(data, limit=limit, ignore_exif=reading.get("ignore_exif", False))
+    return Images(
+        data,
+        limit=max_images or options.max_eval_samples,
+        ignore_exif=options.ignore_exif,
+        intensity=options.intensity,
+        sensors=_survey_in_memory(data, bands),
+    )

@@ -9,16 +9,22 @@ from torch.utils.data import ConcatDataset
 
 from ..core.errors import UserError, some
 from .classes.class_files import read_class_names
-from .classes.matching import match_labels, require_targets, settle_masks
+from .classes.mask_classes import reads_by_color, settle_masks
+from .classes.matching import match_labels, match_model_labels, require_targets
 from .decoding.masks import MaskFormat
+from .decoding.photos import Intensity
+from .decoding.sensors import SensorSurvey, settle_intensity
 from .options import DataOptions, MaskOptions
 from .records import LazyRecords, Records, RecordStream, Source
-from .rows import Decoder, Rows, as_rows
+from .rows import Decoder, Rows, as_rows, with_intensity
 from .sources.finding import find_source
 from .splitting import choose_splits, eval_split, limit, photo_split, scored_split, select
-from .survey import Survey, Surveyor, all_faults
+from .survey import Survey, Surveyor, all_faults, shared_photos, survey_by_color
 
 logger = logging.getLogger(__name__)
+
+
+FEW_SCORED_IMAGES = 30
 
 
 @dataclass(kw_only=True)
@@ -30,69 +36,104 @@ class Data:
     class_names: list[str]
     holdout_fraction: float | None = None
     mask_format: MaskFormat | None = None
+    intensity: Intensity = field(default_factory=Intensity)
+    sensors: SensorSurvey = field(default_factory=SensorSurvey)
     notices: list[str] = field(default_factory=list)
 
 
+@dataclass(kw_only=True, frozen=True)
+class Trained:
+    """What a model knows of the data that it was trained on.
+
+    Attributes:
+        classes: Those of its head, if that is what is scored. The data's are matched to them.
+        mask_format: How its masks were read.
+    """
+
+    intensity: Intensity | None = None
+    classes: Sequence[str] | None = None
+    mask_format: MaskFormat | None = None
+
+
+def few_images_notice(count: int) -> list[str]:
+    return [f"The score rests on only {count} images, so chance can move it far."] if count < FEW_SCORED_IMAGES else []
+
+
 def load_labelled(
-    options: DataOptions,
-    masks: MaskOptions | None = None,
-    *,
-    with_train: bool = True,
-    known_classes: Sequence[str] | None = None,
-    known_format: MaskFormat | None = None,
+    options: DataOptions, masks: MaskOptions | None = None, *, with_train: bool = True, trained: Trained | None = None
 ) -> Data:
     """Load classification data, or segmentation data if `masks` is given.
 
     Args:
         with_train: Also load the training split. Without it, data that has a single split is scored whole.
-        known_classes: A trained model's classes, which the data's labels are matched to.
-        known_format: How that model's masks were read. It applies unless `masks` renumbers them in its own way.
+        trained: For a model that will read the data.
     """
-    source = find_source(options, choose=None if with_train else partial(scored_split, options=options))
+    trained = trained or Trained()
+    choose = None if with_train else partial(scored_split, options=options)
+    source = find_source(options, "classes" if masks is None else "masks", choose)
     require_targets(source, options, wants_masks=masks is not None)
     splits, eval_name, holdout_fraction = choose_splits(source, options, with_train)
-    if known_format and masks:
-        known_format = None if masks.renumbers else known_format.also_ignoring(masks.ignore_index)
+    by_color = bool(masks and masks.color_map)
+    if masks and trained.mask_format and masks.label_map in (None, "compact") and source.mask_values is None:
+        by_color |= trained.mask_format.by_color
     surveyor = Surveyor(
         target="label" if masks is None else "mask",
         decode_photos=options.check_data,
         ignore_exif=options.ignore_exif,
-        by_color=known_format.by_color if known_format else bool(masks and masks.color_map),
+        by_color=by_color,
+        bands=options.intensity.over(trained.intensity or Intensity()).bands,
         collective=True,
     )
     survey = _drop_or_refuse_faults(source, splits, surveyor, options)
-    given = read_class_names(options.class_names) if options.class_names else None
+    given = read_class_names(options.class_names, options.data_version) if options.class_names else None
 
     mask_format = label_ids = None
-    if masks is None:
-        # Given beside a model's classes, the names say what the data calls each of them.
-        names, label_ids = match_labels(source.class_names, survey, given or known_classes)
-        if known_classes and len(names) != len(known_classes):
-            raise UserError(f"`class_names` lists {len(names)} classes, but the model has {len(known_classes)}.")
+    if masks is not None:
+        if reads_by_color(source, survey, masks, options.data_version):
+            by_color = True
+            survey_by_color(survey, splits, surveyor)
+        mask_format, names = settle_masks(source, survey, masks, given, by_color, trained.classes, trained.mask_format)
+    elif trained.classes:
+        names, label_ids = match_model_labels(source, survey, given, trained.classes)
     else:
-        mask_format, names = settle_masks(source, survey, masks, known_classes or given, known_format)
+        names, label_ids = match_labels(source.class_names, survey, given)
+    choose_window = not trained.classes and options.data_version > 1
+    intensity, notices = settle_intensity(survey.sensors, options.intensity, trained.intensity, choose_window)
+    source.notices += notices
+    if not isinstance(splits["eval"], RecordStream):
+        source.notices += few_images_notice(len(splits["eval"]))
     for notice in source.notices:
         logger.warning(notice)
-    decode = Decoder(label_ids=label_ids, mask_format=mask_format, ignore_exif=options.ignore_exif)
-    rows = {key: as_rows(records, decode, options.skip_bad_files) for key, records in splits.items()}
+    decode = Decoder(label_ids=label_ids, mask_format=mask_format, ignore_exif=options.ignore_exif, intensity=intensity)
     return Data(
-        rows=rows,
+        rows={key: as_rows(records, decode, options.skip_bad_files) for key, records in splits.items()},
         eval_name=eval_name,
         class_names=names,
         holdout_fraction=holdout_fraction,
         mask_format=mask_format,
+        intensity=intensity,
         notices=source.notices,
     )
 
 
-def load_photos(options: DataOptions, part: str = "eval") -> Data:
-    """Load photos under the key `part`, with their labels if every one has a label.
+def load_photos(options: DataOptions, part: str = "eval", trained: Intensity | None = None) -> Data:
+    """Return `find_photos`, read as a model was `trained` to, or else with the set's own intensity window."""
+    data = find_photos(options, part, trained)
+    data.intensity, notices = settle_intensity(data.sensors, options.intensity, trained, options.data_version > 1)
+    for notice in notices:
+        logger.warning(notice)
+    data.rows[part] = with_intensity(data.rows[part], data.intensity)
+    return data
+
+
+def find_photos(options: DataOptions, part: str = "eval", trained: Intensity | None = None) -> Data:
+    """Find and check photos under the key `part`, with their labels if every one has a label.
 
     `eval` is the evaluation split or else the training one, `train` is the training split, and `all` is every split.
     """
     wants_all = part == "all" and not options.eval_split and not options.streaming
     choose = partial(photo_split, options=options, part=part)
-    source = find_source(options, "unused") if wants_all else find_source(options, "optional", choose)
+    source = find_source(options, "photos") if wants_all else find_source(options, "any labels", choose)
     if source.bad_files:  # faults in labels and pairing are no obstacle here
         source.notices.append(f"Left out: {some(source.bad_files, 3, '; ')}.")
         source.bad_files = []
@@ -105,35 +146,39 @@ def load_photos(options: DataOptions, part: str = "eval") -> Data:
         name = choose(list(source.splits))
         records = source.splits[name]
     splits = {part: limit(records, options.max_train_samples if part == "train" else options.max_eval_samples)}
-    surveyor = Surveyor(target=None, decode_photos=options.check_data, ignore_exif=options.ignore_exif)
+    bands = options.intensity.over(trained or Intensity()).bands
+    surveyor = Surveyor(target=None, decode_photos=options.check_data, ignore_exif=options.ignore_exif, bands=bands)
     survey = _drop_or_refuse_faults(source, splits, surveyor, options)
     names = source.class_names if source.class_names and survey.labels.total() == survey.sizes.total() > 0 else []
     label_ids = {label: index for index, label in enumerate(names)} or None
     for notice in source.notices:
         logger.warning(notice)
     rows = as_rows(splits[part], Decoder(label_ids=label_ids, ignore_exif=options.ignore_exif), options.skip_bad_files)
-    return Data(rows={part: rows}, eval_name=name, class_names=names, notices=source.notices)
+    return Data(rows={part: rows}, eval_name=name, class_names=names, sensors=survey.sensors, notices=source.notices)
 
 
 def load_for_pretraining(options: DataOptions) -> Data:
     """Labels are optional. Where the data has them, and a split to score, the rows carry them."""
-    source = find_source(options, "optional")
+    source = find_source(options, "any labels")
     scored = eval_split(source, options)
     if not source.has_masks and source.class_names and (scored or options.holdout_fraction):
         return load_labelled(options)
     if not source.has_masks and source.class_names:
         logger.warning("The data has no split to score k-NN accuracy on. `--holdout_fraction 0.1` makes one.")
-    rows = load_photos(options, "train").rows["train"]
-    decode = Decoder(ignore_exif=options.ignore_exif)
+    photos = load_photos(options, "train")
+    rows, decode = photos.rows["train"], Decoder(ignore_exif=options.ignore_exif, intensity=photos.intensity)
     splits = {"train": rows.records, "eval": limit(rows.records, options.max_eval_samples or 256)}
     unlabelled = {key: as_rows(records, decode, options.skip_bad_files) for key, records in splits.items()}
-    return Data(rows=unlabelled, eval_name="a sample of the training images", class_names=[])
+    return Data(
+        rows=unlabelled, eval_name="a sample of the training images", class_names=[], intensity=photos.intensity
+    )
 
 
 def _drop_or_refuse_faults(
     source: Source, splits: dict[str, Records], surveyor: Surveyor, options: DataOptions
 ) -> Survey:
     surveys = {key: surveyor(records, key) for key, records in splits.items()}
+    source.notices += shared_photos(surveys)
     faults = all_faults(source, surveys.values())
     if faults:
         listed = some(faults, 10, "\n  ")

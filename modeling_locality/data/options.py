@@ -1,11 +1,15 @@
 """The options that say how to read a data set. Recipes and commands share them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from ..core.errors import UserError
-from ..core.validation import require_choice
+from ..core.errors import UserError, some
+from ..core.validation import NOT_A_RECIPE_KEY, require_choice
+from .decoding.photos import Intensity
 
-LABEL_MAPS = ("threshold", "compact", "coco_stuff")
+LABEL_MAPS = ("threshold", "compact", "coco_stuff", "indices")
+# Version 2 stratifies the holdout, has one intensity window, and reads more headers, spellings and layouts. A run keeps
+# the version that it started with, so that it resumes on the same images and is never scored on ones it trained on.
+DATA_VERSION = 2
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -27,6 +31,8 @@ class DataOptions:
         check_data: Decode every image before starting.
         skip_bad_files: Leave out unreadable, unlabelled and unpaired files instead of stopping.
         ignore_exif: Read photos as stored, not turned upright.
+        bands: The three bands to use, or the one, counted from 1.
+        intensity_window: The values to show as black and white, in images of over 8 bits. By default from the data.
     """
 
     data: str
@@ -43,10 +49,22 @@ class DataOptions:
     check_data: bool = True
     skip_bad_files: bool = False
     ignore_exif: bool = False
+    bands: list[int] | None = None
+    intensity_window: list[float] | None = None
+    data_version: int = field(default=DATA_VERSION, metadata=NOT_A_RECIPE_KEY)
+
+    @property
+    def intensity(self) -> Intensity:
+        return Intensity(self.intensity_window, self.bands)
 
     def __post_init__(self) -> None:
         if self.holdout_fraction is not None and not 0 < self.holdout_fraction < 1:
             raise UserError(f"`holdout_fraction` must be between 0 and 1; got {self.holdout_fraction}.")
+        if self.bands is not None and (len(self.bands) not in (1, 3) or min(self.bands) < 1):
+            raise UserError(f"`bands` must be three numbers or one, counted from 1; got {self.bands}.")
+        window = self.intensity_window
+        if window is not None and (len(window) != 2 or window[0] >= window[1]):
+            raise UserError(f"`intensity_window` must be a low and a higher value; got {window}.")
         if self.holdout_fraction and self.eval_split:
             raise UserError("`holdout_fraction` and `eval_split` both choose what is scored. Give one of them.")
         for name in ("max_train_samples", "max_eval_samples"):
@@ -62,7 +80,7 @@ class MaskOptions:
         ignore_index: The mask value (with a colour map, the class id) that is neither trained on nor scored.
         reduce_labels: Ignore 0 and subtract 1 from the other values, as ADE20K needs.
         color_map: A file with one class per line, its name and its colour; or `voc`.
-        label_map: `threshold` (two classes, split at 128), `compact` (renumber the values found) or `coco_stuff`.
+        label_map: `threshold` (two classes, split at 128), `compact` (renumber what is found), `coco_stuff`, `indices`.
     """
 
     ignore_index: int | None = None
@@ -78,4 +96,10 @@ class MaskOptions:
 
     @property
     def renumbers(self) -> bool:
-        return bool(self.reduce_labels or self.color_map or self.label_map)
+        return bool(self.reduce_labels or self.color_map or self.label_map not in (None, "indices"))
+
+
+def require_no_mask_options(masks: MaskOptions, reader: str) -> None:
+    given = [f"`{name}`" for name, value in vars(masks).items() if value != getattr(MaskOptions, name)]
+    if given:
+        raise UserError(f"Mask options do not apply to {reader}, which reads no masks. Leave out {some(given)}.")

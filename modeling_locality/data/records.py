@@ -2,14 +2,20 @@
 
 import re
 import unicodedata
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 from PIL import Image
+
+from ..core.errors import UserError
 
 if TYPE_CHECKING:
     import datasets
+
+MAX_CLASSES = 10_000
 
 Encoded = str | bytes | Image.Image  # a path, a file's contents, or an image already open
 
@@ -17,11 +23,22 @@ Encoded = str | bytes | Image.Image  # a path, a file's contents, or an image al
 SplitChooser = Callable[[list[str]], str | None]  # given a data set's split names, the only one that will be read
 
 
+@dataclass(frozen=True)
+class Drawing(ABC):
+    """A mask that is made on demand, from shapes or from several files."""
+
+    name: str  # for messages
+
+    @abstractmethod
+    def draw(self, by_color: bool) -> np.ndarray:
+        """Return the (height, width) values, as a mask file would store them."""
+
+
 class Record(NamedTuple):
     name: str  # for messages and output files
     image: Encoded
     label: str | None = None  # the class's name, so that ids never depend on which split holds which classes
-    mask: Encoded | None = None
+    mask: Encoded | Drawing | None = None
 
 
 class LazyRecords(Sequence[Record]):
@@ -59,6 +76,9 @@ class Source:
 
     Attributes:
         layout: How it is arranged, in words.
+        mask_values: The stored value of each class, where the layout fixes them.
+        ignored_values: The stored values that this layout leaves unlabelled.
+        has_stuff_train_ids: Whether the masks are COCO-Stuff's, already renumbered to its 171 classes.
         unlabelled: The splits without any labels or masks.
         notices: What the user should know.
         bad_files: Files that are left out of `splits`, each with its fault.
@@ -68,6 +88,9 @@ class Source:
     splits: dict[str, Records]
     class_names: list[str] | None = None
     has_masks: bool = False
+    mask_values: Sequence[int] | None = None
+    ignored_values: Sequence[int] = ()
+    has_stuff_train_ids: bool = False
     unlabelled: set[str] = field(default_factory=set)
     notices: list[str] = field(default_factory=list)
     bad_files: list[str] = field(default_factory=list)
@@ -86,9 +109,19 @@ def split_role(name: str) -> str | None:
     return next((role for role, words in _ROLES.items() if word in words), None)
 
 
+def role_in(words: Iterable[str]) -> str | None:
+    """Return the first of these folder names or words that names a split."""
+    return next((word for word in words if split_role(word)), None)
+
+
+def printable(name: str) -> str:
+    """Spell the bytes of a file name that are not UTF-8 as `%E9`. Python holds them as text that cannot be written."""
+    return re.sub("[\ud800-\udfff]", lambda match: f"%{ord(match[0]) & 0xFF:02X}", name)
+
+
 def clean_name(name: str) -> str:
     """One spelling per name: macOS stores accents apart from their letters, and pasted text has no-break spaces."""
-    return unicodedata.normalize("NFC", name.replace("\xa0", " ").strip())
+    return unicodedata.normalize("NFC", printable(name).replace("\xa0", " ").strip())
 
 
 def sort_names(names: Iterable[str]) -> list[str]:
@@ -117,3 +150,26 @@ def distinct_names(names: Iterable[str]) -> list[str]:
             name = f"{name} ({index})"
         distinct[name] = None
     return list(distinct)
+
+
+def is_background(name: str) -> bool:
+    return name.strip("_").casefold() == "background"
+
+
+def with_background(names: Iterable[str]) -> list[str]:
+    """Return the classes of drawn masks, in which the background is 0."""
+    return ["background", *(name for name in names if not is_background(name))]
+
+
+def shapes_source(layout: str, splits: dict[str, list[Record]], class_names: list[str]) -> Source:
+    """A source whose masks are drawn, with each class's id as its value."""
+    if len(class_names) > MAX_CLASSES:
+        raise UserError(f"The labels have {len(class_names)} classes, and the limit is {MAX_CLASSES}.")
+    source = mask_source(layout, splits)
+    source.class_names, source.mask_values = class_names, range(len(class_names))
+    source.ignored_values = [ignored_value(len(class_names))]
+    return source
+
+
+def ignored_value(num_classes: int) -> int:
+    return 255 if num_classes <= 255 else 65535

@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
 
 from ..core.errors import UserError
 from .decoding.masks import MaskFormat
-from .decoding.photos import read_photo
+from .decoding.photos import Intensity, read_photo
 from .records import Record, Records, RecordStream
 
 CACHE_BYTES = 2**28
@@ -27,9 +27,10 @@ class Decoder:
     label_ids: Mapping[str, int] | None = None
     mask_format: MaskFormat | None = None
     ignore_exif: bool = False
+    intensity: Intensity | None = None
 
     def __call__(self, record: Record) -> Row:
-        row: Row = {"image": read_photo(record, self.ignore_exif), "name": record.name}
+        row: Row = {"image": read_photo(record, self.ignore_exif, self.intensity), "name": record.name}
         if self.label_ids is not None:
             if record.label is None or record.label not in self.label_ids:
                 raise UserError(f"{record.name} has the label {record.label!r}, which is not one of the classes.")
@@ -109,6 +110,11 @@ def share_of_stream(rows: Any, rank: int, world_size: int, seed: int | None) -> 
 
 
 Rows = ImageRows | ImageStream
+
+
+def with_intensity(rows: Rows, intensity: Intensity) -> Rows:
+    skip_bad_files = isinstance(rows, ImageStream) and rows.skip_bad_files
+    return as_rows(rows.records, replace(rows.decode, intensity=intensity), skip_bad_files)
 
 
 def as_rows(records: Records, decode: Decoder, skip_bad_files: bool = False) -> Rows:

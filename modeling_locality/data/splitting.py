@@ -1,11 +1,11 @@
 """Choosing the records to train on and the records to score."""
 
 from collections.abc import Sequence
-from hashlib import blake2b
 
 import numpy as np
 
 from ..core.errors import UserError, some
+from .holdout import stratified_holdout, unstratified_holdout
 from .options import DataOptions
 from .records import LazyRecords, Records, RecordStream, Source, split_role
 
@@ -83,19 +83,18 @@ def scored_split(names: list[str], options: DataOptions) -> str | None:
     return name if name and (options.eval_split or split_role(name) == "validation") else None
 
 
-def hold_out(records: Records, fraction: float) -> tuple[Records, Records]:
-    """(the rest, the held-out share)."""
+def hold_out(records: Records, fraction: float, has_masks: bool, data_version: int) -> tuple[Records, Records]:
+    """Return the rest, and the held-out share."""
     if isinstance(records, RecordStream):
         raise UserError("Nothing can be held out of a stream. Name a split with `--eval_split`, or do not stream.")
     if len(records) < 2:
         raise UserError("The data has one image, too few to both train and score.")
-    # Files are ranked by a hash of their names, so that adding or removing some leaves the others on their side.
-    hashes = (
-        [blake2b(ascii(record.name).encode()).digest() for record in records] if isinstance(records, list) else None
-    )
-    order = _shuffled(len(records)) if hashes is None else np.argsort(hashes)
-    count = min(max(1, round(fraction * len(records))), len(records) - 1)
-    return select(records, np.sort(order[count:])), select(records, np.sort(order[:count]))
+    is_held = np.zeros(len(records), dtype=bool)
+    if data_version == 1:
+        is_held[unstratified_holdout(records, fraction)] = True
+    else:
+        is_held[stratified_holdout(records, fraction, has_masks)] = True
+    return select(records, np.flatnonzero(~is_held)), select(records, np.flatnonzero(is_held))
 
 
 def choose_splits(
@@ -111,11 +110,15 @@ def choose_splits(
     unlabelled = {trained, scored} & source.unlabelled
     if unlabelled:
         raise UserError(f"The split {unlabelled.pop()!r} has no labels. Choose another with `--eval_split`.")
+    unused = [name for name in source.splits if name not in (trained, scored, *source.unlabelled)]
+    unused = [name for name in unused if split_role(name) != "test"]
+    if with_train and unused and not options.eval_split and not options.holdout_fraction:
+        source.notices.append(f"These splits are neither trained on nor scored: {some(unused)}.")
     splits = {key: source.splits[name] for key, name in (("train", trained), ("eval", scored)) if name}
     if scored is None or (scored == trained and not options.eval_split):
         fraction = options.holdout_fraction or DEFAULT_HOLDOUT
-        splits["train"], splits["eval"] = hold_out(splits["train"], fraction)
-        scored = f"{fraction:.0%} of {trained}, held out"
+        splits["train"], splits["eval"] = hold_out(splits["train"], fraction, source.has_masks, options.data_version)
+        scored = f"{fraction:.0%} of {trained}, held out" + (" by class" if options.data_version > 1 else "")
         if not options.holdout_fraction:
             source.notices.append(f"The data has no labelled validation or test split, so {scored}, is scored.")
     limits = {"train": options.max_train_samples, "eval": options.max_eval_samples}

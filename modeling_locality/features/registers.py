@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 from ..backbones.conversion import copy_with_options
 from ..core.devices import evaluating, to_model
 from ..core.errors import UserError
+from ..data.decoding.photos import Intensity
 from ..data.inputs import ImageInput, find_images
 from ..metrics.locality_accumulator import late_layers
 from ..metrics.tokens import FEW_OUTLIERS, OutlierRule, token_norms
@@ -122,7 +123,8 @@ def calibrate(model: PreTrainedModel, images: ImageInput, min_cosine: float) -> 
     if config.register_neurons:
         raise UserError("This model has a test-time register already.")
     processor = with_fixed_size(model.image_processor, config.image_size)
-    found = dataclasses.replace(find_images(images, MAX_IMAGES), limit=MAX_IMAGES)
+    found = dataclasses.replace(find_images(images, MAX_IMAGES, trained=Intensity.of(processor)), limit=MAX_IMAGES)
+    found = found.for_model(processor)
     batches = [batch.pixel_values for batch in found.batches(lambda: processor, _BATCH_SIZE)]
     if sum(map(len, batches)) < 2:
         raise UserError("Give at least two photos: half calibrate, and half check the result. About 50 do well.")

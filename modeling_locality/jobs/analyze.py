@@ -9,7 +9,7 @@ from torch import nn
 from transformers import BaseImageProcessor
 
 from ..analysis.measuring import AnalysisOptions, measure_locality
-from ..backbones.loading import ModelSource, announce, as_sources, is_list_of_models, open_backbone
+from ..backbones.loading import ModelSource, announce, as_sources, is_list_of_models, open_backbone, stored_intensity
 from ..core.files import HISTORY_FILE
 from ..core.storage import read_record
 from ..data.inputs import ImageInput, Images, find_images
@@ -61,7 +61,7 @@ def analyze(  # type: ignore[misc]
     )
     sources = as_sources(model)
     announce(sources[0], None if isinstance(sources[0], nn.Module) else device)
-    images = find_images(data, max_images)
+    images = find_images(data, max_images, trained=stored_intensity(sources[0], image_processor))
     results = AnalysisResults(_analyze_one(source, images, options, image_processor, device) for source in sources)
     return results if is_list_of_models(model) else results[0]
 
@@ -74,6 +74,7 @@ def _analyze_one(
     device: str | None,
 ) -> AnalysisResult:
     pretrained, backbone = open_backbone(model, image_processor, device)
+    images = images.for_model(pretrained.stored_processor)
     result = AnalysisResult.of(measure_locality(pretrained, backbone, images, options))
     history = Path(pretrained.name, HISTORY_FILE)
     if not isinstance(model, nn.Module) and history.is_file():
@@ -85,5 +86,7 @@ def compare(
     models: Sequence[ModelSource], data: DataOptions, output_dir: Path, **options: Any
 ) -> tuple[AnalysisResults, Path]:
     """Analyse each model on the same images, with the options of `analyze`, and write one report."""
-    results = analyze(list(models), find_images(**dataclasses.asdict(data)), **options)
+    results = analyze(
+        list(models), find_images(trained=stored_intensity(models[0]), **dataclasses.asdict(data)), **options
+    )
     return results, results.save(output_dir)

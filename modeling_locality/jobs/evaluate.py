@@ -14,7 +14,7 @@ from ..core.files import CHECKPOINT_PREFIX, RUN_FILE, SCORES_FILE
 from ..core.locations import is_local_path, resolved_name
 from ..core.storage import Json, read_record, record_text, write_record
 from ..core.validation import require_choice
-from ..data.options import DataOptions, MaskOptions
+from ..data.options import DATA_VERSION, DataOptions, MaskOptions
 from ..data.records import split_role
 from ..metrics.titles import SCORE_TITLES
 from ..protocols.options import EvaluationOptions
@@ -61,7 +61,7 @@ def evaluate(
     settings = EvaluationOptions(**values_of(EvaluationOptions, options))
 
     def record_of(source: ModelSource) -> Json:
-        scores = _score(protocol, source, data_options, masks, settings)
+        scores = _score(protocol, source, sources, data_options, masks, settings)
         return {"model": source_name(source), "data": data_options.data, "bf16": settings.bf16} | scores
 
     sources = as_sources(model)
@@ -86,23 +86,39 @@ def _with_differences(records: list[Json]) -> list[Json]:
     return records
 
 
-def _holdout_of(model: ModelSource) -> Json | None:
-    """The `data` that a run held images out of, and their `fraction`."""
+def _run_of(model: ModelSource) -> Json:
+    """Return the `run.json` of the run that made a model, or nothing."""
     folder = Path(source_name(model)).expanduser()
     run_file = (folder.parent if folder.name.startswith(CHECKPOINT_PREFIX) else folder) / RUN_FILE
-    return read_record(run_file).get("holdout") if is_local_path(str(run_file)) else None
+    return read_record(run_file) if is_local_path(str(run_file)) else {}
+
+
+def _holdout_version(source: ModelSource, others: Sequence[ModelSource]) -> int:
+    """Return the data version whose holdout a model must be scored on. One without a run follows the others."""
+    runs = [run for run in ([_run_of(source)] if _run_of(source) else map(_run_of, others)) if run]
+    return min((run.get("data_version", 1) for run in runs), default=DATA_VERSION)
 
 
 def _score(
-    protocol: str | None, source: ModelSource, data: DataOptions, masks: MaskOptions, options: EvaluationOptions
+    protocol: str | None,
+    source: ModelSource,
+    others: Sequence[ModelSource],
+    data: DataOptions,
+    masks: MaskOptions,
+    options: EvaluationOptions,
 ) -> Json:
     """A run that held images out is scored on those again, and not on the ones that it trained on."""
-    holdout = None if data.eval_split or data.holdout_fraction else _holdout_of(source)
+    holdout = None if data.eval_split or data.holdout_fraction else _run_of(source).get("holdout")
     if holdout and holdout["data"] == resolved_name(data.data):
         data, holdout = dataclasses.replace(data, holdout_fraction=holdout["fraction"]), None
+    if data.holdout_fraction:
+        data = dataclasses.replace(data, data_version=_holdout_version(source, others))
     if protocol is not None:
         return PROTOCOLS[protocol](source, data, masks, options)
     task, model, processor = open_task_model(source, options.device)
+    # Away from its run's folder, a model's processor tells its data version: version 1 saved no `intensity`.
+    if data.holdout_fraction and not any(map(_run_of, others)) and getattr(processor, "intensity", None) is None:
+        data = dataclasses.replace(data, data_version=1)
     scores = task.evaluate(model, processor, data, masks, options)
     if holdout and split_role(scores["split"]) not in ("validation", "test"):
         logger.warning(

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from ..backbones.loading import ModelSource, announce
 from ..core.errors import UserError
 from ..core.progress import progress
+from ..data.decoding.photos import Intensity
 from ..data.inputs import ImageInput, find_images
 from ..data.options import DataOptions
 from ..tasks.registry import open_task_model
@@ -57,6 +58,7 @@ def predict(model: ModelSource, images: ImageInput, **options: Any) -> Predictio
     settings = PredictionOptions(**values_of(PredictionOptions, options))
     task, loaded, processor = open_task_model(model, settings.device)
     announce(loaded, bf16=settings.bf16)
-    found = find_images(images, part="all", **values_of(DataOptions, options))
+    found = find_images(images, part="all", trained=Intensity.of(processor), **values_of(DataOptions, options))
+    found = found.for_model(processor, choose_window=False)
     rows = progress(found, "Predicting", found.count)
     return Predictions(task, loaded.config, task.predict(loaded, processor, rows, settings))

@@ -1,5 +1,11 @@
 """Preprocessing, saved with the weights."""
 
+import os
+
+import numpy as np
+
+from .image_files import read_pixels, turn
+from .pipeline_images import let_processors_read
 from .requirements import MIN_TRANSFORMERS  # noqa: F401 (first, to check the version)
 
 # isort: split
@@ -18,6 +24,10 @@ from transformers.modeling_outputs import SemanticSegmenterOutput
 from .image_modes import rgb_tensor
 
 _VALUES_AT_ONCE = 2**25
+
+
+def _is_file(image: object) -> bool:
+    return isinstance(image, str | os.PathLike) and os.path.isfile(image)  # noqa: PTH113 (it takes overlong names)
 
 
 def _resized(logits: Tensor, size: Sequence[int]) -> Tensor:
@@ -40,7 +50,8 @@ def resized_argmax(logits: Tensor, size: Sequence[int]) -> Tensor:
 class LocalityImageProcessor(TorchvisionBackend):
     """Resizes, centre-crops and normalises, with the arguments of transformers' own image processors.
 
-    Grey, palette, CMYK, transparent and 16-bit images load as they look. A trained segmenter's processor also records
+    Grey, palette, CMYK, transparent and 16-bit images load as they look. `intensity` holds the `window` and the
+    `bands` that a trained model's sensor images were read with. A trained segmenter's processor also records
     `tile_size`, the window that very large photos are cut into, and `mask_options`, how its masks were read.
     """
 
@@ -57,10 +68,31 @@ class LocalityImageProcessor(TorchvisionBackend):
     image_std = IMAGENET_DEFAULT_STD
     tile_size: list[int] | None = None
     mask_options: dict[str, Any] | None = None
+    intensity: dict[str, Any] | None = None
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        let_processors_read(must_import=any((self.intensity or {}).values()))
+
+    def _read(self, source: str | os.PathLike | Image.Image, upright: bool) -> Tensor:
+        pixels, exif_orientation = read_pixels(source)
+        return rgb_tensor(turn(pixels, exif_orientation) if upright else pixels, **self.intensity or {})
+
+    def read_for_pipeline(self, image: Any) -> Any:
+        """Return a local file or a PIL image as the upright 8-bit picture that the model was trained on."""
+        if not isinstance(image, Image.Image) and not _is_file(image):
+            return image
+        return Image.fromarray(self._read(image, upright=True).permute(1, 2, 0).numpy())
+
+    def fetch_images(self, images: Any) -> Any:
+        return self._read(images, upright=True) if _is_file(images) else super().fetch_images(images)
 
     def process_image(self, image: Any, do_convert_rgb: bool | None = None, **kwargs: Any) -> Tensor:
+        intensity = self.intensity or {}
         if do_convert_rgb and isinstance(image, Image.Image):
-            image, kwargs["input_data_format"] = rgb_tensor(image), "channels_first"
+            image, kwargs["input_data_format"] = self._read(image, upright=False), "channels_first"
+        elif do_convert_rgb and isinstance(image, np.ndarray) and any(intensity.values()):
+            image, kwargs["input_data_format"] = rgb_tensor(image, **intensity), "channels_first"
         return super().process_image(image, do_convert_rgb=do_convert_rgb, **kwargs)
 
     def post_process_semantic_segmentation(

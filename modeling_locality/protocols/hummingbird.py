@@ -16,7 +16,8 @@ from ..backbones.loading import ModelSource, open_backbone
 from ..core.devices import precision
 from ..core.errors import UserError
 from ..core.progress import progress
-from ..data.loading import load_labelled
+from ..data.decoding.photos import Intensity
+from ..data.loading import Trained, load_labelled
 from ..data.options import DataOptions, MaskOptions
 from ..features.observer import Observer, Watcher
 from ..features.whole_photos import WholePhotos
@@ -53,7 +54,7 @@ def score_hummingbird(
 ) -> dict[str, Any]:
     """The memory takes at most 4 * memory_size * (width + classes) bytes, and a search 1,024 * memory_size more."""
     pretrained, backbone = open_backbone(source, device=options.device)
-    loaded = load_labelled(data, masks)
+    loaded = load_labelled(data, masks, trained=Trained(intensity=Intensity.of(pretrained.stored_processor)))
     assert loaded.mask_format is not None
     num_labels, train = len(loaded.class_names), loaded.rows["train"]
     count = len(train) if isinstance(train, Sized) else data.max_train_samples

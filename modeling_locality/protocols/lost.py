@@ -17,8 +17,9 @@ from ..core.devices import precision
 from ..core.errors import UserError, blaming_input, some
 from ..core.progress import progress
 from ..core.storage import read_json
+from ..data.decoding.photos import Intensity
 from ..data.loading import load_photos
-from ..data.options import DataOptions, MaskOptions
+from ..data.options import DataOptions, MaskOptions, require_no_mask_options
 from ..data.sources.archives import unpack
 from ..data.sources.listing import Listing
 from ..data.splitting import subset_indices
@@ -83,14 +84,15 @@ def score_lost(
     source: ModelSource, data: DataOptions, masks: MaskOptions, options: EvaluationOptions
 ) -> dict[str, Any]:
     """Unless both are given, the layer and the offset are chosen on a fifth of the images, which is not scored."""
+    require_no_mask_options(masks, "the lost protocol")
     pretrained, backbone = open_backbone(source, device=options.device)
     depth = len(backbone.blocks)
     if backbone.is_windowed:
         raise UserError("LOST compares the keys of all patches, which Swin's windows do not give.")
     if options.layer is not None and not -depth <= options.layer < depth:
         raise UserError(f"`layer` must be between 0 and {depth - 1}; got {options.layer}.")
-    loaded = load_photos(data)
-    boxes = read_boxes(Path(options.annotations) if options.annotations else _find_annotations(data.data))
+    loaded = load_photos(data, trained=Intensity.of(pretrained.stored_processor))
+    boxes = read_boxes(Path(options.annotations).expanduser() if options.annotations else _find_annotations(data.data))
     layers = list(range(depth))[::-1][:4] if options.layer is None else [options.layer % depth]
     settings = list(itertools.product(layers, OFFSETS if options.offset is None else [options.offset]))
     photos, watcher = WholePhotos(pretrained, backbone, options.input_size), _Keys(layers)

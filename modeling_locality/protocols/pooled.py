@@ -10,9 +10,10 @@ from torch import Tensor
 from ..backbones.loading import ModelSource, open_backbone
 from ..core.devices import precision
 from ..core.progress import progress
+from ..data.decoding.photos import Intensity
 from ..data.inputs import Images
-from ..data.loading import load_labelled
-from ..data.options import DataOptions, MaskOptions
+from ..data.loading import Trained, load_labelled
+from ..data.options import DataOptions, MaskOptions, require_no_mask_options
 from ..data.rows import Rows
 from ..features.observer import Observer
 from ..metrics.accuracy import Accuracy
@@ -52,8 +53,9 @@ def pooled_features(
 def score_features(
     protocol: str, source: ModelSource, data: DataOptions, masks: MaskOptions, options: EvaluationOptions
 ) -> dict[str, Any]:
+    require_no_mask_options(masks, f"the {protocol} protocol")
     pretrained, backbone = open_backbone(source, device=options.device)
-    loaded = load_labelled(data)
+    loaded = load_labelled(data, trained=Trained(intensity=Intensity.of(pretrained.stored_processor)))
     observer, processor = Observer(backbone, []), pretrained.batch_processor(options.input_size)
     with precision(backbone.encoder, options.bf16):
         train, test = (

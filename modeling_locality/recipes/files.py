@@ -3,15 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from ..core.errors import UserError, blaming_input, suggest
+from ..core.errors import UserError, suggest
 from ..core.resources import shipped
-from ..core.storage import read_text
-from .values import Quoted
+from ..core.yaml_files import read_mapping
 
-MAX_RECIPE_BYTES = 2**20
-_MAX_VALUES = 100_000  # aliases could otherwise expand a small file without bound
 RECIPE_VERSION = 1
 
 
@@ -33,34 +28,6 @@ def locate(name: str, beside: Path | None = None) -> tuple[Path, str]:
                 return path, short.with_suffix("").as_posix()
     names = shipped_names()
     raise UserError(f"There is no recipe {name!r}.{suggest(name, names) or ' Shipped are: ' + ', '.join(names) + '.'}")
-
-
-def read_mapping(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_RECIPE_BYTES:
-        raise UserError(f"{path} is over {MAX_RECIPE_BYTES // 2**20} MiB, too large to be a recipe.")
-    budget = iter(range(_MAX_VALUES))
-
-    def build(node: yaml.Node) -> Any:
-        if next(budget, None) is None:
-            raise UserError(f"{path} expands to over {_MAX_VALUES} values, too many for a recipe.")
-        if isinstance(node, yaml.ScalarNode):
-            return Quoted(node.value) if node.style else node.value
-        if isinstance(node, yaml.SequenceNode):
-            return [build(item) for item in node.value]
-        mapping = {}
-        for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode) or key.value in mapping:
-                fault = f"`{key.value}` is set twice" if isinstance(key, yaml.ScalarNode) else "a key must be text"
-                raise UserError(f"{path}, line {key.start_mark.line + 1}: {fault}.")
-            mapping[key.value] = build(value)
-        return mapping
-
-    with blaming_input(f"{path} is not valid YAML", yaml.YAMLError, RecursionError):
-        root = yaml.compose(read_text(path), yaml.BaseLoader)
-        content = root and build(root)
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold `key: value` lines.")
-    return content
 
 
 def read_recipe_file(path: Path, chain: tuple[Path, ...] = ()) -> dict[str, Any]:

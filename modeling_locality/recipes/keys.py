@@ -7,10 +7,9 @@ from transformers import CONFIG_MAPPING, TrainingArguments
 
 from ..backbones.options import option_types
 from ..core.errors import UserError
-from ..core.validation import require_choice
+from ..core.validation import NOT_A_RECIPE_KEY, require_choice
 from ..data.options import DataOptions
 from ..tasks.registry import TASKS
-from ..trainer.collator import NOT_A_RECIPE_KEY
 from ..trainer.optimizers import OptimizerOptions
 
 TRAINABLE = ("all", "head", "head_and_bias")

@@ -12,7 +12,7 @@ from ..backbones.spec import ModelSpec
 from ..core.errors import UserError, suggest
 from ..core.locations import is_local_path
 from ..core.validation import require_choice
-from ..data.options import DataOptions
+from ..data.options import DATA_VERSION, DataOptions
 from ..models import MODEL_TYPES
 from ..tasks.registry import TASKS
 from ..tasks.task import Task
@@ -27,6 +27,7 @@ class Recipe:
     """`values` holds only the keys that were set."""
 
     values: dict[str, Any]
+    data_version: int = DATA_VERSION
 
     @classmethod
     def load(cls, name: str, overrides: Mapping[str, Any] | None = None) -> "Recipe":
@@ -76,7 +77,7 @@ class Recipe:
     def data_options(self) -> DataOptions:
         if not self["data"]:
             raise UserError("This recipe names no data. Give `--data` a Hub id, a folder or a zip.")
-        return DataOptions(**self.given(DataOptions))
+        return DataOptions(**self.given(DataOptions), data_version=self.data_version)
 
     def to_yaml(self) -> str:
         return yaml.safe_dump({"recipe_version": RECIPE_VERSION} | self.values, sort_keys=False, allow_unicode=True)

@@ -26,10 +26,6 @@ _NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: 
 _SEQUENCES = (list, tuple, Sequence)
 
 
-class Quoted(str):
-    """Text that was in quotes, and so is never null."""
-
-
 def _alternatives(annotation: object) -> list[object]:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     kinds = list(typing.get_args(annotation)) if is_union else [annotation]

@@ -1,7 +1,10 @@
 """Masks as pictures."""
 
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 from ..data.decoding.masks import voc_color
 
@@ -30,3 +33,28 @@ def overlay(photo: np.ndarray, mask: np.ndarray) -> Image.Image:
     colors = PALETTE[mask.astype(np.uint8)]
     colors[mask < 0] = 0
     return Image.blend(Image.fromarray(photo), Image.fromarray(colors), 0.55)
+
+
+def with_legend(picture: Image.Image, names: Sequence[str], ids: Iterable[int]) -> Image.Image:
+    """Return the picture with the colour and the name of these class ids below it. A negative id is `ignored`."""
+    from matplotlib import get_data_path  # its font has accents, Greek and Cyrillic
+
+    size = max(12, picture.width // 80)
+    font = ImageFont.truetype(Path(get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)
+    entries, left, top = [], size // 2, picture.height + size // 2
+    for index in sorted(ids):
+        name = "ignored" if index < 0 else " ".join(names[index].split())[:40]
+        width = 2.5 * size + font.getlength(name)
+        if left > size and left + width > picture.width:
+            left, top = size // 2, top + 3 * size // 2
+        entries.append((left, top, name, "black" if index < 0 else class_color(index)))
+        left += round(width)
+    if not entries:
+        return picture
+    whole = Image.new("RGB", (picture.width, top + 3 * size // 2), "white")
+    whole.paste(picture)
+    pen = ImageDraw.Draw(whole)
+    for left, top, name, color in entries:
+        pen.rectangle([left, top, left + size, top + size], color)
+        pen.text((left + 1.4 * size, top), name, "black", font)
+    return whole

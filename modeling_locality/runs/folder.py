@@ -36,15 +36,16 @@ class RunFolder:
         self.recipe = self._as_started(recipe)
 
     def _as_started(self, recipe: Recipe) -> Recipe:
-        """Drop the `auto` keys that the run in this folder started without, as a shipped recipe may gain some."""
+        """Return the recipe as the same run in this folder started: on its data version, without later `auto` keys."""
         if not all((self.path / name).is_file() for name in (RUN_FILE, RECIPE_FILE)) or not self.holds_work:
             return recipe
         if recipe["overwrite"] and (self.path / RUN_RESULTS_FILE).exists():
             return recipe
         earlier = read_recipe_file(self.path / RECIPE_FILE)
         gained = [name for name in AUTO_KEYS if recipe[name] == "auto" and name not in earlier]
-        started = Recipe({name: value for name, value in recipe.values.items() if name not in gained})
-        return recipe if not gained or started.differences(Recipe.of(earlier)) else started
+        values = {name: value for name, value in recipe.values.items() if name not in gained}
+        started = Recipe(values, read_record(self.path / RUN_FILE).get("data_version", 1))
+        return recipe if started.differences(Recipe.of(earlier)) else started
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """One run, from a recipe to a finished folder."""
 
+import dataclasses
 import hashlib
 import logging
 import multiprocessing
@@ -54,6 +55,8 @@ def run_recipe(recipe: Recipe) -> dict[str, Any] | None:
         announce_device(args.device, precision_name(args), max(args.world_size, args.n_gpu))
         set_seed(args.seed)
         setup = recipe.task.set_up(recipe)
+        if recipe.data_version > 1:
+            setup.collator.processor.intensity = dataclasses.asdict(setup.data.intensity)
         with folder.locked() if is_main else nullcontext():
             _train(recipe, args, setup, folder)
     if not is_main:
@@ -76,6 +79,7 @@ def _describe(recipe: Recipe, args: TrainingArguments, data: Data) -> dict[str, 
         "eval_split": data.eval_name,
         "base_model": None if model is None or is_local_path(model) else model,
         "holdout": data.holdout_fraction and {"data": resolved_name(name), "fraction": data.holdout_fraction},
+        "data_version": recipe.data_version,
         "license": recipe["license"],
         "precision": precision_name(args),
         "conditions": {

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import NewerFormat, UserError, suggest
-from ..recipes.files import locate, read_mapping, read_recipe_file
+from ..core.yaml_files import read_mapping
+from ..recipes.files import locate, read_recipe_file
 from ..recipes.recipe import Recipe
 from ..recipes.values import coerce
 

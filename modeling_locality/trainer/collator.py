@@ -11,23 +11,19 @@ from transformers import PreTrainedModel
 
 from ..core.errors import UserError
 from ..core.storage import Json
-from ..data.decoding.photos import as_rgb_tensor
+from ..data.decoding.photos import Intensity, as_rgb_tensor
 from ..models import LocalityImageProcessor
 
 RowBatch = Sequence[Mapping[str, Any]]
 
 
-# The metadata of a collator's field that a run sets itself.
-NOT_A_RECIPE_KEY = {"recipe_key": False}
-
-
-def row_image(row: Mapping[str, Any]) -> Tensor:
+def row_image(row: Mapping[str, Any], processor: LocalityImageProcessor) -> Tensor:
     if "image" not in row:
         raise UserError(
             f"A row needs an `image` or `pixel_values`; got the keys {list(row)}. Rename the column, and with the "
             "stock Trainer set `remove_unused_columns=False`."
         )
-    return as_rgb_tensor(row["image"])
+    return as_rgb_tensor(row["image"], intensity=Intensity.of(processor))
 
 
 class Metric(Protocol):

@@ -12,6 +12,7 @@ from ..analysis.measuring import AnalysisOptions, measure_locality
 from ..backbones.loading import open_backbone
 from ..core.files import HISTORY_FILE
 from ..core.storage import read_record, write_record
+from ..data.decoding.photos import Intensity
 from ..data.inputs import ImageInput, Images, find_images
 from ..reports.analysis_result import AnalysisResult
 from .sharding import whole_model
@@ -59,6 +60,10 @@ class LocalityCallback(TrainerCallback):
             return
         images = self.images or Images(_rows_of(kwargs["eval_dataloader"]), "the evaluation sample", self.num_images)
         pretrained, backbone = open_backbone(whole_model(kwargs["model"]), kwargs.get("processing_class"))
+        if self.images is not None:
+            images = images.for_model(pretrained.stored_processor)
+        else:  # as the collator reads them
+            images.intensity = Intensity.of(pretrained.stored_processor)
         options = AnalysisOptions(batch_size=self.batch_size)
         self.result = AnalysisResult.of(measure_locality(pretrained, backbone, images, options))
         summary = self.result.summary

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from modeling_locality.core.errors import UserError
-from modeling_locality.data.loading import load_for_pretraining, load_labelled, load_photos
+from modeling_locality.data.loading import Trained, load_for_pretraining, load_labelled, load_photos
 from modeling_locality.data.options import DataOptions
 from modeling_locality.data.sources import archives
 from tests.support.files import noise, write_image, write_images, write_parquet
@@ -58,7 +58,9 @@ def test_a_models_classes_can_be_called_otherwise_in_the_data(tmp_path):
         given = DataOptions(data=str(tmp_path), **options)
         return [
             row["label"]
-            for row in load_labelled(given, with_train=False, known_classes=["crane", "n1", "crane"]).rows["eval"]
+            for row in load_labelled(given, with_train=False, trained=Trained(classes=["crane", "n1", "crane"])).rows[
+                "eval"
+            ]
         ]
 
     assert ids(class_names=["crane", "n1", "n2"]) == [0, 1]

@@ -9,7 +9,7 @@ from modeling_locality import LocalityImageProcessor
 from modeling_locality.core.errors import UserError
 from modeling_locality.data.classes.class_files import read_class_names
 from modeling_locality.data.classes.color_maps import read_color_map
-from modeling_locality.data.loading import load_labelled
+from modeling_locality.data.loading import Trained, load_labelled
 from modeling_locality.data.options import DataOptions, MaskOptions
 from modeling_locality.tasks.segmentation.collator import SegmentationCollator
 from tests.support.files import noise, write_image, write_images, write_parquet
@@ -109,7 +109,7 @@ def test_0_and_255_become_two_classes_for_the_whole_set(tmp_path, caplog):
 
 
 def rescore(root, trained, **options):
-    known = {"known_classes": trained.class_names, "known_format": trained.mask_format}
+    known = {"trained": Trained(classes=trained.class_names, mask_format=trained.mask_format)}
     return ids(load_labelled(DataOptions(data=str(root)), MaskOptions(**options), with_train=False, **known), "eval")
 
 

@@ -50,7 +50,7 @@ def test_a_model_and_a_dataset_in_memory_train_and_are_recognised_again(tmp_path
         return ml.train(recipe, model=model, data=table, output_dir=tmp_path / "run", max_steps=1), table
 
     first, table = run()
-    assert first.results["train_samples"] == 9 and torch.equal(model.classifier.weight, before)
+    assert first.results["train_samples"] == 8 and torch.equal(model.classifier.weight, before)
     assert run()[0].results == first.results
     assert ml.evaluate(first.folder, table)["accuracy"] == first.results["eval_accuracy"]
 

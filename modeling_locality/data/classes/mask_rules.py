@@ -1,21 +1,25 @@
 """Deciding, once for a whole data set, how its mask values become class ids."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ...core.errors import UserError, some
 from ..decoding.masks import COLOR, MaskFormat, color_value, describe_value, voc_color
 from ..options import MaskOptions
+from ..records import MAX_CLASSES
 from .color_maps import read_color_map
 
-MAX_CLASSES = 10_000
-_COCO_STUFF = [value for value in range(182) if value not in {11, 25, 28, 29, 44, 65, 67, 68, 70, 82, 90}]
+COCO_STUFF_IDS = [value for value in range(182) if value not in {11, 25, 28, 29, 44, 65, 67, 68, 70, 82, 90}]
 _VOC_COLORS = [color_value(*voc_color(index)) for index in range(21)]
 _VOC_BORDER = color_value(*voc_color(255))
 VOC_CLASSES = [
     *("background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
     *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
 ]
+
+
+def are_voc_colors(values: Iterable[int]) -> bool:
+    return set(values) <= {*_VOC_COLORS, _VOC_BORDER}
 
 
 def decide_mask_format(
@@ -32,7 +36,7 @@ def decide_mask_format(
     if options.color_map:
         return (*_color_format(found, options, names), [])
     if colors and not options.label_map:
-        if not set(found) <= {*_VOC_COLORS, _VOC_BORDER}:
+        if not are_voc_colors(found):
             raise UserError(
                 f"The masks are in colour ({first_file[colors[0]]} holds {describe_value(colors[0])}; "
                 f"{len(found)} colours in all). Give `--color_map FILE`, with a name and a colour per line, or "
@@ -74,7 +78,7 @@ def _id_format(
     kept = [value for value in found if value not in ignored]
     if not kept:
         raise UserError(f"Every mask pixel is ignored (the values are {some(found)}). Check `--ignore_index`.")
-    values = {"compact": kept, "coco_stuff": _COCO_STUFF}.get(options.label_map or "")
+    values = {"compact": kept, "coco_stuff": COCO_STUFF_IDS}.get(options.label_map or "")
     if names and values is None and options.ignore_index == len(names) - 1 + shift:
         names = names[:-1]  # the list ends with a name for the ignored value
     count = len(values or names) or max(kept) + 1 - shift
@@ -95,7 +99,7 @@ def _id_format(
     if count == 2 and options.ignore_index is None and 255 in found and 255 in ignored:
         notices.append(f"255 is ignored (see {first_file[255]}). If it marks the object there, store it as 1.")
     if not options.renumbers and not names:
-        if len(kept) > 150 and set(kept) <= set(_COCO_STUFF):
+        if len(kept) > 150 and set(kept) <= set(COCO_STUFF_IDS):
             notices.append("These look like raw COCO-Stuff ids. `--label_map coco_stuff` gives its 171 classes.")
         elif 2 * len(kept) < count:
             notices.append(f"Only {len(kept)} of the ids 0-{count - 1} occur. `--label_map compact` renumbers them.")

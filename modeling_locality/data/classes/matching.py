@@ -1,20 +1,20 @@
-"""Settling a data set's classes, and which of them each label or mask value means."""
+"""Settling a data set's classes, and which of them each label means."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from ...core.errors import UserError, some
-from ..decoding.masks import MaskFormat
-from ..options import DataOptions, MaskOptions
+from ..options import DataOptions
 from ..records import Source, distinct_names
 from ..survey import Survey
-from .mask_rules import decide_mask_format, require_known_values, require_same_encoding
 
 
 def require_targets(source: Source, options: DataOptions, wants_masks: bool) -> None:
     if wants_masks and not source.has_masks:
         raise UserError(
             f"Found no masks in {options.data} (it looks like {source.layout}). Put photos in `images/` and masks "
-            "with the same stems in `masks/`, or name the mask column with `--label_column`."
+            "with the same stems in `masks/`, or keep a COCO, YOLO or LabelMe export as it was downloaded. In a table, "
+            "name the mask column with `--label_column`."
         )
     if source.has_masks and not wants_masks:
         raise UserError(
@@ -42,7 +42,8 @@ def match_labels(
     if len(names) < 2:
         raise UserError(f"The data has one class, {names[0]!r}. A classifier needs at least two.")
     ids = {name: index for index, name in enumerate(names)}
-    if not survey.labels.keys() <= ids.keys() and not all(name.isdecimal() for name in names):
+    ids = {re.sub(r"^(\d+)\.0+$", r"\1", name): index for name, index in ids.items()} | ids
+    if not survey.labels.keys() <= ids.keys() and not all(re.fullmatch(r"\d+(\.0+)?", name) for name in names):
         ids |= {str(index): index for index in range(len(names)) if str(index) not in ids}
     cure = "`--class_names` lists the data's own labels in the order of the classes."
     unknown = sorted(survey.labels.keys() - ids.keys())
@@ -58,20 +59,19 @@ def match_labels(
     return names, ids
 
 
-def settle_masks(
-    source: Source, survey: Survey, options: MaskOptions, wanted: Sequence[str] | None, known: MaskFormat | None = None
-) -> tuple[MaskFormat, list[str]]:
-    """The mask format and the class names. What the user should know is added to the source's notices."""
-    mask_format, names = known, list(wanted or source.class_names or ())
-    if mask_format is None:
-        mask_format, names, notices = decide_mask_format(survey.pixels, survey.first_file, options, names)
-        source.notices += notices
-    else:
-        require_same_encoding(mask_format, survey.pixels)
-    require_known_values(mask_format, survey.first_file)
-    if survey.num_turned:
-        source.notices.append(
-            f"{survey.num_turned} photos carry an EXIF rotation. They are turned upright, and their masks are taken "
-            "to match that. Give `--ignore_exif` if the masks were drawn on the photos as stored."
-        )
-    return mask_format, names
+def match_model_labels(
+    source: Source, survey: Survey, given: Sequence[str] | None, model_names: Sequence[str]
+) -> tuple[list[str], Mapping[str, int]]:
+    """Match the data's labels to a classifier's. `given` names the data's numbers, or says what it calls each class."""
+    if not given:
+        names, ids = match_labels(source.class_names, survey, model_names)
+        if survey.labels and all(label.isdecimal() and label not in names for label in survey.labels):
+            source.notices.append("The labels are bare numbers, so they are taken to be the model's class ids.")
+        return names, ids
+    names, ids = match_labels(source.class_names, survey, given)
+    model_ids = {name: index for index, name in enumerate(distinct_names(model_names))}
+    if set(names) <= model_ids.keys():
+        return list(model_ids), {label: model_ids[names[index]] for label, index in ids.items()}
+    if len(names) != len(model_names):
+        raise UserError(f"`class_names` lists {len(names)} classes, but the model has {len(model_names)}.")
+    return names, ids

@@ -1,9 +1,9 @@
 """Decoding masks, and the rule that turns their values into class ids."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 import torch
@@ -11,9 +11,11 @@ from PIL import Image
 from torch import Tensor
 
 from ...core.errors import UserError, some
+from ...models.image_files import turn
+from ...models.image_modes import Pixels
 from ...models.losses import IGNORE
-from ..records import Record
-from .photos import open_image, upright
+from ..records import Drawing, Encoded, Record, printable
+from .photos import open_pixels
 
 COLOR = 1 << 24  # set in the value of every colour that is not a grey
 
@@ -35,37 +37,81 @@ def voc_color(index: int) -> tuple[int, int, int]:
     return red, green, blue
 
 
-def open_mask(record: Record) -> Image.Image:
+def mask_name(record: Record) -> str:
+    if isinstance(record.mask, Drawing):
+        return record.mask.name
+    return printable(record.mask) if isinstance(record.mask, str) else f"the mask of {record.name}"
+
+
+def open_mask(encoded: Encoded, name: str) -> Pixels:
+    """Decode a mask, and turn it upright."""
+    return turn(*open_pixels(encoded, name))
+
+
+def _packed(colors: np.ndarray) -> np.ndarray:
+    red, green, blue = colors[..., :3].astype(np.int32).transpose(2, 0, 1)
+    return np.where((red == green) & (green == blue), red, COLOR | red << 16 | green << 8 | blue)
+
+
+def mask_values(mask: Pixels, name: str, by_color: bool) -> np.ndarray:
+    """Return the (height, width) stored values. A palette mask gives its indices, unless it is read `by_color`."""
+    if isinstance(mask, Image.Image):
+        if mask.mode == "1":
+            mask = mask.convert("L")
+        elif mask.mode in ("LA", "PA") and not by_color:
+            mask = mask.getchannel(0)
+        if len(mask.getbands()) > 1 or (mask.mode == "P" and by_color):
+            mask = mask.convert("RGB")
+    values = np.atleast_3d(np.asarray(mask))
+    if values.shape[2] > 4:
+        raise UserError(f"{name} has {values.shape[2]} bands, not one of class ids")
+    if values.shape[2] > 2 and values.dtype == np.uint16 and values.max() > 255:
+        values = (values >> 8).astype(np.uint8)  # colours, in 16 bits
+    if values.dtype.kind == "f" and not np.array_equal(values, np.round(values)):
+        raise UserError(f"{name} holds fractions, not class ids")
+    if values.shape[2] > 2:
+        return _packed(values)
+    return values[..., 0] if values.dtype == np.uint8 else values[..., 0].astype(np.int32)
+
+
+def palette_colors(mask: Pixels, indices: Iterable[int]) -> dict[int, int]:
+    """Return the colour of each of a palette mask's `indices`, and nothing for any other mask."""
+    if not isinstance(mask, Image.Image) or mask.mode != "P":
+        return {}
+    palette = [*(mask.getpalette() or ()), *[0] * 768]
+    return {index: color_value(*palette[3 * index : 3 * index + 3]) for index in indices}
+
+
+def record_mask(record: Record, by_color: bool) -> tuple[np.ndarray, Pixels]:
+    """Return the stored values of a record's mask, and the picture that they came from."""
     if record.mask is None:
         raise UserError(f"{record.name} has no mask")
-    return open_image(record.mask, mask_name(record))
+    if isinstance(record.mask, Drawing):
+        values = record.mask.draw(by_color)
+        return values, values
+    picture = open_mask(record.mask, mask_name(record))
+    return mask_values(picture, mask_name(record), by_color), picture
 
 
-def mask_name(record: Record) -> str:
-    return record.mask if isinstance(record.mask, str) else f"the mask of {record.name}"
+@dataclass(frozen=True)
+class JoinedMasks(Drawing):
+    """Several files that each mark a part of one photo's mask."""
 
+    paths: Sequence[str]
 
-def mask_values(mask: Image.Image, by_color: bool) -> np.ndarray:
-    """The (height, width) stored values. A palette mask gives its indices, unless it is read `by_color`."""
-    mask = upright(mask)
-    if mask.mode == "1":
-        mask = mask.convert("L")
-    elif mask.mode in ("LA", "PA") and not by_color:
-        mask = mask.getchannel(0)
-    if len(mask.getbands()) > 1 or (mask.mode == "P" and by_color):
-        red, green, blue = np.asarray(mask.convert("RGB")).astype(np.int32).transpose(2, 0, 1)
-        return np.where((red == green) & (green == blue), red, COLOR | red << 16 | green << 8 | blue)
-    values = np.asarray(mask)
-    if values.dtype.kind == "f" and not np.array_equal(values, np.round(values)):
-        raise UserError("it holds fractions, not class ids")
-    return values if values.dtype == np.uint8 else values.astype(np.int32)
+    def draw(self, by_color: bool) -> np.ndarray:
+        parts = [mask_values(open_mask(path, path), path, by_color) for path in self.paths]
+        if len({part.shape for part in parts}) > 1:
+            raise UserError(f"The masks {some(self.paths)} differ in size")
+        return reduce(np.maximum, parts)
 
 
 def count_values(values: np.ndarray) -> dict[int, int]:
     if values.dtype == np.uint8:
-        return {value: count for value, count in enumerate(np.bincount(values.ravel()).tolist()) if count}
-    found, counts = np.unique(values, return_counts=True)
-    return dict(zip(found.tolist(), counts.tolist(), strict=True))
+        counts = Image.fromarray(np.ascontiguousarray(values)).histogram()  # bincount would widen every pixel
+        return {value: count for value, count in enumerate(counts) if count}
+    found, totals = np.unique(values, return_counts=True)
+    return dict(zip(found.tolist(), totals.tolist(), strict=True))
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -113,21 +159,25 @@ class MaskFormat:
 
     def read(self, record: Record) -> Tensor:
         """(height, width) int16 class ids, with `IGNORE` where the mask is unlabelled."""
-        values = mask_values(open_mask(record), self.by_color)
+        values, _ = record_mask(record, self.by_color)
         ids = {value: self.class_id(value) for value in count_values(values)}
         outside = [describe_value(value) for value, index in ids.items() if index is None]
         if outside:
             raise UserError(f"{mask_name(record)} holds {some(outside)}, outside the {self.num_labels} classes")
         table = np.array(list(ids.values()), dtype=np.int16)
+        if values.dtype == np.uint8:
+            by_byte = np.zeros(256, np.int16)
+            by_byte[list(ids)] = table
+            return torch.from_numpy(by_byte[values])
         return torch.from_numpy(table[np.searchsorted(list(ids), values)])
 
 
 def as_mask_tensor(mask: object) -> Tensor:
     """Return the stored values of a path, a PIL image, an array or a tensor, as (height, width) integers."""
-    if isinstance(mask, str | os.PathLike):
-        mask = open_image(os.fspath(mask), os.fspath(mask))
-    if isinstance(mask, Image.Image):
-        mask = mask_values(mask, by_color=False)
+    if isinstance(mask, os.PathLike):
+        mask = os.fspath(mask)
+    if isinstance(mask, str | Image.Image):
+        mask = mask_values(open_mask(mask, str(mask)), str(mask), by_color=False)
     values = mask if isinstance(mask, Tensor) else np.asarray(mask)
     is_whole = not values.is_floating_point() if isinstance(values, Tensor) else values.dtype.kind in "biu"
     if values.ndim != 2 or not is_whole:

@@ -4,12 +4,13 @@ The files are listed here because `datasets` guesses splits from words anywhere 
 """
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...core.errors import some
 from ..decoding.photos import PHOTO_SUFFIXES
-from ..records import Record, split_role
+from ..records import Drawing, Record, printable, split_role
 
 Parts = tuple[str, ...]
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
@@ -58,14 +59,28 @@ class Listing:
     def path(self, parts: Parts) -> str:
         return str(self.root.joinpath(*parts))
 
-    def record(self, parts: Parts, label: str | None = None, mask: Parts | None = None) -> Record:
-        return Record("/".join(parts), self.path(parts), label, None if mask is None else self.path(mask))
+    def record(self, parts: Parts, label: str | None = None, mask: Parts | Drawing | None = None) -> Record:
+        return Record(shown(parts), self.path(parts), label, self.path(mask) if isinstance(mask, tuple) else mask)
+
+
+def shown(parts: Parts) -> str:
+    return printable("/".join(parts))
+
+
+def stem(parts: Parts) -> str:
+    return parts[-1].rpartition(".")[0]
+
+
+def photos_left_out(images: Iterable[Parts], used: Container[Parts], where: str) -> list[str]:
+    """Return a notice of the photos that a list of them does not name, if there are any."""
+    left = [shown(parts) for parts in images if parts not in used]
+    return [f"{len(left)} photos are not in {where}, and are left out: {some(left, 3)}."] if left else []
 
 
 def wrapper_depth(files: list[Parts]) -> int:
     """How many folders enclose everything, as a zip's top folder does."""
     depth = 0
-    while all(len(parts) > depth + 1 for parts in files):
+    while files and all(len(parts) > depth + 1 for parts in files):
         names = {parts[depth] for parts in files}
         if len(names) > 1 or split_role(names.pop()):
             break

@@ -73,7 +73,7 @@ class CutMixCollator(TaskCollator):
     def __call__(self, rows: RowBatch) -> dict[str, Tensor]:
         if "pixel_values" in rows[0]:
             return self.evaluation_batch(rows)
-        images = [row_image(row) for row in rows]
+        images = [row_image(row, self.processor) for row in rows]
         size = self._size or (images[0].shape[1], images[0].shape[2])
         random = RowRandom(rows)
         if self.crop_scale is None:
@@ -100,7 +100,7 @@ class CutMixCollator(TaskCollator):
         if "pixel_values" in rows[0]:
             batch = {"pixel_values": torch.stack([torch.as_tensor(row["pixel_values"]) for row in rows])}
         else:
-            batch = dict(self.processor([row_image(row) for row in rows], return_tensors="pt"))
+            batch = dict(self.processor([row_image(row, self.processor) for row in rows], return_tensors="pt"))
         key = "label" if "label" in rows[0] else "labels"
         if key in rows[0]:
             batch["labels"] = torch.stack([torch.as_tensor(row[key]) for row in rows])

@@ -8,12 +8,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ...backbones.conversion import Head
 from ...backbones.spec import label_names
 from ...core.devices import evaluating, precision
-from ...core.errors import UserError
 from ...core.progress import batched, progress
 from ...core.storage import Json
 from ...core.validation import checked_size
-from ...data.loading import load_labelled
-from ...data.options import DataOptions, MaskOptions
+from ...data.decoding.photos import Intensity
+from ...data.loading import Trained, load_labelled
+from ...data.options import DataOptions, MaskOptions, require_no_mask_options
 from ...data.rows import Row
 from ...metrics.titles import titles_of
 from ...models import LocalityImageProcessor
@@ -64,10 +64,11 @@ class ClassificationTask(SupervisedTask):
         masks: MaskOptions,
         options: EvaluationOptions,
     ) -> Json:
-        if masks != MaskOptions():
-            raise UserError("Mask options do not apply to a classifier.")
+        require_no_mask_options(masks, "a classifier")
         names = label_names(model.config)
-        loaded = load_labelled(data, with_train=False, known_classes=names)
+        loaded = load_labelled(
+            data, with_train=False, trained=Trained(intensity=Intensity.of(processor), classes=names)
+        )
         if options.input_size:
             processor = at_size(processor, checked_size("input_size", options.input_size))
         collator, scorer = CutMixCollator(len(names), image_processor=processor), ClassificationScorer()

@@ -9,9 +9,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ...core.validation import checked_size, require_between, require_range
-from ...data.decoding.photos import as_rgb_tensor
 from ...models import LocalityImageProcessor
-from ...trainer.collator import RowBatch, Scorer, TaskCollator
+from ...trainer.collator import RowBatch, Scorer, TaskCollator, row_image
 from ...transforms.crops import Size, resized_crops
 from ...transforms.normalization import normalize
 from ...transforms.policies import Stage, apply_operations, draw_jitter
@@ -53,7 +52,7 @@ class MultiCropCollator(TaskCollator):
         require_between(self, 0, torch.inf, "num_local_crops")
 
     def __call__(self, rows: RowBatch) -> dict[str, Tensor]:
-        images, random = [as_rgb_tensor(row["image"]) for row in rows], RowRandom(rows)
+        images, random = [row_image(row, self.processor) for row in rows], RowRandom(rows)
         # Each view's chances of blur and of solarising.
         batch = {"global_views": self._views(images, random, self._size, self.global_crop_scale, [(1, 0), (0.1, 0.2)])}
         if self.num_local_crops:
@@ -62,7 +61,7 @@ class MultiCropCollator(TaskCollator):
         return batch
 
     def evaluation_batch(self, rows: RowBatch) -> dict[str, Tensor]:
-        batch = dict(self.image_processor([as_rgb_tensor(row["image"]) for row in rows], return_tensors="pt"))
+        batch = dict(self.image_processor([row_image(row, self.processor) for row in rows], return_tensors="pt"))
         return batch | ({"labels": torch.tensor([row["label"] for row in rows])} if "label" in rows[0] else {})
 
     def scorer(self, model: PreTrainedModel) -> Scorer:

@@ -11,12 +11,12 @@ from torch.nn import functional as F
 from transformers import PreTrainedModel
 
 from ...core.errors import UserError
-from ...core.validation import checked_size, require_between, require_range
+from ...core.validation import NOT_A_RECIPE_KEY, checked_size, require_between, require_range
 from ...data.decoding.masks import COLOR, MaskFormat, as_mask_tensor, describe_value
 from ...models import LocalityImageProcessor
 from ...models.configuration_base import as_pair
 from ...models.losses import IGNORE
-from ...trainer.collator import NOT_A_RECIPE_KEY, RowBatch, Scorer, TaskCollator, row_image
+from ...trainer.collator import RowBatch, Scorer, TaskCollator, row_image
 from ...transforms.crops import resize
 from ...transforms.normalization import normalize
 from ...transforms.policies import apply_operations, draw_operations
@@ -103,7 +103,7 @@ class SegmentationCollator(TaskCollator):
         """Return each row's `image` and `mask` as tensors, at their own size."""
         if "pixel_values" in rows[0]:
             return [{"pixel_values": self._whole(row), "mask": self._mask(row)} for row in rows]
-        pairs = [{"image": row_image(row), "mask": self._mask(row)} for row in rows]
+        pairs = [{"image": row_image(row, self.processor), "mask": self._mask(row)} for row in rows]
         for pair in pairs:
             photo, mask = tuple(pair["image"].shape[1:]), tuple(pair["mask"].shape)
             if photo != mask:
@@ -144,7 +144,7 @@ class SegmentationCollator(TaskCollator):
     def _whole(self, row: Mapping[str, Any]) -> Tensor:
         if "pixel_values" in row:
             return torch.as_tensor(row["pixel_values"])
-        return self.processor(row_image(row), do_center_crop=False, return_tensors="pt").pixel_values[0]
+        return self.processor(row_image(row, self.processor), do_center_crop=False, return_tensors="pt").pixel_values[0]
 
     def _scaled_size(self, shape: Sequence[int], factor: float = 1.0) -> tuple[int, int]:
         height, width = shape

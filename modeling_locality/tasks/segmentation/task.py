@@ -13,7 +13,8 @@ from ...core.progress import progress
 from ...core.storage import Json
 from ...core.validation import checked_size
 from ...data.decoding.masks import MaskFormat
-from ...data.loading import load_labelled
+from ...data.decoding.photos import Intensity
+from ...data.loading import Trained, load_labelled
 from ...data.options import DataOptions, MaskOptions
 from ...data.rows import Row
 from ...metrics.titles import titles_of
@@ -86,7 +87,8 @@ class SegmentationTask(SupervisedTask):
         known = MaskFormat(**processor.mask_options) if processor.mask_options else None
         if known is None and masks == MaskOptions() and ignore_index >= 0 and ignore_index != 255:
             masks = MaskOptions(ignore_index=ignore_index)
-        loaded = load_labelled(data, masks, with_train=False, known_classes=names, known_format=known)
+        trained = Trained(intensity=Intensity.of(processor), classes=names, mask_format=known)
+        loaded = load_labelled(data, masks, with_train=False, trained=trained)
         assert loaded.mask_format is not None
         if options.input_size:
             processor = scaling_processor(options.input_size, processor, tile_size=processor.tile_size)
