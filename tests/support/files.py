@@ -8,6 +8,9 @@ import pyarrow
 import pyarrow.parquet
 from PIL import Image
 
+from modeling_locality.data.loading import Trained, load_labelled
+from modeling_locality.data.options import DataOptions, MaskOptions
+
 TINY_RECIPE = """\
 image_size: 16
 patch_size: 4
@@ -102,3 +105,13 @@ def write_recipe(folder, extra=""):
 
 def read_json(path):
     return json.loads(path.read_text())
+
+
+def load_masks(path, data=None, trained=None, **options):
+    given = DataOptions(data=str(path), **data or {})
+    known = trained and Trained(classes=trained.class_names, mask_format=trained.mask_format)
+    return load_labelled(given, MaskOptions(**options), with_train=not trained, trained=known)
+
+
+def masks_of(data, key="train"):
+    return [row["mask"].tolist() for row in data.rows[key]]
