@@ -18,10 +18,8 @@ from modeling_locality.recipes.recipe import Recipe
 from modeling_locality.trainer.resuming import ResumableTrainer
 from tests.support.devices import LikeMps, replicate, take_the_gpu_path
 from tests.support.files import class_folders, mask_folders, noise, write_recipe
-from tests.support.models import LOCAT, save, tiny
+from tests.support.models import LOCAT, SEGMENTER, save, tiny
 from tests.support.processes import ROOT, run
-
-SEGMENTER = ml.LocalityViTForSemanticSegmentation
 
 
 def gradients(model, **batch):
@@ -195,7 +193,13 @@ def test_a_gpu_that_torch_cannot_use_gets_a_warning(monkeypatch, caplog, hidden)
     assert ("has a GPU that cannot be used" in caplog.text) != hidden
 
 
-def test_bfloat16_on_a_cpu_trains_with_attention_in_float32(monkeypatch):
+@pytest.mark.parametrize(
+    ("hardware", "fused_in"),
+    [((), [torch.float32, torch.bfloat16]), (("avx512_bf16",), []), (("avx512_bf16", "amx_bf16"), [torch.bfloat16])],
+)
+def test_bfloat16_on_a_cpu_takes_the_faster_attention(monkeypatch, hardware, fused_in):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(hardware, True), raising=False)
+    monkeypatch.setattr("modeling_locality.models.cpu_bfloat16._SCORES_AT_ONCE", 3 * 17**2)
     seen, fused = [], nn.functional.scaled_dot_product_attention
 
     def spy(query, *args, **kwargs):
@@ -203,12 +207,14 @@ def test_bfloat16_on_a_cpu_trains_with_attention_in_float32(monkeypatch):
         return fused(query, *args, **kwargs)
 
     monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", spy)
-    model, pixels = tiny(num_hidden_layers=1), torch.randn(1, 3, 16, 16)
+    model, pixels = tiny(num_hidden_layers=1), torch.randn(2, 3, 16, 16)
+    exact = model(pixels, output_attentions=True).logits
     with torch.autocast("cpu"):
         trained = model(pixels).logits
         with torch.no_grad():
             torch.testing.assert_close(model(pixels).logits, trained, atol=0.05, rtol=0.05)
-    assert seen == [torch.float32, torch.bfloat16]
+    torch.testing.assert_close(trained.float(), exact, atol=0.05, rtol=0.05)
+    assert seen == fused_in
 
 
 @pytest.mark.slow

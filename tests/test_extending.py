@@ -145,9 +145,10 @@ class RednessTask(SupervisedTask):
     def predict(self, model, processor, rows, options):
         return (model(**processor(row["image"], return_tensors="pt")).logits.item() for row in rows)
 
-    def write_predictions(self, predictions, config, folder):
-        write_csv(folder / "redness.csv", ["redness"], ([value] for value in predictions))
-        return folder
+    def write_predictions(self, predictions, config, output):
+        with output.writing("the predictions") as stage:
+            write_csv(stage / "redness.csv", ["redness"], ([value] for value in predictions))
+        return output.path
 
 
 @pytest.fixture

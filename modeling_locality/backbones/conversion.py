@@ -12,6 +12,7 @@ from ..core.errors import UserError
 from ..data.records import distinct_names
 from ..models import LocalityImageProcessor
 from ..models.configuration_base import as_pair
+from ..models.modeling_base import ClassificationModel
 from ..transforms.processors import at_size, with_fixed_size
 from .drift import Drift, measure_drift, relative_change, sample_pixels
 from .families.locality import is_ours
@@ -40,7 +41,7 @@ class Head:
 @dataclasses.dataclass
 class Conversion:
     model: PreTrainedModel
-    drift: Drift
+    drift: Drift | None  # None for a plain copy of one of our models, where nothing is measured
 
     @property
     def processor(self) -> LocalityImageProcessor:
@@ -52,7 +53,7 @@ def convert_checkpoint(
 ) -> Conversion:
     """Read `source` and apply `options`. With `head`, the result has that head for `classes`, and else the source's."""
     pretrained = load_pretrained(source)
-    original, faithful = faithful_copy(pretrained)
+    original, faithful, drift = faithful_copy(pretrained)
     processor, config = pretrained.processor, faithful.config
 
     spec = with_options(original, options)
@@ -65,7 +66,7 @@ def convert_checkpoint(
     def may_be_new(name: str) -> bool:
         return (has_new_head and is_head(name)) or (not config.use_gaussian_bias and is_gaussian_bias(name))
 
-    model, drift = faithful, Drift(0.0, 0.0, 0.0 if "classifier.weight" in spec.tensors else None)
+    model = faithful
     if options or head is not None:
         model = spec.build(may_be_new)
         if "image_size" in options and processor.tile_size is None:
@@ -76,7 +77,8 @@ def convert_checkpoint(
             drift = dataclasses.replace(drift, logits=None)
     for note in spec.notes:
         logger.warning(note)
-    logger.log(logging.WARNING if drift.has_moved else logging.INFO, str(drift))
+    if drift is not None:
+        logger.log(logging.WARNING if drift.has_moved else logging.INFO, str(drift))
     model.image_processor = processor
     return Conversion(model, drift)
 
@@ -105,16 +107,14 @@ def _require_same_pooled_width(old: str, new: str) -> None:
         )
 
 
-def faithful_copy(pretrained: Pretrained) -> tuple[ModelSpec, PreTrainedModel]:
-    """Return the source in our names, and our model of it, having checked that both give the same outputs."""
+def faithful_copy(pretrained: Pretrained) -> tuple[ModelSpec, PreTrainedModel, Drift | None]:
+    """Return the source in our names, our model of it, and for another's model how close their outputs are."""
     family = require_family(pretrained.model, "convert")
     spec = family.spec(pretrained.model)
     spec.fields["problem_type"] = getattr(getattr(pretrained.model, "config", None), "problem_type", None)
     with torch.random.fork_rng(devices=[]):
         model = spec.build()
-    if not is_ours(pretrained.model):
-        _require_same_outputs(family, pretrained, model)
-    return spec, model
+    return spec, model, None if is_ours(pretrained.model) else _require_same_outputs(family, pretrained, model)
 
 
 def copy_with_options(model: PreTrainedModel, options: Mapping[str, object]) -> PreTrainedModel:
@@ -125,17 +125,25 @@ def copy_with_options(model: PreTrainedModel, options: Mapping[str, object]) -> 
     return changed
 
 
-def _require_same_outputs(family: Family, source: Pretrained, model: PreTrainedModel) -> None:
+def _require_same_outputs(family: Family, source: Pretrained, model: PreTrainedModel) -> Drift:
     """Sources have variants that their tensors do not show, such as another activation. Running both finds them."""
     config = model.config
     processor = with_fixed_size(source.processor, config.image_size)
     pixel_values = sample_pixels(processor, config.num_channels, family.check_size(config))[:1]
     given = to_model(pixel_values, source.model)
-    with evaluating(source.model):
-        expected = family.last_hidden_state(source.model, given)
-        actual = model.base_model(pixel_values).last_hidden_state
-    error = relative_change(expected.reshape(actual.shape), actual)
-    if not error <= (1e-3 if given.dtype == torch.float32 else 0.1):
-        raise UserError(
-            f"Cannot convert {source.name}: it has a variation that our model lacks (outputs differ by {error:.1%})."
-        )
+    pooled = logits = None
+    with evaluating(source.model), evaluating(model):
+        outputs = model.base_model(pixel_values)
+        expected = family.last_hidden_state(source.model, given).reshape(outputs.last_hidden_state.shape)
+        if isinstance(model, ClassificationModel):  # its logits show how it pools
+            logits = relative_change(family.logits(source.model, given), model.classifier(outputs.pooler_output))
+        else:
+            pooled = relative_change(family.backbone(source.model).pooled(given), outputs.pooler_output)
+    drift = Drift(relative_change(expected, outputs.last_hidden_state), pooled, logits)
+    for name, error in drift.parts.items():
+        if not error <= (1e-3 if given.dtype == torch.float32 else 0.1):
+            raise UserError(
+                f"Cannot convert {source.name}: it has a variation that our model lacks (outputs differ by "
+                f"{error:.1%}, in the {name})."
+            )
+    return drift

@@ -25,13 +25,17 @@ class Drift:
     logits: float | None
 
     @property
+    def parts(self) -> dict[str, float]:
+        parts = {"patch tokens": self.patch_tokens, "pooled vector": self.pooled, "logits": self.logits}
+        return {name: value for name, value in parts.items() if value is not None}
+
+    @property
     def has_moved(self) -> bool:
-        return any(value is not None and value > 1e-4 for value in (self.patch_tokens, self.pooled, self.logits))
+        return any(value > 1e-4 for value in self.parts.values())
 
     def __str__(self) -> str:
-        parts = {"patch tokens": self.patch_tokens, "pooled vector": self.pooled, "logits": self.logits}
-        moved = ", ".join(f"{name} {value:.2g}" for name, value in parts.items() if value is not None)
-        return f"Relative change of the outputs on three sample photos: {moved}."
+        moved = ", ".join(f"{name} {value:.2g}" for name, value in self.parts.items())
+        return f"Relative change of the outputs on sample photos: {moved}."
 
 
 def relative_change(before: Tensor, after: Tensor) -> float:

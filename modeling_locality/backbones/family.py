@@ -42,6 +42,11 @@ class Family:
         """Return the tokens after the final LayerNorm, which a converted copy must reproduce."""
         raise NotImplementedError
 
+    def logits(self, model: nn.Module, pixel_values: Tensor) -> Tensor:
+        """Return a classifier's logits, which a converted copy must reproduce too."""
+        outputs = model(pixel_values)
+        return outputs if isinstance(outputs, Tensor) else outputs[0]
+
     def check_size(self, config: PreTrainedConfig) -> int | Sequence[int] | None:
         """Return the image size for that check, given the copy's config. None takes the processor's."""
         return config.image_size

@@ -80,7 +80,7 @@ def _is_formula(cell: object) -> bool:
     return isinstance(cell, str) and cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
 
 
-def write_failure(error: Exception, folder: Path) -> str:
+def write_failure(error: BaseException, folder: Path) -> str:
     """Say why a write into `folder` failed. Call it before deleting what was written."""
     reason = " ".join(str(error).split())
     number = getattr(error, "errno", None)

@@ -2,6 +2,9 @@
 
 import logging
 import os
+import pickle
+import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -72,6 +75,10 @@ class Images:
             rows = with_intensity(rows, intensity)
         return replace(self, rows=rows, intensity=intensity, notices=[*self.notices, *notices])
 
+    def replayable(self) -> "Images":
+        """Return images that can be gone through several times, which a generator's cannot."""
+        return replace(self, rows=_Spooled(islice(self.rows, self.limit))) if isinstance(self.rows, Iterator) else self
+
     def _indexed(self) -> Iterable[tuple[int, object]]:
         if isinstance(self.rows, Sized) and hasattr(self.rows, "__getitem__"):
             return ((index, self.rows[index]) for index in subset_indices(len(self.rows), self.limit).tolist())
@@ -102,6 +109,24 @@ class Images:
                 raise UserError(f"All `pixel_values` must have one size; got {sizes}.")
             pixel_values = torch.stack([row["pixel_values"] for row in rows])
             yield Batch(pixel_values, [row["name"] for row in rows], [row["label"] for row in rows])
+
+
+class _Spooled:
+    """What an iterator gave, kept in a temporary file and not in memory."""
+
+    def __init__(self, rows: Iterator[object]) -> None:
+        self._file, self._count = tempfile.TemporaryFile(), 0  # noqa: SIM115 (it closes with this object)
+        weakref.finalize(self, self._file.close)
+        for row in rows:
+            pickle.dump(row, self._file)
+            self._count += 1
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[object]:
+        self._file.seek(0)
+        return (pickle.load(self._file) for _ in range(self._count))
 
 
 def _fields_of(row: object) -> Mapping[str, Any]:

@@ -10,7 +10,8 @@ from transformers import BaseImageProcessor
 
 from ..analysis.measuring import AnalysisOptions, measure_locality
 from ..backbones.loading import ModelSource, announce, as_sources, is_list_of_models, open_backbone, stored_intensity
-from ..core.files import HISTORY_FILE
+from ..core.files import ANALYSIS_FILES, HISTORY_FILE
+from ..core.output_folder import OutputFolder
 from ..core.storage import read_record
 from ..data.inputs import ImageInput, Images, find_images
 from ..data.options import DataOptions
@@ -62,6 +63,8 @@ def analyze(  # type: ignore[misc]
     sources = as_sources(model)
     announce(sources[0], None if isinstance(sources[0], nn.Module) else device)
     images = find_images(data, max_images, trained=stored_intensity(sources[0], image_processor))
+    if probes or len(sources) > 1:
+        images = images.replayable()
     results = AnalysisResults(_analyze_one(source, images, options, image_processor, device) for source in sources)
     return results if is_list_of_models(model) else results[0]
 
@@ -86,6 +89,7 @@ def compare(
     models: Sequence[ModelSource], data: DataOptions, output_dir: Path, **options: Any
 ) -> tuple[AnalysisResults, Path]:
     """Analyse each model on the same images, with the options of `analyze`, and write one report."""
+    OutputFolder(output_dir).require_free(*ANALYSIS_FILES)
     results = analyze(
         list(models), find_images(trained=stored_intensity(models[0]), **dataclasses.asdict(data)), **options
     )

@@ -14,11 +14,12 @@ from ..backbones.conversion import convert_checkpoint
 from ..backbones.loading import ModelSource, announce
 from ..core.devices import announce_device, choose_device
 from ..core.errors import UserError
-from ..core.files import CONFIG_FILE
+from ..core.files import CONFIG_FILE, MODEL_FILES, RUN_FILE
 from ..core.locations import is_local_path
+from ..core.output_folder import OutputFolder
 from ..data.inputs import ImageInput
 from ..features.registers import MIN_COSINE, calibrate
-from ..reports.card import write_card
+from ..reports.card import stage_card
 from ..tasks.registry import saved_card_section
 
 logger = logging.getLogger(__name__)
@@ -39,11 +40,12 @@ def convert(source: ModelSource, *, output_dir: str | os.PathLike | None = None,
     Returns:
         The model. Its preprocessing is `model.image_processor`, which `save_pretrained` saves too.
     """
+    output = None if output_dir is None else _folder_for_a_model(output_dir)
     announce_device(torch.device("cpu"), "float32")
     model = convert_checkpoint(source, options).model
-    if output_dir is not None:
-        require_no_model(Path(output_dir))
-        model.save_pretrained(output_dir)
+    if output is not None:
+        with output.writing("the model") as stage:
+            model.save_pretrained(stage)
     return model
 
 
@@ -78,16 +80,20 @@ def convert_to_folder(
     device: str | None = None,
 ) -> tuple[PreTrainedModel, str | None]:
     """Convert and save a model with its card. With `calibration_data`, add a test-time register and say how it went."""
-    require_no_model(folder)
+    output = _folder_for_a_model(folder)
     announce(source, "cpu" if calibration_data is None else device)
     model, outcome = convert_checkpoint(source, options).model, None
     if calibration_data is not None:
         model, outcome = calibrate(model.to(choose_device(device)), calibration_data, min_cosine)
-    model.save_pretrained(folder)
-    write_card(folder, saved_card_section(folder), base_model=None if is_local_path(source) else source)
+    with output.writing("the model") as stage:
+        model.save_pretrained(stage)
+        stage_card(output, stage, saved_card_section(stage), base_model=None if is_local_path(source) else source)
     return model, outcome
 
 
-def require_no_model(folder: Path) -> None:
-    if folder.is_file() or (folder / CONFIG_FILE).exists() or any(folder.glob("*.py")):
-        raise UserError(f"{folder} already holds a model or code that saving would overwrite. Choose another folder.")
+def _folder_for_a_model(path: str | os.PathLike) -> OutputFolder:
+    output = OutputFolder(path)
+    if (output.path / CONFIG_FILE).exists() or (output.path / RUN_FILE).exists():
+        raise UserError(f"{path} already holds a model or a run that saving would overwrite. Choose another folder.")
+    output.require_free(*MODEL_FILES)
+    return output

@@ -12,7 +12,8 @@ from ..backbones.loading import ModelSource, announce, as_sources, is_list_of_mo
 from ..core.errors import UserError
 from ..core.files import CHECKPOINT_PREFIX, RUN_FILE, SCORES_FILE
 from ..core.locations import is_local_path, resolved_name
-from ..core.storage import Json, read_record, record_text, write_record
+from ..core.output_folder import OutputFolder
+from ..core.storage import Json, read_record, record_text
 from ..core.validation import require_choice
 from ..data.options import DATA_VERSION, DataOptions, MaskOptions
 from ..data.records import split_role
@@ -64,12 +65,15 @@ def evaluate(
         scores = _score(protocol, source, sources, data_options, masks, settings)
         return {"model": source_name(source), "data": data_options.data, "bf16": settings.bf16} | scores
 
+    output = None if output_dir is None else OutputFolder(output_dir)
+    if output is not None:
+        output.require_free(SCORES_FILE)
     sources = as_sources(model)
     announce(sources[0], settings.device, settings.bf16)
     records = [record_of(source) for source in sources]
     record = {"models": _with_differences(records)} if is_list_of_models(model) else records[0]
-    if output_dir is not None:
-        write_record(Path(output_dir, SCORES_FILE).expanduser(), record)
+    if output is not None:
+        output.write_record(SCORES_FILE, record)
     return Scores(json.loads(record_text(record)))
 
 

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 
 from ..backbones.loading import ModelSource, announce
 from ..core.errors import UserError
+from ..core.output_folder import OutputFolder
 from ..core.progress import progress
 from ..data.decoding.photos import Intensity
 from ..data.inputs import ImageInput, find_images
@@ -34,7 +35,7 @@ class Predictions(Iterator[Any]):
 
     def save(self, output_dir: str | os.PathLike) -> Path:
         """Write the predictions still to come, as `locality predict` does, and return the file or folder to look at."""
-        return self._task.write_predictions(self, self._config, Path(output_dir).expanduser())
+        return self._task.write_predictions(self, self._config, OutputFolder(output_dir))
 
 
 def predict(model: ModelSource, images: ImageInput, **options: Any) -> Predictions:

@@ -8,6 +8,8 @@ from torch import Tensor
 from ..core.errors import UserError
 from ..models.losses import IGNORE
 
+_PIXELS_AT_ONCE = 2**21  # each takes some 40 bytes while it is counted
+
 
 class ConfusionMatrix:
     """`counts[truth, prediction]`, over the pixels that are not ignored."""
@@ -20,7 +22,12 @@ class ConfusionMatrix:
         """Count each (truth, prediction) pair once, or `repeats` times."""
         if prediction.shape != truth.shape:
             raise UserError(f"A prediction is {tuple(prediction.shape)} but its mask is {tuple(truth.shape)}.")
-        prediction, truth = prediction.cpu().long(), truth.cpu().long()
+        for start in range(0, truth.numel(), _PIXELS_AT_ONCE):
+            part = slice(start, start + _PIXELS_AT_ONCE)
+            counts = None if repeats is None else repeats.flatten()[part]
+            self._add(prediction.flatten()[part].cpu().long(), truth.flatten()[part].cpu().long(), counts)
+
+    def _add(self, prediction: Tensor, truth: Tensor, repeats: Tensor | None) -> None:
         scored = (truth != self.ignore_index) & (truth != IGNORE)
         prediction, truth = prediction[scored], truth[scored]
         for name, ids in (("mask", truth), ("prediction", prediction)):

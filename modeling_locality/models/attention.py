@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from transformers import AttentionInterface
 
 from .configuration_locality_vit import LocalityViTConfig
+from .cpu_bfloat16 import attend_by_products, products_are_faster
 from .gaussian_bias import Gaussian, GaussianBias
 from .lean_attention import LeanGaussianAttention, is_short
 from .recomputed_attention import recomputed_attention
@@ -41,14 +42,21 @@ def _on_cpu(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
 def _attend_with_mask(
     module: Any, implementation: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float
 ) -> tuple[Tensor, Tensor | None]:
     if implementation == "sdpa":
         trains_inputs = query.requires_grad or key.requires_grad or value.requires_grad
+        is_plain_bfloat16 = mask is None and _on_cpu(query) and query.dtype == torch.bfloat16
+        if is_plain_bfloat16 and not dropout and not _is_traced() and products_are_faster(query, trains_inputs):
+            return attend_by_products(query, key, value, module.scaling), None
         if mask is not None and mask.requires_grad and not trains_inputs:
             implementation = "eager"  # MPS's fused kernel has no backward pass for a mask alone
-        elif mask is None and trains_inputs and _on_cpu(query) and query.dtype == torch.bfloat16:
+        elif is_plain_bfloat16 and trains_inputs:
             # The CPU's fused kernel has a backward pass that is several times faster in float32.
             with torch.autocast("cpu", enabled=False):
                 output, _ = _attend_with_mask(module, "sdpa", query.float(), key.float(), value.float(), None, dropout)
@@ -80,8 +88,7 @@ def attend(
     if gaussian is None:
         return _attend_with_mask(module, implementation, query, key, value, mask, dropout)
 
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    if implementation == "sdpa" and mask is None and not is_traced:
+    if implementation == "sdpa" and mask is None and not _is_traced():
         if _on_cpu(query) and not dropout:
             with torch.autocast("cpu", enabled=False):
                 return LeanGaussianAttention.apply(query, key, value, module.scaling, *gaussian), None

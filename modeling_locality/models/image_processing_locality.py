@@ -24,6 +24,7 @@ from transformers.modeling_outputs import SemanticSegmenterOutput
 from .image_modes import rgb_tensor
 
 _VALUES_AT_ONCE = 2**25
+_MAX_ASPECT = 32
 
 
 def _is_file(image: object) -> bool:
@@ -32,6 +33,13 @@ def _is_file(image: object) -> bool:
 
 def _resized(logits: Tensor, size: Sequence[int]) -> Tensor:
     return F.interpolate(logits[None].float(), [int(side) for side in size], mode="bilinear", align_corners=False)[0]
+
+
+def _middle(image: Tensor) -> Tensor:
+    """Cut a very thin image down evenly from both ends."""
+    longest = _MAX_ASPECT * min(image.shape[-2:])
+    top, left = (max(side - longest, 0) // 2 for side in image.shape[-2:])
+    return image[..., top : image.shape[-2] - top, left : image.shape[-1] - left]
 
 
 def resized_argmax(logits: Tensor, size: Sequence[int]) -> Tensor:
@@ -94,6 +102,12 @@ class LocalityImageProcessor(TorchvisionBackend):
         elif do_convert_rgb and isinstance(image, np.ndarray) and any(intensity.values()):
             image, kwargs["input_data_format"] = rgb_tensor(image, **intensity), "channels_first"
         return super().process_image(image, do_convert_rgb=do_convert_rgb, **kwargs)
+
+    def _preprocess(self, images: list[Tensor], *args: Any, **kwargs: Any) -> BatchFeature:
+        # Resizing a panorama by its shorter side can take gigabytes, for ends that the crop then drops.
+        if kwargs.get("do_center_crop") and kwargs.get("do_resize") and kwargs["size"].shortest_edge:
+            images = [_middle(image) for image in images]
+        return super()._preprocess(images, *args, **kwargs)
 
     def post_process_semantic_segmentation(
         self,

@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # from a local folder, older transformers copies only the fil
     from .attention import attend  # noqa: F401
     from .configuration_base import FORMAT_VERSION  # noqa: F401
     from .configuration_locality_vit import LocalityViTConfig  # noqa: F401
+    from .cpu_bfloat16 import attend_by_products  # noqa: F401
     from .gaussian_bias import GaussianBias  # noqa: F401
     from .lean_attention import LeanGaussianAttention  # noqa: F401
     from .losses import classification_loss  # noqa: F401

@@ -21,6 +21,7 @@ from .rope import MixedRoPE
 if TYPE_CHECKING:  # from a local folder, older transformers copies only the files that this one names
     from .attention import LocalityViTAttention  # noqa: F401
     from .configuration_base import LocalityConfig  # noqa: F401
+    from .cpu_bfloat16 import attend_by_products  # noqa: F401
     from .gaussian_bias import GaussianBias  # noqa: F401
     from .lean_attention import LeanGaussianAttention  # noqa: F401
     from .losses import classification_loss  # noqa: F401

@@ -4,7 +4,6 @@ import os
 
 import torch
 from transformers import TrainingArguments
-from transformers.integrations import get_reporting_integration_callbacks
 from transformers.utils import is_torch_tf32_available
 
 from ..core.devices import choose_device, has_fast_bf16, usable_cores
@@ -12,6 +11,7 @@ from ..core.errors import UserError, blaming_input
 from ..core.storage import Json
 from .keys import AUTO_KEYS, TRAINER_DEFAULTS
 from .recipe import Recipe
+from .trainer_checks import METRIC_SCHEDULERS, require_supported, require_workable
 
 _AT_LEAST = {
     **dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"), 1),
@@ -46,6 +46,7 @@ def _automatic_values(recipe: Recipe, device: torch.device) -> Json:
 def training_arguments(recipe: Recipe) -> TrainingArguments:
     device = torch.device("cpu") if recipe["use_cpu"] else choose_device()
     values = TRAINER_DEFAULTS | recipe.given(TrainingArguments) | _automatic_values(recipe, device)
+    require_supported(values)
     for name, least in _AT_LEAST.items():
         if values.get(name, least) < least:
             raise UserError(f"`{name}` must be at least {least}; got {values[name]}.")
@@ -60,7 +61,27 @@ def training_arguments(recipe: Recipe) -> TrainingArguments:
     # Without `use_cpu`, processes launched on a CPU would each believe that they are alone.
     values |= {"use_cpu": device.type == "cpu", "remove_unused_columns": False}
     values.setdefault("dataloader_pin_memory", device.type == "cuda")
-    with blaming_input("Invalid training arguments", ValueError, ImportError, TypeError):
+    values["report_to"] = values.get("report_to") or "none"
+    _follow_a_score(values, recipe)
+    with blaming_input("Invalid training arguments", ValueError, ImportError, TypeError, OSError):
         arguments = TrainingArguments(**values)
-        get_reporting_integration_callbacks(arguments.report_to)
+    require_workable(arguments, recipe)
     return arguments
+
+
+def _follow_a_score(values: Json, recipe: Recipe) -> None:
+    """Fill in what keeping the best checkpoint, or a scheduler that watches a score, needs."""
+    keeps_best, watches = values.get("load_best_model_at_end"), values.get("lr_scheduler_type") in METRIC_SCHEDULERS
+    if not (keeps_best or watches or values["save_strategy"] == "best"):
+        return
+    # A run of format version 1 has been comparing losses, and resumes so.
+    default = recipe.task.main_score if recipe.data_version > 1 else "loss"
+    metric = values["metric_for_best_model"] = values.get("metric_for_best_model") or default
+    if values.get("greater_is_better") is None:
+        values["greater_is_better"] = not metric.endswith("loss")
+    if watches and not isinstance(values.get("lr_scheduler_kwargs"), str):
+        mode = "max" if values["greater_is_better"] else "min"
+        values["lr_scheduler_kwargs"] = {"mode": mode} | (values.get("lr_scheduler_kwargs") or {})
+    for given, other in (("eval", "save"), ("save", "eval")):
+        if keeps_best and values.get(f"{given}_steps") and f"{other}_strategy" not in recipe.values:
+            values |= {f"{other}_strategy": values[f"{given}_strategy"], f"{other}_steps": values[f"{given}_steps"]}

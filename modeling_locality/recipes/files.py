@@ -6,6 +6,7 @@ from typing import Any
 from ..core.errors import UserError, suggest
 from ..core.resources import shipped
 from ..core.yaml_files import read_mapping
+from .intervals import overridden
 
 RECIPE_VERSION = 1
 
@@ -42,7 +43,7 @@ def read_recipe_file(path: Path, chain: tuple[Path, ...] = ()) -> dict[str, Any]
         raise UserError(f"{path} has `recipe_version: {version}`, from a newer release. Upgrade modeling-locality.")
     parent = values.pop("extends", None)
     if parent is None:
-        return values
+        return overridden({}, values)
     if not isinstance(parent, str):
         raise UserError(f"In {path}, `extends` must name one recipe.")
-    return read_recipe_file(locate(parent, beside=path)[0], (*chain, path)) | values
+    return overridden(read_recipe_file(locate(parent, beside=path)[0], (*chain, path)), values)

@@ -18,6 +18,7 @@ from ..tasks.registry import TASKS
 from ..tasks.task import Task
 from ..trainer.optimizers import OptimizerOptions
 from .files import RECIPE_VERSION, locate, read_recipe_file
+from .intervals import overridden
 from .keys import WITHHELD, Key, RunOptions, is_harmless, keys_of, recipe_keys
 from .values import coerce
 
@@ -33,7 +34,7 @@ class Recipe:
     def load(cls, name: str, overrides: Mapping[str, Any] | None = None) -> "Recipe":
         """`name` is a YAML path or a shipped name. The run goes to `runs/NAME` unless `output_dir` is set."""
         path, short_name = locate(name)
-        return cls.of({"output_dir": f"runs/{short_name}"} | read_recipe_file(path) | dict(overrides or {}))
+        return cls.of({"output_dir": f"runs/{short_name}"} | overridden(read_recipe_file(path), overrides or {}))
 
     @classmethod
     def of(cls, written: Mapping[str, Any]) -> "Recipe":

@@ -8,6 +8,8 @@ from typing import Self
 
 from ..analysis.figures import Analysis
 from ..analysis.findings import findings, headline
+from ..core.files import REPORT_FILE
+from ..core.output_folder import OutputFolder
 from .notebook import html_table
 
 
@@ -41,7 +43,10 @@ class AnalysisResults(list[AnalysisResult]):
         """Write one report on all the models, and return its path."""
         from .analysis_page import write_report  # matplotlib is slow to import
 
-        return write_report(self, Path(folder).expanduser())
+        output = OutputFolder(folder)
+        with output.writing("the report") as stage:
+            write_report(self, stage)
+        return output.path / REPORT_FILE
 
     def _repr_html_(self) -> str:
         return html_table(("Model", *headline(self[0])), [(each.name, *headline(each).values()) for each in self])

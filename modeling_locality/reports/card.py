@@ -1,5 +1,7 @@
 """The model card."""
 
+import logging
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +12,7 @@ import yaml
 from huggingface_hub import EvalResult, ModelCardData
 
 from ..core.files import CARD_FILE, CARD_PLOT_FILE, CONFIG_FILE, RUN_FILE, RUN_RESULTS_FILE
+from ..core.output_folder import OutputFolder
 from ..core.resources import shipped
 from ..core.storage import Json, read_json, read_record, read_text, write_text
 from ..metrics.titles import LOCALITY_TITLES, SCORE_TITLES
@@ -17,6 +20,8 @@ from ..models.requirements import MIN_TRANSFORMERS
 from .card_edits import BEGIN, END, claims_note, merge_edits, pushed_note, read_edits, without_generated
 from .citations import Citation, model_citations
 from .markdown import fenced_yaml, markdown_text
+
+logger = logging.getLogger(__name__)
 
 _OPTIONS = (
     *("num_hidden_layers", "hidden_size", "image_size", "patch_size", "use_gaussian_bias", "gaussian_bias_gate"),
@@ -104,10 +109,10 @@ def _classes(config: Json) -> list[tuple[int, str]]:
 
 
 def _generate(
-    folder: Path, section: CardSection, run: Json, results: Json, repo_id: str | None, step: int | None
+    folder: Path, home: Path, section: CardSection, run: Json, results: Json, repo_id: str | None, step: int | None
 ) -> tuple[Json, str]:
     config = read_json(folder / CONFIG_FILE)
-    name = (repo_id or folder.resolve().name).rpartition("/")[2]
+    name = (repo_id or home.resolve().name).rpartition("/")[2]
     titles = {**section.scores, **LOCALITY_TITLES}
     scores = {key: results[f"eval_{key}"] for key in titles if results.get(f"eval_{key}") is not None}
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined)
@@ -165,7 +170,7 @@ def render_card(
     run = {"base_model": base_model or local.metadata.get("base_model")} | _read_if_there(home / RUN_FILE)
     if results is None:
         results = _read_if_there(folder / RUN_RESULTS_FILE)
-    generated, body = _generate(folder, section, run, results, repo_id, step)
+    generated, body = _generate(folder, home, section, run, results, repo_id, step)
 
     metadata = {key: value for key, value in (remote.metadata | local.metadata).items() if key not in _GENERATED_KEYS}
     metadata |= generated
@@ -184,3 +189,14 @@ def render_card(
 def write_card(folder: Path, section: CardSection, **details: Any) -> None:
     """Write the card into `folder`. `details` are those of `render_card`."""
     write_text(folder / CARD_FILE, render_card(folder, section, **details))
+
+
+def stage_card(output: OutputFolder, stage: Path, section: CardSection, **details: Any) -> None:
+    """Write the card of the model in `stage`, which is on its way into `output`. The user's own README stays."""
+    readme = output.path / CARD_FILE
+    if os.path.lexists(readme):
+        if readme.is_symlink() or not readme.is_file() or BEGIN.encode() not in readme.read_bytes():
+            logger.warning(f"{readme} is left as it is. `locality push` adds its text to the model's card.")
+            return
+        output.adopt(CARD_FILE)
+    write_card(stage, section, run_folder=output.path, **details)

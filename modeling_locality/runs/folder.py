@@ -1,43 +1,48 @@
 """Deciding what a run may do in its folder: start, resume, or leave a finished run alone."""
 
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from ..core.errors import UserError, blaming_input, some
+from ..core.errors import UserError, some
 from ..core.files import (
+    ANALYSIS_FILES,
     CARD_FILE,
     CARD_PLOT_FILE,
+    CHECKPOINT_MANIFEST_FILE,
+    DINO_STATE_FILE,
     HISTORY_FILE,
-    LOCK_FILE,
+    MODEL_FILES,
+    OPTIMIZER_FILES,
     RECIPE_FILE,
     REPORT_FOLDER,
     RUN_FILE,
     RUN_RESULTS_FILE,
-    STAGING_FOLDER,
+    TRAINER_STATE_FILE,
 )
-from ..core.storage import read_record, write_record, write_text
+from ..core.output_folder import OutputFolder
+from ..core.storage import read_record, write_text
+from ..core.unrecorded_files import unrecorded_own_files
 from ..recipes.files import read_recipe_file
 from ..recipes.keys import AUTO_KEYS
 from ..recipes.recipe import Recipe
-from ..trainer.checkpoints import list_checkpoints
+from ..trainer.checkpoints import list_checkpoints, remove_checkpoint
 
-_OUTPUTS = (RUN_RESULTS_FILE, HISTORY_FILE, CARD_PLOT_FILE, "model*.safetensors*", "config.json", "trainer_state.json")
+_OUTPUTS = (RUN_RESULTS_FILE, HISTORY_FILE, CARD_PLOT_FILE, TRAINER_STATE_FILE, *MODEL_FILES)
+_IN_CHECKPOINTS = (*MODEL_FILES, *OPTIMIZER_FILES, TRAINER_STATE_FILE, CHECKPOINT_MANIFEST_FILE, DINO_STATE_FILE)
 _ASK = "Give another `--output_dir`, or `--overwrite` to discard that run."
 
 
 class RunFolder:
     def __init__(self, recipe: Recipe) -> None:
-        self.path = Path(recipe["output_dir"]).expanduser()
+        self.output = OutputFolder(recipe["output_dir"])
+        self.path = self.output.path
+        self.report = OutputFolder(self.path / REPORT_FOLDER)
         self.recipe = self._as_started(recipe)
 
     def _as_started(self, recipe: Recipe) -> Recipe:
         """Return the recipe as the same run in this folder started: on its data version, without later `auto` keys."""
-        if not all((self.path / name).is_file() for name in (RUN_FILE, RECIPE_FILE)) or not self.holds_work:
+        if not self._holds_run or not (self.path / RECIPE_FILE).is_file() or not self.holds_work:
             return recipe
         if recipe["overwrite"] and (self.path / RUN_RESULTS_FILE).exists():
             return recipe
@@ -47,23 +52,13 @@ class RunFolder:
         started = Recipe(values, read_record(self.path / RUN_FILE).get("data_version", 1))
         return recipe if started.differences(Recipe.of(earlier)) else started
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        with blaming_input(f"Cannot use {self.path} as the run's folder", OSError):
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / LOCK_FILE, blocking=False)
-            try:
-                lock.acquire()
-            except Timeout:
-                raise UserError(f"Another run is using {self.path} right now. Give another `--output_dir`.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+    @property
+    def _holds_run(self) -> bool:
+        return RUN_FILE in unrecorded_own_files(self.path)  # by its contents, so that an edited one counts
 
     @property
     def is_finished(self) -> bool:
-        return (self.path / RUN_RESULTS_FILE).exists() and not self.recipe["overwrite"]
+        return self.output.owns(RUN_RESULTS_FILE) and not self.recipe["overwrite"]
 
     @property
     def holds_work(self) -> bool:
@@ -72,11 +67,11 @@ class RunFolder:
     @property
     def holds_only_results(self) -> bool:
         """A finished run's small result files, kept without its recipe and weights."""
-        return (self.path / RUN_RESULTS_FILE).exists() and not (self.path / RECIPE_FILE).exists()
+        return self.output.owns(RUN_RESULTS_FILE) and not (self.path / RECIPE_FILE).exists()
 
     def require_usable(self) -> None:
         """Refuse a folder that holds something else, or a different run's work. Nothing is written."""
-        if not (self.path / RUN_FILE).exists():
+        if not self._holds_run:
             names = [path.name for path in self.path.iterdir()] if self.path.is_dir() else []
             harmless = (".log", ".out", ".err", ".txt", ".yaml", ".yml", CARD_FILE)
             others = (name for name in names if not name.startswith(".") and not name.endswith(harmless))
@@ -85,9 +80,26 @@ class RunFolder:
                 raise UserError(f"{self.path} holds other files ({some(foreign, 3)}). Give an empty `--output_dir`.")
         elif self.holds_work and not self.recipe["overwrite"]:
             self._refuse(self._recipe_changes())
+        if not self.is_finished:
+            self._require_free()
         model = self.recipe["model"]
         if self.recipe["overwrite"] and model and Path(model).resolve().is_relative_to(self.path.resolve()):
             raise UserError("`--overwrite` would delete the checkpoint that `model` starts from. Use another folder.")
+
+    def _require_free(self) -> None:
+        in_checkpoints = [f"{path.name}/{name}" for path in list_checkpoints(self.path) for name in _IN_CHECKPOINTS]
+        # A damaged checkpoint of ours does not stand in the way of the ones before it.
+        unknown = [name for name in in_checkpoints if not self.output.wrote(name)]
+        self.output.require_free(RUN_FILE, *_OUTPUTS, *unknown)
+        self.report.require_free(*ANALYSIS_FILES)
+        if not self._keeps_recipe:
+            self.output.require_free(RECIPE_FILE)
+
+    @property
+    def _keeps_recipe(self) -> bool:
+        """Whether the user has edited `recipe.yaml`, and it describes this run."""
+        is_edited = (self.path / RECIPE_FILE).is_file() and not self.output.owns(RECIPE_FILE)
+        return is_edited and self.output.wrote(RECIPE_FILE) and not self._recipe_changes()
 
     def require_same_conditions(self, conditions: Mapping[str, Any]) -> None:
         """The same recipe can still meet other data, or another number of processes."""
@@ -122,13 +134,13 @@ class RunFolder:
 
     def begin(self, description: Mapping[str, Any]) -> None:
         """Record the run. Only now, when everything has been checked, does `overwrite` delete anything."""
-        is_ours = (self.path / RUN_FILE).exists()
-        if self.recipe["overwrite"] and is_ours and not self._is_interrupted(description["conditions"]):
-            for pattern in _OUTPUTS:
-                for path in self.path.glob(pattern):
-                    path.unlink()
-            for folder in (*list_checkpoints(self.path), self.path / REPORT_FOLDER, self.path / STAGING_FOLDER):
-                shutil.rmtree(folder, ignore_errors=True)
-        write_record(self.path / RUN_FILE, dict(description))
+        if self.recipe["overwrite"] and not self._is_interrupted(description["conditions"]):
+            self.output.remove(*_OUTPUTS)
+            for checkpoint in list_checkpoints(self.path):
+                remove_checkpoint(self.output, checkpoint)
+            self.report.remove(*ANALYSIS_FILES)
         saved = Recipe({name: value for name, value in self.recipe.values.items() if name != "overwrite"})
-        write_text(self.path / RECIPE_FILE, saved.to_yaml())
+        self.output.write_record(RUN_FILE, dict(description))
+        if not self._keeps_recipe:
+            with self.output.writing(RECIPE_FILE) as stage:
+                write_text(stage / RECIPE_FILE, saved.to_yaml())

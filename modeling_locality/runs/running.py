@@ -7,25 +7,27 @@ import multiprocessing
 import shutil
 from collections.abc import Sized
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 from transformers import TrainingArguments, set_seed
 
 from ..core.devices import announce_device
 from ..core.errors import blaming_input
-from ..core.files import CARD_PLOT_FILE, HEADS_PLOT_FILE, REPORT_FOLDER, RUN_RESULTS_FILE
+from ..core.files import CARD_PLOT_FILE, HEADS_PLOT_FILE, RUN_RESULTS_FILE, TRAINER_STATE_FILE
 from ..core.locations import is_local_path, resolved_name
-from ..core.storage import Json, read_record, write_record
+from ..core.output_folder import OutputFolder
+from ..core.storage import Json, read_record
 from ..data.loading import Data
 from ..data.rows import ImageRows
 from ..hub.licenses import require_license
 from ..hub.upload import push_folder
 from ..recipes.arguments import precision_name, training_arguments
 from ..recipes.recipe import Recipe
+from ..recipes.trainer_checks import require_optimizer
 from ..reports.analysis_page import write_report
-from ..reports.card import write_card
+from ..reports.card import stage_card
 from ..tasks.task import Setup, Task
+from ..trainer.checkpoints import restored_step
 from ..trainer.locality_callback import LocalityCallback
 from ..trainer.optimizers import OptimizerOptions
 from ..trainer.progress import show_progress
@@ -49,15 +51,15 @@ def run_recipe(recipe: Recipe) -> dict[str, Any] | None:
     folder.require_usable()
     if recipe["license"] and (args.push_to_hub or not folder.holds_work):
         require_license(recipe["license"])
-    if folder.is_finished:
-        logger.warning(f"{folder.path} holds this run, finished. Give `--overwrite` to train it again.")
-    else:
-        announce_device(args.device, precision_name(args), max(args.world_size, args.n_gpu))
-        set_seed(args.seed)
-        setup = recipe.task.set_up(recipe)
-        if recipe.data_version > 1:
-            setup.collator.processor.intensity = dataclasses.asdict(setup.data.intensity)
-        with folder.locked() if is_main else nullcontext():
+    with folder.output.locked() if is_main and not folder.is_finished else nullcontext():
+        if folder.is_finished:
+            logger.warning(f"{folder.path} holds this run, finished. Give `--overwrite` to train it again.")
+        else:
+            announce_device(args.device, precision_name(args), max(args.world_size, args.n_gpu))
+            set_seed(args.seed)
+            setup = recipe.task.set_up(recipe)
+            if recipe.data_version > 1:
+                setup.collator.processor.intensity = dataclasses.asdict(setup.data.intensity)
             _train(recipe, args, setup, folder)
     if not is_main:
         return None
@@ -112,6 +114,7 @@ def _train(recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFol
     locality = None
     if recipe["locality_images"]:
         locality = LocalityCallback(num_images=recipe["locality_images"], scores=[recipe.task.main_score])
+    require_optimizer(args, setup.model)
     with blaming_input("Invalid training arguments", ImportError):
         trainer = setup.trainer_class(
             model=setup.model,
@@ -131,24 +134,40 @@ def _train(recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFol
     trained = sum(parameter.numel() for parameter in setup.model.parameters() if parameter.requires_grad)
     logger.info(f"Training {trained:,} parameters in {folder.path}; scoring on {setup.data.eval_name}.")
     results = dict(trainer.train(resume_from_checkpoint=True).metrics)
-    # A resumed run has no scores in memory, and the best model may not be the one that was scored last.
-    if not (trainer.last_scores and trainer.latest_results()) or args.load_best_model_at_end:
-        trainer.evaluate()
-    results |= trainer.latest_results() | trainer.last_scores
+    results |= _final_scores(trainer)
     results |= {"train_samples": description["conditions"]["training images"], "world_size": args.world_size}
-    _finish(recipe.task, trainer, locality, results)
+    _finish(recipe.task, trainer, locality, results, folder.report)
 
 
-def _finish(task: Task, trainer: LocalityTrainer, locality: LocalityCallback | None, results: Json) -> None:
-    folder = Path(trainer.args.output_dir)
+def _final_scores(trainer: LocalityTrainer) -> Json:
+    """Return the scores of the weights that are kept, with the step and the epoch that they are from."""
+    state, best_step = trainer.state, restored_step(trainer.args, trainer.state)
+    if best_step is None:
+        if not (trainer.last_scores and trainer.latest_results()):  # a resumed run has no scores in memory
+            trainer.evaluate()
+        return trainer.latest_results() | trainer.last_scores
+    trainer.evaluate()
+    scores = state.log_history.pop()  # the Trainer has filed them under the last step
+    epoch = next(entry["epoch"] for entry in state.log_history if entry["step"] == best_step)
+    return scores | trainer.last_scores | {"step": best_step, "epoch": epoch}
+
+
+def _finish(
+    task: Task, trainer: LocalityTrainer, locality: LocalityCallback | None, results: Json, report: OutputFolder
+) -> None:
+    output = OutputFolder(trainer.args.output_dir)
+    stage = trainer.empty_stage("the final model")
     with trainer.writing("the final model"):
-        trainer.write_model(folder)
+        trainer.write_final_model(stage)
         if not trainer.is_world_process_zero():
             return
-        trainer.save_state()
+        trainer.state.save_to_json(str(stage / TRAINER_STATE_FILE))
         if locality and locality.result:
-            locality.result.name = folder.resolve().name
-            write_report([locality.result], folder / REPORT_FOLDER, task.report_sections(results, trainer.model.config))
-            shutil.copyfile(folder / REPORT_FOLDER / HEADS_PLOT_FILE, folder / CARD_PLOT_FILE)
-        write_card(folder, task.card, results=results)
-        write_record(folder / RUN_RESULTS_FILE, results)  # last, since it marks the run as finished
+            locality.result.name = output.path.resolve().name
+            with report.writing("the report") as pages:
+                write_report([locality.result], pages, task.report_sections(results, trainer.model.config))
+                shutil.copyfile(pages / HEADS_PLOT_FILE, stage / CARD_PLOT_FILE)
+        stage_card(output, stage, task.card, results=results)
+        output.take(stage)
+        output.discard(stage)
+        output.write_record(RUN_RESULTS_FILE, results)  # last, since it marks the run as finished

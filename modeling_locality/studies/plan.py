@@ -10,6 +10,7 @@ from typing import Any
 from ..core.errors import NewerFormat, UserError, suggest
 from ..core.yaml_files import read_mapping
 from ..recipes.files import locate, read_recipe_file
+from ..recipes.intervals import overridden
 from ..recipes.recipe import Recipe
 from ..recipes.values import coerce
 
@@ -87,7 +88,9 @@ class Study:
             if not isinstance(base, str):
                 raise UserError(f"{self.path} needs a `recipe` to start from.")
             own = {"seed": seed, "output_dir": str(self.folder(root, condition, seed))}
-            recipes.append(Recipe.of(read_recipe_file(locate(base, self.path)[0]) | self.shared_keys | keys | own))
+            recipes.append(
+                Recipe.of(overridden(read_recipe_file(locate(base, self.path)[0]), self.shared_keys, keys, own))
+            )
         return recipes
 
 

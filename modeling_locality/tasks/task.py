@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..backbones.conversion import Head
+from ..core.output_folder import OutputFolder
 from ..core.storage import Json
 from ..core.validation import checked_size, require_between
 from ..data.loading import Data
@@ -78,12 +79,14 @@ class Task(ABC):
         option_classes: Dataclasses whose fields are its own recipe keys.
         config_keys: The config fields that only its recipes may set.
         card: Its part of the model card, which also names its scores.
+        other_scores: What else its evaluations log.
     """
 
     head: Head
     option_classes: tuple[type, ...] = ()
     config_keys: tuple[str, ...] = ()
     card: CardSection
+    other_scores: tuple[str, ...] = ("loss",)
 
     @property
     def main_score(self) -> str:
@@ -126,5 +129,5 @@ class SupervisedTask(Task):
         """Yield one prediction per row, in order."""
 
     @abstractmethod
-    def write_predictions(self, predictions: Iterable[Any], config: PreTrainedConfig, folder: Path) -> Path:
-        """Write what `predict` yields, and return the file or folder to look at."""
+    def write_predictions(self, predictions: Iterable[Any], config: PreTrainedConfig, output: OutputFolder) -> Path:
+        """Write what `predict` yields, and return the file or folder to look at. Refuse `output` before taking one."""

@@ -1,12 +1,17 @@
 """Checkpoints that appear whole or not at all."""
 
+import glob
 import logging
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
+
+from transformers import TrainerState, TrainingArguments
 
 from ..core.errors import NewerFormat, UserError
 from ..core.files import CHECKPOINT_MANIFEST_FILE
+from ..core.output_folder import OutputFolder
 from ..core.storage import read_record, write_record
 
 logger = logging.getLogger(__name__)
@@ -47,3 +52,32 @@ def last_complete_checkpoint(folder: Path) -> Path | None:
             return checkpoint
         logger.warning(f"Passing over {checkpoint}, which is incomplete.")
     return None
+
+
+def remove_checkpoint(output: OutputFolder, checkpoint: Path) -> None:
+    """Delete what we wrote in a checkpoint, damaged or not. What the user put there stays."""
+    names = [path.relative_to(output.path).as_posix() for path in checkpoint.rglob("*") if path.is_file()]
+    if not is_complete(checkpoint):
+        for name in filter(output.wrote, names):
+            output.adopt(name)
+    output.remove(*map(glob.escape, names))
+
+
+def rotate_checkpoints(output: OutputFolder, limit: int | None, kept: Collection[Path]) -> None:
+    """Delete our oldest checkpoints down to `limit`, but none of `kept`."""
+    if not limit or limit < 0:
+        return
+    ours = [
+        checkpoint
+        for checkpoint in list_checkpoints(output.path)
+        if any(output.wrote(f"{checkpoint.name}/{path.name}") for path in checkpoint.glob("*"))
+    ]
+    spare = [checkpoint for checkpoint in ours if checkpoint not in kept]
+    for checkpoint in spare[: max(len(ours) - limit, 0)]:
+        remove_checkpoint(output, checkpoint)
+
+
+def restored_step(args: TrainingArguments, state: TrainerState) -> int | None:
+    """Return the earlier step whose weights `load_best_model_at_end` brings back, if there is one."""
+    is_restored = args.load_best_model_at_end and state.best_model_checkpoint is not None
+    return state.best_global_step if is_restored and state.best_global_step != state.global_step else None

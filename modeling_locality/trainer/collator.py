@@ -26,6 +26,14 @@ def row_image(row: Mapping[str, Any], processor: LocalityImageProcessor) -> Tens
     return as_rgb_tensor(row["image"], intensity=Intensity.of(processor))
 
 
+def with_pixel_values(row: Mapping[str, Any], processor: LocalityImageProcessor) -> Mapping[str, Any]:
+    """Return the row with the processor's `pixel_values` in place of its `image`."""
+    if "pixel_values" in row:
+        return row
+    pixel_values = processor(row_image(row, processor), return_tensors="pt").pixel_values[0]
+    return {key: value for key, value in row.items() if key != "image"} | {"pixel_values": pixel_values}
+
+
 class Metric(Protocol):
     counts: Tensor
 
@@ -71,6 +79,10 @@ class TaskCollator(ABC):
     @abstractmethod
     def evaluation_batch(self, rows: RowBatch) -> dict[str, Tensor]:
         """Return the model's inputs with nothing random."""
+
+    def shrunk(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return a row that evaluates the same and may be smaller, so that no batch of full-size photos is held."""
+        return row
 
     def scoring_batch(self, rows: RowBatch) -> Any:
         """Return what the scorer takes."""

@@ -1,14 +1,16 @@
 """Private names of transformers, torch and FSDP. `tests/test_compat.py` fails when one of them changes."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerControl
+from transformers.trainer_utils import TrainOutput
 
 from ..core.attributes import replaced
 from .replicas import AutocastDataParallel
@@ -24,9 +26,14 @@ class OpenTrainer(Trainer):
         """Save the model, and push nothing."""
         super().save_model(str(folder), _internal_call=True)
 
+    def write_final_model(self, folder: Path) -> None:
+        """The same, without what only resuming needs."""
+        self.write_model(folder)
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model so that `from_pretrained` loads it. With `push_to_hub`, a user's call also pushes it."""
-        self.write_model(Path(output_dir or self.args.output_dir))
+        write = self.write_model if self._checkpoint_home else self.write_final_model
+        write(Path(output_dir or self.args.output_dir))
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -55,6 +62,14 @@ class OpenTrainer(Trainer):
 
     def _get_output_dir(self, trial: object) -> str:
         return str(self._checkpoint_home or super()._get_output_dir(trial))
+
+    def finish_training(self, home: Path, finish: Callable[[], TrainOutput]) -> TrainOutput:
+        """Call `finish`, which loads the best checkpoint in `home` and deletes others, before `on_train_end`."""
+        return finish()
+
+    def _finalize_training(self, trial: object, *args: Any, **kwargs: Any) -> TrainOutput:
+        finish = partial(super()._finalize_training, trial, *args, **kwargs)
+        return self.finish_training(Path(self._get_output_dir(trial)), finish)
 
     def push_checkpoint(self, checkpoint: Path) -> None:
         """Push as the Trainer does while it trains."""

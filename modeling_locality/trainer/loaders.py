@@ -2,7 +2,7 @@
 
 import itertools
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from transformers import TrainingArguments
 
 from ..data.rows import ImageStream, share_of_stream
 from ..transforms.randomness import sample_seeds
+from .collator import TaskCollator
 from .compat import stop_workers
 
 
@@ -147,13 +148,31 @@ class TrainLoader(Loader):
         return itertools.islice(super().__iter__(), skip, None)
 
 
-def evaluation_loader(dataset: Any, collate: Callable, args: TrainingArguments, batch_size: int) -> Loader:
+class _ShrunkRows(Dataset):
+    def __init__(self, rows: Any, collator: TaskCollator) -> None:
+        self.rows, self.collator = rows, collator
+
+    def __getitem__(self, index: int) -> Mapping[str, Any]:
+        return self.collator.shrunk(self.rows[index])
+
+
+class _ShrunkStream(IterableDataset):
+    def __init__(self, rows: IterableDataset, collator: TaskCollator) -> None:
+        self.rows, self.collator = rows, collator
+
+    def __iter__(self) -> Iterator[Mapping[str, Any]]:
+        return map(self.collator.shrunk, self.rows)
+
+
+def evaluation_loader(dataset: Any, collator: TaskCollator, args: TrainingArguments) -> Loader:
     """This rank's share, with no padding: every row is scored exactly once."""
+    batch_size, collate = 1 if collator.scores_one_by_one else args.eval_batch_size, collator.scoring_batch
     if is_shareable_stream(dataset):
-        loader = Loader(_share(dataset, args), collate, args, batch_size=batch_size)
+        loader = Loader(_ShrunkStream(_share(dataset, args), collator), collate, args, batch_size=batch_size)
     else:
         indices = range(len(dataset))
         batches = [list(indices[start : start + batch_size]) for start in indices[::batch_size]]
-        loader = Loader(dataset, collate, args, batch_sampler=batches[args.process_index :: args.world_size])
+        share = batches[args.process_index :: args.world_size]
+        loader = Loader(_ShrunkRows(dataset, collator), collate, args, batch_sampler=share)
     loader.whole_dataset = dataset
     return loader

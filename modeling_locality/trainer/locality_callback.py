@@ -11,10 +11,12 @@ from ..analysis.figures import Analysis
 from ..analysis.measuring import AnalysisOptions, measure_locality
 from ..backbones.loading import open_backbone
 from ..core.files import HISTORY_FILE
-from ..core.storage import read_record, write_record
+from ..core.output_folder import OutputFolder
+from ..core.storage import read_record
 from ..data.decoding.photos import Intensity
 from ..data.inputs import ImageInput, Images, find_images
 from ..reports.analysis_result import AnalysisResult
+from .checkpoints import restored_step
 from .sharding import whole_model
 
 _KEPT = ("min_mad", "max_outlier_fraction", "mad", "entropy", "outlier_fraction")
@@ -41,15 +43,20 @@ class LocalityCallback(TrainerCallback):
         batch_size: int = 16,
         scores: Sequence[str] = ("accuracy", "mean_iou", "knn_accuracy"),
     ) -> None:
-        self.images = None if images is None else find_images(images, num_images)
+        self.images = None if images is None else find_images(images, num_images).replayable()
         self.num_images, self.batch_size, self.scores = num_images, batch_size, scores
         self.history: list[dict[str, Any]] = []
         self.result: Analysis | None = None
+        self._holds_earlier_weights = False
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         path = Path(args.output_dir, HISTORY_FILE)
         earlier = read_record(path)["evaluations"] if state.global_step and path.exists() else []
         self.history = [entry for entry in earlier if entry["step"] <= state.global_step]
+        self._holds_earlier_weights = False
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._holds_earlier_weights = restored_step(args, state) is not None
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **kwargs: Any
@@ -77,12 +84,15 @@ class LocalityCallback(TrainerCallback):
         for record in (logs, state.log_history[-1]):
             record.update({f"{prefix}_{name}": value for name, value in figures.items()})
 
+        if self._holds_earlier_weights:  # the history has them, under their own step
+            self.result.history = self.history
+            return
         scores = {name: logs[f"{prefix}_{name}"] for name in self.scores if f"{prefix}_{name}" in logs}
         entry = {"step": state.global_step, "epoch": state.epoch, **scores, **{name: summary[name] for name in _KEPT}}
         self.history = [*(earlier for earlier in self.history if earlier["step"] != state.global_step), entry]
         self.result.history = self.history
         if state.is_world_process_zero and state.max_steps:  # a lone `evaluate` must not replace a run's history
-            write_record(Path(args.output_dir, HISTORY_FILE), {"evaluations": self.history})
+            OutputFolder(args.output_dir).write_record(HISTORY_FILE, {"evaluations": self.history})
 
 
 def _rows_of(loader: DataLoader) -> object:

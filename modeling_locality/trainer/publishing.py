@@ -81,7 +81,7 @@ class PublishingTrainer(ResumableTrainer):
         if not self._saves_our_model:
             return super().push_to_hub(commit_message, blocking, **kwargs)
         folder = Path(self.args.output_dir)
-        self.write_model(folder)
+        self.write_final_model(folder)
         if not self.is_world_process_zero():
             return None
         self.create_model_card(**kwargs)

@@ -3,7 +3,7 @@
 import shutil
 import signal
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,16 +13,20 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments, set_seed
-from transformers.trainer_utils import TrainOutput, rotate_checkpoints
+from transformers.trainer_utils import TrainOutput
 
+from ..core.attributes import replaced
 from ..core.errors import Interrupted, RunError
 from ..core.files import CHECKPOINT_PREFIX, STAGING_FOLDER, TRAINER_STATE_FILE
+from ..core.output_folder import OutputFolder
 from ..core.storage import write_failure
 from ..transforms.randomness import sample_seeds
-from .checkpoints import last_complete_checkpoint, seal
+from .checkpoints import is_complete, last_complete_checkpoint, remove_checkpoint, rotate_checkpoints, seal
 from .compat import OpenTrainer
 from .sharding import local_part
 from .stopping import StopRequest
+
+_STAGE = "training"  # a fixed name, which every process knows, and which the next start clears after a kill
 
 
 def steps_between_checks(device: torch.device) -> int:
@@ -38,6 +42,7 @@ class _StepGuard(TrainerCallback):
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         state.compute_steps(args, state.max_steps)  # a checkpoint's own intervals would win over new ones
+        self.trainer.find_best_checkpoint(Path(args.output_dir))
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         uses_weights = control.should_evaluate or control.should_save or control.should_training_stop
@@ -119,40 +124,60 @@ class ResumableTrainer(OpenTrainer):
     @contextmanager
     def writing(self, what: str) -> Iterator[None]:
         """Turn a failed write on any process into the same clear error on all."""
-        failure = None
+        failure: BaseException | None = None
         try:
             yield
         except (OSError, RuntimeError, SafetensorError) as error:
-            failure = error
+            failure = error.__cause__ if isinstance(error, RunError) and error.__cause__ else error
         if self._on_any_process(failure is not None)[0]:
             folder = Path(self.args.output_dir)
             reason = write_failure(failure, folder) if failure else "another process failed"
             if self.args.should_save:
-                shutil.rmtree(folder / STAGING_FOLDER, ignore_errors=True)
+                OutputFolder(folder).discard(folder / STAGING_FOLDER / _STAGE)
             raise RunError(
                 f"Could not write {what} in {folder}: {reason}. {self._what_is_kept()} Mend that, and run the same "
                 "command to resume."
             ) from failure
 
+    def empty_stage(self, what: str, home: Path | None = None) -> Path:
+        """Return the hidden folder in which all processes write, before the main one moves it into place."""
+        stage = (home or Path(self.args.output_dir)) / STAGING_FOLDER / _STAGE
+        with self.writing(what):
+            if self.args.should_save:
+                shutil.rmtree(stage, ignore_errors=True)
+                stage.mkdir(parents=True)
+        return stage
+
+    def find_best_checkpoint(self, home: Path, arriving: Path | None = None) -> set[Path]:
+        """Point the state at the best checkpoint by its step, since a stored path is stale once the folder moves."""
+        best = home / f"{CHECKPOINT_PREFIX}{self.state.best_global_step}"
+        if best == arriving or is_complete(best):
+            self.state.best_model_checkpoint = str(best)
+        return {Path(self.state.best_model_checkpoint)} if self.state.best_model_checkpoint else set()
+
     def save_checkpoint(self, home: Path, trial: object = None) -> None:
         """Save as the Trainer does, but into a hidden folder that is then renamed."""
         name = f"{CHECKPOINT_PREFIX}{self.state.global_step}"
-        staged, final = home / STAGING_FOLDER / name, home / name
+        stage, final = self.empty_stage(name, home), home / name
+        with self.writing(name):
+            super().save_checkpoint(stage, trial)
+        best = self.find_best_checkpoint(home, arriving=final)
         with self.writing(name):
             if self.args.should_save:
-                shutil.rmtree(staged.parent, ignore_errors=True)
-        with self.writing(name):
-            super().save_checkpoint(staged.parent, trial)
-        if self.state.best_model_checkpoint == str(staged):
-            self.state.best_model_checkpoint = str(final)
-        with self.writing(name):
-            if self.args.should_save:
-                self.state.save_to_json(str(staged / TRAINER_STATE_FILE))
-                seal(staged)
-                if final.exists():
-                    final.rename(staged.with_name("replaced"))
-                staged.rename(final)
-                shutil.rmtree(staged.parent)
-                rotate_checkpoints(str(home), self.args.save_total_limit, self.state.best_model_checkpoint)
+                self.state.save_to_json(str(stage / name / TRAINER_STATE_FILE))
+                seal(stage / name)
+                output = OutputFolder(home)
+                remove_checkpoint(output, final)
+                output.take(stage)
+                output.discard(stage)
+                rotate_checkpoints(output, self.args.save_total_limit, {final, *best})
         if self.args.push_to_hub and not self.stop_request.number:
             self.push_checkpoint(final)
+
+    def finish_training(self, home: Path, finish: Callable[[], TrainOutput]) -> TrainOutput:
+        best, limit = self.find_best_checkpoint(home), self.args.save_total_limit
+        with replaced(self.args, "save_total_limit", None):  # the Trainer would delete any folder named like ours
+            result = finish()
+        if best and limit == 1 and self.args.should_save:
+            rotate_checkpoints(OutputFolder(home), limit, best)
+        return result

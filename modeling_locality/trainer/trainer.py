@@ -105,8 +105,7 @@ class LocalityTrainer(PublishingTrainer):
         if dataset is None:
             dataset = self.eval_dataset
         if self.compute_metrics is None and self._has_own_loader(dataset):
-            batch_size = 1 if self.data_collator.scores_one_by_one else self.args.eval_batch_size
-            return evaluation_loader(dataset, self.data_collator.scoring_batch, self.args, batch_size)
+            return evaluation_loader(dataset, self.data_collator, self.args)
         with self._without_augmentation():
             return super().get_eval_dataloader(eval_dataset)
 

@@ -278,3 +278,17 @@ def test_pretrained_models_keep_their_outputs(name):
     model(pixels[..., :56, :56])[0].square().sum().backward()
     # A classifier that reads CLS alone takes nothing from the last block's patch queries.
     assert all(layer.attention.gaussian.gate.grad.any() for layer in model.base_model.layers[: -1 if is_vit else None])
+
+
+def test_a_source_whose_logits_alone_differ_is_refused():
+    source = scramble(SOURCES["vit-classifier"]())
+    source.classifier.register_forward_hook(lambda module, inputs, logits: logits.tanh())
+    with pytest.raises(UserError, match="in the logits"):
+        convert(source)
+
+
+def test_only_a_drift_that_was_measured_is_logged(caplog):
+    caplog.set_level(logging.INFO, "modeling_locality")
+    assert convert_checkpoint(tiny(), {}).drift is None and "Relative change" not in caplog.text
+    drift = convert_checkpoint(scramble(SOURCES["dinov2"]()).bfloat16(), {}).drift
+    assert 0 < drift.pooled < 0.1 and f"pooled vector {drift.pooled:.2g}" in caplog.text

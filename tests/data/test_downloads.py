@@ -195,7 +195,8 @@ def test_a_released_run_keeps_its_holdout(tmp_path):
     assert ml.evaluate(run.folder, data)["samples"] == 3
     record = run.folder / "run.json"
     record.write_text(record.read_text().replace('"data_version": 2,', "").replace('images": 17', 'images": 18'))
-    (run.folder / "all_results.json").unlink()
+    for name in ("all_results.json", ".locality-files.jsonl"):
+        (run.folder / name).unlink()
     assert ml.train(recipe, data=data, output_dir=run.folder).results["train_samples"] == 18
     assert ml.evaluate(run.folder, data)["samples"] == 2
 

@@ -93,7 +93,8 @@ def test_the_window_is_saved_and_used_by_predict_and_pipelines(tmp_path, bands):
     path = write(path, values // 4)  # alone, it would be stretched
     chosen = (values // 4)[..., [4, 1, 0]] if bands else values // 4
     by_hand = ((chosen - low) / (high - low) * 255).round().clip(0, 255).astype(np.uint8)
-    (expected,) = next(ml.predict(folder, by_hand)).scores
+    plain = ml.LocalityImageProcessor.from_pretrained(folder, intensity=None)
+    (expected,) = next(ml.predict(folder, plain(Image.fromarray(by_hand), return_tensors="pt").pixel_values)).scores
     forms = [str(path)] if bands else [str(path), Image.open(path)]
     for form in [*forms, values // 4]:
         assert next(ml.predict(folder, form)).scores[0] == pytest.approx(expected, abs=1e-4)

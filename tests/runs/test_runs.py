@@ -15,9 +15,9 @@ from filelock import FileLock
 from PIL import Image
 from safetensors.torch import load_file
 from sklearn.metrics import jaccard_score
-from transformers import pipeline
+from transformers import TrainingArguments, pipeline
 
-from modeling_locality import LocalityTrainer
+from modeling_locality import CutMixCollator, LocalityTrainer
 from tests.support.files import class_folders, mask_folders, noise, read_json, write_images, write_parquet, write_recipe
 from tests.support.models import assert_same_weights, save, tiny
 
@@ -379,3 +379,56 @@ def test_fine_tuning_keeps_the_head_only_for_the_same_classes(train, cli, tmp_pa
     assert "Replaced the source's head" in cli(
         *command, "--class_names", "red,green,blue", "--output_dir", tmp_path / "other"
     )
+
+
+# The loss falls as this run goes on, so its first checkpoint is the best.
+KEEPS_THE_FIRST = ("--load_best_model_at_end", "--metric_for_best_model", "loss", "--greater_is_better")
+
+
+@pytest.mark.parametrize("relocate", [shutil.move, shutil.copytree])
+def test_a_run_that_moved_keeps_its_best_checkpoint(train, tmp_path, monkeypatch, relocate):
+    flags = (*KEEPS_THE_FIRST, "--num_train_epochs", 4, "--save_total_limit", 1)
+    train("whole", *flags)
+    at_step(monkeypatch, 14, send(signal.SIGTERM))
+    train("run", *flags, status=143)
+    relocate(tmp_path / "run", tmp_path / "moved")
+    train("moved", *flags)
+    assert [path.name for path in (tmp_path / "moved").glob("checkpoint-*")] == ["checkpoint-6"]
+    assert_same_weights(tmp_path / "moved", tmp_path / "whole/checkpoint-6")
+
+
+def test_the_best_checkpoint_is_reported_under_its_own_step(train, tmp_path, blank_plots):
+    train("last", "--locality_images", 4)
+    train("best", "--locality_images", 4, *KEEPS_THE_FIRST)
+    last, best = (read_json(tmp_path / name / "locality_history.json") for name in ("last", "best"))
+    results = read_json(tmp_path / "best/all_results.json")
+    assert last == best and (results["step"], results["epoch"]) == (6, 1)
+    assert results["eval_min_mad"] == best["evaluations"][0]["min_mad"] != best["evaluations"][1]["min_mad"]
+
+
+def test_a_second_run_is_refused_before_it_reads_the_data_and_a_dead_lock_blocks_nothing(train, tmp_path, monkeypatch):
+    refusals = []
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/.lock").touch()
+    at_step(monkeypatch, 2, lambda _: refusals.append(train("run", status=2)))
+    train("run")
+    assert "Another run" in refusals[0] and "Running on" not in refusals[0].partition("Training")[2]
+
+
+def test_an_edited_recipe_resumes_and_stays_as_edited(train, cli, tmp_path, monkeypatch):
+    at_step(monkeypatch, 3, send(signal.SIGTERM))
+    train("run", status=143)
+    recipe = tmp_path / "run/recipe.yaml"
+    recipe.write_text(f"{recipe.read_text()}logging_steps: 2  # my note\n")
+    cli("train", recipe)
+    assert "my note" in recipe.read_text()
+
+
+def test_rotation_spares_checkpoints_that_are_not_ours(tmp_path):
+    (tmp_path / "checkpoint-0").mkdir()
+    (tmp_path / "checkpoint-0/model.safetensors").write_text("mine")
+    saving = {"save_steps": 1, "save_total_limit": 1, "eval_strategy": "steps", "eval_steps": 1}
+    args = TrainingArguments(tmp_path, use_cpu=True, max_steps=3, load_best_model_at_end=True, **saving)
+    rows = [{"image": noise(), "label": 0}]
+    LocalityTrainer(tiny(), args, CutMixCollator(3), rows, rows).train()
+    assert len(list(tmp_path.glob("checkpoint-*"))) == 2 and (tmp_path / "checkpoint-0/model.safetensors").exists()

@@ -2,9 +2,11 @@
 
 import torch
 
+import modeling_locality as ml
 from modeling_locality import LocalityImageProcessor, LocalityViTConfig, LocalityViTForImageClassification
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+SEGMENTER = ml.LocalityViTForSemanticSegmentation
 LOCAT = {"use_gaussian_bias": True, "pooling": "prr"}
 
 

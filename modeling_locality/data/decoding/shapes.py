@@ -57,6 +57,8 @@ def polygon_shape(outlines: Sequence[Any], size: tuple[int, int]) -> Shape | Non
     polygons = [points for points in map(checked_points, outlines) if len(points) >= 3]
     if not polygons:
         return None
+    # pycocotools snaps to fifths of a pixel. Doing so first keeps the shift below from tipping a tie.
+    polygons = [np.trunc(5 * points + 0.5) / 5 if points.min() >= 0 else points for points in polygons]
     corners = np.concatenate(polygons)
     start = np.clip(np.floor(corners.min(0)) - 1, 0, size).astype(int)
     width, height = (np.clip(np.ceil(corners.max(0)) + 1, 0, size).astype(int) - start).tolist()

@@ -1,7 +1,8 @@
 """The classification collator."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from transformers import PreTrainedModel
 from ...core.errors import UserError
 from ...core.validation import checked_size, require_between, require_choice, require_range
 from ...models import LocalityImageProcessor
-from ...trainer.collator import RowBatch, Scorer, TaskCollator, row_image
+from ...trainer.collator import RowBatch, Scorer, TaskCollator, row_image, with_pixel_values
 from ...transforms.crops import resized_crops, shifted_crops
 from ...transforms.mixing import cutmix, erase, mixup
 from ...transforms.normalization import normalize
@@ -105,6 +106,9 @@ class CutMixCollator(TaskCollator):
         if key in rows[0]:
             batch["labels"] = torch.stack([torch.as_tensor(row[key]) for row in rows])
         return batch
+
+    def shrunk(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
+        return with_pixel_values(row, self.processor)
 
     def scorer(self, model: PreTrainedModel) -> Scorer:
         return ClassificationScorer()

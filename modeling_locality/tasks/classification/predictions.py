@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ...core.devices import evaluating, precision, to_model
 from ...core.files import LABELS_FILE
+from ...core.output_folder import OutputFolder
 from ...core.storage import write_csv
 from ...data.inputs import Images
 from ...data.rows import Row
@@ -58,8 +59,9 @@ def predict_labels(
             yield LabelPrediction(name, [config.id2label[index] for index in ids], scores)
 
 
-def write_labels(predictions: Iterable[LabelPrediction], folder: Path) -> Path:
+def write_labels(predictions: Iterable[LabelPrediction], output: OutputFolder) -> Path:
     """Write `predictions.csv`: `file, label, score`, then `label_2, score_2` and so on."""
+    output.require_free(LABELS_FILE)
     header, table = ["file", "label", "score"], []
     for prediction in predictions:
         row: list[object] = [prediction.name]
@@ -69,5 +71,6 @@ def write_labels(predictions: Iterable[LabelPrediction], folder: Path) -> Path:
     top_k = len(table[0]) // 2 if table else 1
     for rank in range(2, top_k + 1):
         header += [f"label_{rank}", f"score_{rank}"]
-    write_csv(folder / LABELS_FILE, header, table)
-    return folder / LABELS_FILE
+    with output.writing("the predictions") as stage:
+        write_csv(stage / LABELS_FILE, header, table)
+    return output.path / LABELS_FILE

@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ...backbones.conversion import Head
 from ...backbones.spec import label_names
 from ...core.devices import evaluating, precision
+from ...core.output_folder import OutputFolder
 from ...core.progress import batched, progress
 from ...core.storage import Json
 from ...core.validation import checked_size
@@ -39,6 +40,7 @@ def _citations(recipe: Json) -> list[Citation]:
 class ClassificationTask(SupervisedTask):
     head = Head(auto_class="AutoModelForImageClassification", fields=("pooling",))
     option_classes = (CutMixCollator, CropFraming)
+    other_scores = ("loss", "top5_accuracy")
     card = CardSection(
         pipeline_tag="image-classification",
         purpose="that classifies images",
@@ -73,7 +75,7 @@ class ClassificationTask(SupervisedTask):
             processor = at_size(processor, checked_size("input_size", options.input_size))
         collator, scorer = CutMixCollator(len(names), image_processor=processor), ClassificationScorer()
         with evaluating(model), precision(model, options.bf16):
-            for rows in batched(progress(loaded.rows["eval"], "Scoring"), options.batch_size):
+            for rows in batched(map(collator.shrunk, progress(loaded.rows["eval"], "Scoring")), options.batch_size):
                 scorer.add(model, collator.evaluation_batch(rows))
         return scorer.compute() | {"split": loaded.eval_name, "protocol": "accuracy"}
 
@@ -82,5 +84,7 @@ class ClassificationTask(SupervisedTask):
     ) -> Iterator[LabelPrediction]:
         return predict_labels(model, processor, rows, options)
 
-    def write_predictions(self, predictions: Iterable[LabelPrediction], config: PreTrainedConfig, folder: Path) -> Path:
-        return write_labels(predictions, folder)
+    def write_predictions(
+        self, predictions: Iterable[LabelPrediction], config: PreTrainedConfig, output: OutputFolder
+    ) -> Path:
+        return write_labels(predictions, output)

@@ -1,7 +1,8 @@
 """DINO's multi-crop views (arXiv 2104.14294)."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from transformers import PreTrainedModel
 
 from ...core.validation import checked_size, require_between, require_range
 from ...models import LocalityImageProcessor
-from ...trainer.collator import RowBatch, Scorer, TaskCollator, row_image
+from ...trainer.collator import RowBatch, Scorer, TaskCollator, row_image, with_pixel_values
 from ...transforms.crops import Size, resized_crops
 from ...transforms.normalization import normalize
 from ...transforms.policies import Stage, apply_operations, draw_jitter
@@ -61,8 +62,11 @@ class MultiCropCollator(TaskCollator):
         return batch
 
     def evaluation_batch(self, rows: RowBatch) -> dict[str, Tensor]:
-        batch = dict(self.image_processor([row_image(row, self.processor) for row in rows], return_tensors="pt"))
+        batch = {"pixel_values": torch.stack([self.shrunk(row)["pixel_values"] for row in rows])}
         return batch | ({"labels": torch.tensor([row["label"] for row in rows])} if "label" in rows[0] else {})
+
+    def shrunk(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
+        return with_pixel_values(row, self.processor)
 
     def scorer(self, model: PreTrainedModel) -> Scorer:
         return KnnScorer()

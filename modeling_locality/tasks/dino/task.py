@@ -21,6 +21,7 @@ _DINO = Citation("DINO", "Emerging Properties in Self-Supervised Vision Transfor
 class DinoTask(Task):
     head = Head(auto_class="AutoModel")
     option_classes = (MultiCropCollator, CropFraming, DinoOptions)
+    other_scores = ()
     card = CardSection(
         pipeline_tag="image-feature-extraction",
         purpose="that extracts image features",

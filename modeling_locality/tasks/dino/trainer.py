@@ -50,12 +50,15 @@ class DinoTrainer(LocalityTrainer):
                 labels += batch.labels
         return KnnScorer((torch.cat(features), torch.tensor(labels)))
 
-    def write_model(self, folder: Path) -> None:
+    def write_final_model(self, folder: Path) -> None:
         if self.args.should_save:
             self.model.teacher["encoder"].save_pretrained(folder)
             self.data_collator.processor.save_pretrained(folder)
-            if folder != Path(self.args.output_dir):
-                save_file(self.model.state_dict(), folder / DINO_STATE_FILE)
+
+    def write_model(self, folder: Path) -> None:
+        self.write_final_model(folder)
+        if self.args.should_save:
+            save_file(self.model.state_dict(), folder / DINO_STATE_FILE)
 
     def restore_model(self, checkpoint: str, model: nn.Module | None) -> None:
         self.model.load_state_dict(load_file(Path(checkpoint, DINO_STATE_FILE)))

@@ -23,6 +23,7 @@ from ...transforms.policies import apply_operations, draw_operations
 from ...transforms.processors import output_size
 from ...transforms.randomness import RowRandom
 from .scorer import SegmentationScorer
+from .tiling import require_resizable
 
 _MASK_KEYS = ("mask", "annotation", "label", "labels")
 
@@ -159,6 +160,7 @@ class SegmentationCollator(TaskCollator):
         self, image: Tensor, mask: Tensor, size: Sequence[int], rng: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
         scaled = self._scaled_size(mask.shape, rng.uniform(self.rescale_range[0], self.rescale_range[1]))
+        require_resizable(scaled, min(scaled))
         mask = _resized(mask, scaled)
         for _ in range(10):
             starts = [rng.integers(max(whole - part, 0) + 1) for whole, part in zip(scaled, size, strict=True)]

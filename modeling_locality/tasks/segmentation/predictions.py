@@ -11,8 +11,9 @@ from transformers import PreTrainedModel
 
 from ...backbones.spec import label_names
 from ...core.devices import evaluating, precision, to_model
-from ...core.errors import UserError, some
+from ...core.errors import some
 from ...core.files import LEGEND_FILE, MASKS_FOLDER, OVERLAYS_FOLDER
+from ...core.output_folder import OutputFolder
 from ...core.storage import write_csv
 from ...data.rows import Row
 from ...models import LocalityImageProcessor
@@ -83,20 +84,20 @@ def _free_stem(name: str, taken: set[str]) -> str:
     return next(stem for stem in stems if stem.casefold() not in taken)
 
 
-def write_masks(predictions: Iterable[MaskPrediction], class_names: Sequence[str], folder: Path) -> Path:
+def write_masks(predictions: Iterable[MaskPrediction], class_names: Sequence[str], output: OutputFolder) -> Path:
     """Write `masks/NAME.png` of class ids and `overlays/NAME.jpg`, at each photo's own size, with `legend.csv`."""
-    masks, overlays = folder / MASKS_FOLDER, folder / OVERLAYS_FOLDER
-    if not (folder / LEGEND_FILE).exists() and (masks.exists() or overlays.exists()):
-        raise UserError(f"{folder} has masks that `predict` did not write and could overwrite. Choose another folder.")
+    output.require_free(LEGEND_FILE, f"{MASKS_FOLDER}/**/*.png", f"{OVERLAYS_FOLDER}/**/*.jpg")
     legend = [(index, name, class_color(index)) for index, name in enumerate(class_names)]
-    write_csv(folder / LEGEND_FILE, ("id", "label", "color"), legend)
+    with output.writing("the legend") as stage:
+        write_csv(stage / LEGEND_FILE, ("id", "label", "color"), legend)
     taken: set[str] = set()
     for prediction in predictions:
         stem = _free_stem(prediction.name, taken)
         taken.add(stem.casefold())
-        mask_path, overlay_path = masks / f"{stem}.png", overlays / f"{stem}.jpg"
-        for path in (mask_path, overlay_path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        mask_image(prediction.mask).save(mask_path)
-        prediction.overlay().save(overlay_path, quality=90)
-    return folder
+        with output.writing(f"the mask of {prediction.name}") as stage:
+            mask_path, overlay_path = stage / MASKS_FOLDER / f"{stem}.png", stage / OVERLAYS_FOLDER / f"{stem}.jpg"
+            for path in (mask_path, overlay_path):
+                path.parent.mkdir(parents=True)
+            mask_image(prediction.mask).save(mask_path)
+            prediction.overlay().save(overlay_path, quality=90)
+    return output.path

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ...backbones.conversion import Head
 from ...backbones.spec import label_names
 from ...core.devices import evaluating, precision
+from ...core.output_folder import OutputFolder
 from ...core.progress import progress
 from ...core.storage import Json
 from ...core.validation import checked_size
@@ -105,8 +106,10 @@ class SegmentationTask(SupervisedTask):
     ) -> Iterator[MaskPrediction]:
         return predict_masks(model, processor, rows, options)
 
-    def write_predictions(self, predictions: Iterable[MaskPrediction], config: PreTrainedConfig, folder: Path) -> Path:
-        return write_masks(predictions, label_names(config), folder)
+    def write_predictions(
+        self, predictions: Iterable[MaskPrediction], config: PreTrainedConfig, output: OutputFolder
+    ) -> Path:
+        return write_masks(predictions, label_names(config), output)
 
     def report_sections(self, results: Json, config: PreTrainedConfig) -> list[Section]:
         scores = zip(label_names(config), results["eval_per_class_iou"], strict=True)

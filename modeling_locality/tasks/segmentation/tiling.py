@@ -9,8 +9,10 @@ from torch.nn import functional as F
 from transformers import PreTrainedModel
 
 from ...core.devices import to_model
+from ...core.errors import UserError
 from ...features.whole_photos import MAX_WHOLE_PATCHES
 from ...models import LocalityImageProcessor
+from ...models.image_files import MAX_PIXELS
 from ...models.image_processing_locality import resized_argmax
 
 MAX_WHOLE_PIXELS = 2**20 + 2**18
@@ -63,6 +65,15 @@ def tiled_argmax(logits_of: Callable[[Tensor], Tensor], image: Tensor, tile: Seq
     return mask
 
 
+def require_resizable(size: Sequence[int], shorter_side: float) -> None:
+    pixels = shorter_side**2 * max(size) / min(size)
+    if pixels > MAX_PIXELS:
+        raise UserError(
+            f"At a shorter side of {shorter_side:.0f}, a {size[1]}x{size[0]} photo would have {pixels:,.0f} pixels, "
+            f"and the limit is {MAX_PIXELS:,}. Cut it into parts, or give a smaller `input_size`."
+        )
+
+
 def segment(
     model: PreTrainedModel, processor: LocalityImageProcessor, image: Tensor, tile_size: Sequence[int] | None = None
 ) -> tuple[Tensor, Tensor | None]:
@@ -72,6 +83,7 @@ def segment(
     """
     size = tuple(image.shape[-2:])
     if processor.do_resize:
+        require_resizable(size, dict(processor.size).get("shortest_edge") or 0)
         image = processor.resize(image, processor.size, processor.resample)
 
     def logits_of(pixels: Tensor) -> Tensor:

@@ -1,0 +1,75 @@
+"""Telling our files by their contents, in a folder that has no record: one of format version 1, or a partial copy."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..models.__init__ import MODEL_TYPES
+from . import files
+from .storage import Json
+
+# For each JSON file: keys that it always has, and the files that are written with it.
+_RECORDS: dict[str, tuple[set[str], tuple[str, ...]]] = {
+    files.RUN_FILE: ({"recipe", "conditions"}, (files.RECIPE_FILE,)),
+    files.RUN_RESULTS_FILE: ({"eval_samples"}, ()),
+    files.HISTORY_FILE: ({"evaluations"}, ()),
+    files.METRICS_FILE: (set(), files.ANALYSIS_FILES),
+    files.SCORES_FILE: (set(), ()),
+    files.CHECK_FILE: ({"layout", "problems"}, (files.SAMPLES_FILE,)),
+}
+_OUR_COLORS = bytes.fromhex("1f77b4ff7f0e")  # the start of a predicted mask's palette
+_PNG_DEPTH = slice(24, 25)
+
+
+def _start(path: Path, size: int = 256) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(size)
+
+
+def _json(path: Path) -> Json:
+    try:
+        content = json.loads(_start(path, 2**26))
+    except ValueError:
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def _patterns(folder: Path) -> Iterator[str]:
+    for name, (keys, companions) in _RECORDS.items():
+        if _json(folder / name).keys() >= {"format_version", *keys}:
+            yield from (name, *companions)
+    if _json(folder / files.CONFIG_FILE).get("model_type") in MODEL_TYPES:
+        yield from (*files.MODEL_FILES, files.TRAINER_STATE_FILE, files.CARD_PLOT_FILE)
+    if _start(folder / files.SUMMARY_CSV_FILE).startswith(b"condition,"):
+        yield from files.STUDY_FILES
+    if _start(folder / files.LABELS_FILE).startswith(b"file,label,score"):
+        yield files.LABELS_FILE
+    if _start(folder / files.SAMPLES_FILE).startswith(b"\xff\xd8") and len(list(folder.iterdir())) == 1:
+        yield files.SAMPLES_FILE
+
+
+def _predicted_masks(folder: Path) -> Iterator[Path]:
+    if not _start(folder / files.LEGEND_FILE).startswith(b"id,label,color\r\n0,"):
+        return
+    yield folder / files.LEGEND_FILE
+    masks, overlays = folder / files.MASKS_FOLDER, folder / files.OVERLAYS_FOLDER
+    for overlay in overlays.rglob("*.jpg"):
+        mask = masks / overlay.relative_to(overlays).with_suffix(".png")
+        if _OUR_COLORS in _start(mask) or _start(mask)[_PNG_DEPTH] == bytes([16]):
+            yield from (mask, overlay)
+
+
+def _checkpoint_files(folder: Path) -> Iterator[Path]:
+    for manifest in folder.glob(f"{files.CHECKPOINT_PREFIX}*/{files.CHECKPOINT_MANIFEST_FILE}"):
+        content = _json(manifest)
+        if content.keys() >= {"format_version", "files"}:
+            yield manifest
+            yield from (manifest.parent / name for name in content["files"])
+
+
+def unrecorded_own_files(folder: Path) -> set[str]:
+    matches = (path for pattern in _patterns(folder) for path in folder.glob(pattern))
+    paths = (*matches, *_predicted_masks(folder), *_checkpoint_files(folder))
+    return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
