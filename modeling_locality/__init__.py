@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .jobs.analyze import analyze
     from .jobs.convert import add_test_time_registers, convert
     from .jobs.evaluate import evaluate
+    from .jobs.export import export
     from .jobs.predict import predict
     from .jobs.train import train
     from .metrics import metric_path
@@ -57,6 +58,7 @@ __all__ = [
     "analyze",
     "convert",
     "evaluate",
+    "export",
     "metric_path",
     "predict",
     "train",
@@ -72,6 +74,7 @@ _LAZY_MODULES = {
     "analyze": ".jobs.analyze",
     "convert": ".jobs.convert",
     "evaluate": ".jobs.evaluate",
+    "export": ".jobs.export",
     "metric_path": ".metrics",
     "predict": ".jobs.predict",
     "train": ".jobs.train",

@@ -26,6 +26,8 @@ from tests.support.processes import ROOT
         ("_save_rng_state", ["output_dir"]),
         ("_load_rng_state", ["checkpoint"]),
         ("_wrap_model", ["model"]),
+        ("_load_best_model", []),
+        ("_finalize_training", ["trial"]),
         ("_run_epoch", ["model", "epoch", "train_dataloader"]),
         ("_maybe_log_save_evaluate", ["tr_loss", "grad_norm", "model", "trial", "epoch", "ignore_keys_for_eval"]),
     ],

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from tqdm.auto import tqdm
 from ..backbones.backbone import Backbone
 from ..backbones.loading import Pretrained
 from ..core.errors import UserError
+from ..core.locations import shown_name
 from ..core.validation import require_between
 from ..data.inputs import Images
 from ..features.observer import Observer
@@ -34,11 +34,6 @@ class AnalysisOptions:
 
     def __post_init__(self) -> None:
         require_between(self, 1, torch.inf, "batch_size")
-
-
-def _shown_name(name: str) -> str:
-    """A report gets passed on, so it keeps only the end of an absolute path."""
-    return "/".join(Path(name).parts[1:][-2:]) if Path(name).expanduser().is_absolute() else name
 
 
 def measure_locality(pretrained: Pretrained, backbone: Backbone, images: Images, options: AnalysisOptions) -> Analysis:
@@ -65,7 +60,7 @@ def measure_locality(pretrained: Pretrained, backbone: Backbone, images: Images,
         )
 
     analysis = Analysis(
-        name=_shown_name(pretrained.name),
+        name=shown_name(pretrained.name),
         per_image=per_image,
         layouts=[observer.layouts[layer] for layer in range(len(backbone.blocks))],
         settings={

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..core.files import SCORES_FILE
+from ..core.files import REPORT_FILE, SCORES_FILE
 from ..data.options import DataOptions, MaskOptions
 from ..jobs.evaluate import evaluate
 from ..protocols.options import EvaluationOptions
@@ -14,7 +14,7 @@ def run(arguments: Sequence[str]) -> None:
     parser = Parser("evaluate")
     parser.add_argument("models", nargs="+", metavar="MODEL", help="A Hub id or a folder. Several are compared.")
     parser.flag("protocol", str, f"One of {', '.join(PROTOCOLS)}. By default, the model's own accuracy or mIoU.")
-    parser.flag("output_dir", str, f"Where {SCORES_FILE} goes. Without it the results are only printed.")
+    parser.flag("output_dir", str, f"Where {SCORES_FILE} and the report go. Without it the results are only printed.")
     parser.flags_of(DataOptions, required=("data",))
     parser.flags_of(MaskOptions)
     parser.flags_of(EvaluationOptions)
@@ -27,3 +27,5 @@ def run(arguments: Sequence[str]) -> None:
         print_table(header, rows)
     if parsed.output_dir:
         print(f"Results: {Path(parsed.output_dir, SCORES_FILE)}")
+        if not parsed.protocol:
+            print(f"Report: {Path(parsed.output_dir, REPORT_FILE)}")

@@ -31,6 +31,7 @@ CHECKPOINT_PREFIX = "checkpoint-"
 CHECKPOINT_MANIFEST_FILE = "checkpoint.json"
 OPTIMIZER_FILES = ("optimizer.pt", "scheduler.pt", "scaler.pt")
 DINO_STATE_FILE = "dino_state.safetensors"
+LORA_STATE_FILE = "lora_state.safetensors"
 
 # An analysis
 REPORT_FILE = "report.html"
@@ -42,12 +43,18 @@ ANALYSIS_FILES = (REPORT_FILE, METRICS_FILE, HEADS_FILE, HEADS_PLOT_FILE, *(f"{n
 
 # Scores, predictions and checks
 SCORES_FILE = "results.json"
+REVIEW_FILES = (REPORT_FILE, "curves_[0-9]*.png")
 LABELS_FILE = "predictions.csv"
 LEGEND_FILE = "legend.csv"
 MASKS_FOLDER = "masks"
 OVERLAYS_FOLDER = "overlays"
 SAMPLES_FILE = "samples.jpg"
 CHECK_FILE = "check.json"
+
+# An export
+ONNX_FILE = "model.onnx"
+ONNX_WEIGHTS_FILE = "model.onnx.data"  # only beside a model of over 2 GB
+EXPORT_FILE = "export.json"
 
 # A study
 SUMMARY_CSV_FILE = "summary.csv"

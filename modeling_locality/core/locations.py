@@ -18,3 +18,8 @@ def resolved_name(name: str) -> str:
     """The same text for the same data, from any working directory."""
     path = Path(name).expanduser()
     return str(path.resolve()) if path.exists() else name
+
+
+def shown_name(name: str) -> str:
+    """A report gets passed on, so it keeps only the end of an absolute path."""
+    return "/".join(Path(name).parts[1:][-2:]) if Path(name).expanduser().is_absolute() else name

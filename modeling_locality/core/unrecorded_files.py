@@ -15,6 +15,7 @@ _RECORDS: dict[str, tuple[set[str], tuple[str, ...]]] = {
     files.HISTORY_FILE: ({"evaluations"}, ()),
     files.METRICS_FILE: (set(), files.ANALYSIS_FILES),
     files.SCORES_FILE: (set(), ()),
+    files.EXPORT_FILE: ({"preprocessing"}, (files.ONNX_FILE, files.ONNX_WEIGHTS_FILE)),
     files.CHECK_FILE: ({"layout", "problems"}, (files.SAMPLES_FILE,)),
 }
 _OUR_COLORS = bytes.fromhex("1f77b4ff7f0e")  # the start of a predicted mask's palette
@@ -42,6 +43,8 @@ def _patterns(folder: Path) -> Iterator[str]:
             yield from (name, *companions)
     if _json(folder / files.CONFIG_FILE).get("model_type") in MODEL_TYPES:
         yield from (*files.MODEL_FILES, files.TRAINER_STATE_FILE, files.CARD_PLOT_FILE)
+    if b"<title>Model report</title>" in _start(folder / files.REPORT_FILE):
+        yield from files.REVIEW_FILES
     if _start(folder / files.SUMMARY_CSV_FILE).startswith(b"condition,"):
         yield from files.STUDY_FILES
     if _start(folder / files.LABELS_FILE).startswith(b"file,label,score"):

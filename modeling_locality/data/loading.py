@@ -29,7 +29,11 @@ FEW_SCORED_IMAGES = 30
 
 @dataclass(kw_only=True)
 class Data:
-    """Checked splits under the keys `train` and `eval`, with their classes."""
+    """Checked splits under the keys `train` and `eval`, with their classes.
+
+    Attributes:
+        train_survey: What the training split holds: its photos' sizes, and its masks' pixels by stored value.
+    """
 
     rows: dict[str, Rows]
     eval_name: str
@@ -39,6 +43,7 @@ class Data:
     intensity: Intensity = field(default_factory=Intensity)
     sensors: SensorSurvey = field(default_factory=SensorSurvey)
     notices: list[str] = field(default_factory=list)
+    train_survey: Survey = field(default_factory=Survey)
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -84,7 +89,8 @@ def load_labelled(
         bands=options.intensity.over(trained.intensity or Intensity()).bands,
         collective=True,
     )
-    survey = _drop_or_refuse_faults(source, splits, surveyor, options)
+    surveys = _drop_or_refuse_faults(source, splits, surveyor, options)
+    survey = reduce(Survey.merge, surveys.values(), Survey())
     given = read_class_names(options.class_names, options.data_version) if options.class_names else None
 
     mask_format = label_ids = None
@@ -92,6 +98,7 @@ def load_labelled(
         if reads_by_color(source, survey, masks, options.data_version):
             by_color = True
             survey_by_color(survey, splits, surveyor)
+            surveys["train"] = survey  # the stored values have changed
         mask_format, names = settle_masks(source, survey, masks, given, by_color, trained.classes, trained.mask_format)
     elif trained.classes:
         names, label_ids = match_model_labels(source, survey, given, trained.classes)
@@ -113,6 +120,7 @@ def load_labelled(
         mask_format=mask_format,
         intensity=intensity,
         notices=source.notices,
+        train_survey=surveys.get("train", survey),
     )
 
 
@@ -148,7 +156,7 @@ def find_photos(options: DataOptions, part: str = "eval", trained: Intensity | N
     splits = {part: limit(records, options.max_train_samples if part == "train" else options.max_eval_samples)}
     bands = options.intensity.over(trained or Intensity()).bands
     surveyor = Surveyor(target=None, decode_photos=options.check_data, ignore_exif=options.ignore_exif, bands=bands)
-    survey = _drop_or_refuse_faults(source, splits, surveyor, options)
+    survey = _drop_or_refuse_faults(source, splits, surveyor, options)[part]
     names = source.class_names if source.class_names and survey.labels.total() == survey.sizes.total() > 0 else []
     label_ids = {label: index for index, label in enumerate(names)} or None
     for notice in source.notices:
@@ -176,7 +184,7 @@ def load_for_pretraining(options: DataOptions) -> Data:
 
 def _drop_or_refuse_faults(
     source: Source, splits: dict[str, Records], surveyor: Surveyor, options: DataOptions
-) -> Survey:
+) -> dict[str, Survey]:
     surveys = {key: surveyor(records, key) for key, records in splits.items()}
     source.notices += shared_photos(surveys)
     faults = all_faults(source, surveys.values())
@@ -192,4 +200,4 @@ def _drop_or_refuse_faults(
                 splits[key] = select(records, [index for index in range(len(records)) if index not in bad])
             if len(records) == len(bad):
                 raise UserError(f"The {key} split of {options.data} has no usable images.")
-    return reduce(Survey.merge, surveys.values(), Survey())
+    return surveys

@@ -11,6 +11,7 @@ from ..core.errors import UserError
 from .decoding.masks import MaskFormat
 from .decoding.photos import Intensity, read_photo
 from .records import Record, Records, RecordStream
+from .splitting import limit
 
 CACHE_BYTES = 2**28
 _SMALL_IMAGE_BYTES = 3 * 128 * 128  # decoding larger ones costs little beside the model's own work on them
@@ -121,3 +122,10 @@ def as_rows(records: Records, decode: Decoder, skip_bad_files: bool = False) -> 
     if isinstance(records, RecordStream):
         return ImageStream(records, decode, skip_bad_files)
     return ImageRows(records, decode)
+
+
+def sample_of(rows: Rows, count: int) -> Rows:
+    """Return a fixed random subset, or the rows themselves if they are no more."""
+    records = limit(rows.records, count)
+    skip_bad_files = isinstance(rows, ImageStream) and rows.skip_bad_files
+    return rows if records is rows.records else as_rows(records, rows.decode, skip_bad_files)

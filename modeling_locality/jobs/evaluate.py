@@ -8,18 +8,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
+
 from ..backbones.loading import ModelSource, announce, as_sources, is_list_of_models, source_name
 from ..core.errors import UserError
-from ..core.files import CHECKPOINT_PREFIX, RUN_FILE, SCORES_FILE
-from ..core.locations import is_local_path, resolved_name
+from ..core.files import CHECKPOINT_PREFIX, REVIEW_FILES, RUN_FILE, SCORES_FILE, TRAINER_STATE_FILE
+from ..core.locations import is_local_path, resolved_name, shown_name
 from ..core.output_folder import OutputFolder
-from ..core.storage import Json, read_record, record_text
+from ..core.storage import Json, read_json, read_record, record_text, write_record
 from ..core.validation import require_choice
 from ..data.options import DATA_VERSION, DataOptions, MaskOptions
 from ..data.records import split_role
 from ..metrics.titles import SCORE_TITLES
 from ..protocols.options import EvaluationOptions
 from ..protocols.registry import PROTOCOLS
+from ..reports.review import Curves, Review
 from ..reports.scores import Scores
 from ..tasks.registry import open_task_model
 from .in_memory import data_location
@@ -47,7 +50,7 @@ def evaluate(
         model: A Hub id, a folder or a model, or a list of them.
         data: A Hub id, a folder, a zip, or a `Dataset` or `DatasetDict`, with labels or masks.
         protocol: `knn`, `linear`, `hummingbird` or `lost`. By default, the model's own accuracy or mIoU.
-        output_dir: Also write `results.json` here.
+        output_dir: Also write `results.json` here, and for a model's own head `report.html`.
         options: The command's other flags, such as `eval_split`, `ignore_index`, `input_size` or `device`.
 
     Returns:
@@ -61,20 +64,38 @@ def evaluate(
     masks = MaskOptions(**values_of(MaskOptions, options))
     settings = EvaluationOptions(**values_of(EvaluationOptions, options))
 
+    if protocol is not None and settings.average_flips:
+        raise UserError("`average_flips` applies to a segmenter's own head, not to a `protocol`.")
+    reviews: list[tuple[str, Review]] = []
+
     def record_of(source: ModelSource) -> Json:
         scores = _score(protocol, source, sources, data_options, masks, settings)
+        if "review" in scores:
+            reviews.append((shown_name(source_name(source)), _with_curves(scores.pop("review"), source)))
         return {"model": source_name(source), "data": data_options.data, "bf16": settings.bf16} | scores
 
     output = None if output_dir is None else OutputFolder(output_dir)
     if output is not None:
-        output.require_free(SCORES_FILE)
+        output.require_free(SCORES_FILE, *(() if protocol else REVIEW_FILES))
     sources = as_sources(model)
     announce(sources[0], settings.device, settings.bf16)
     records = [record_of(source) for source in sources]
     record = {"models": _with_differences(records)} if is_list_of_models(model) else records[0]
     if output is not None:
-        output.write_record(SCORES_FILE, record)
+        with output.writing("the results") as stage:
+            write_record(stage / SCORES_FILE, record)
+            if reviews:
+                from ..reports.review_page import write_reviews  # matplotlib is slow to import
+
+                write_reviews(stage, reviews)
     return Scores(json.loads(record_text(record)))
+
+
+def _with_curves(review: Review, source: ModelSource) -> Review:
+    state_file = Path(source_name(source), TRAINER_STATE_FILE).expanduser()
+    if not isinstance(source, nn.Module) and is_local_path(str(state_file)):
+        review.curves = Curves.of(read_json(state_file)["log_history"], review.score)
+    return review
 
 
 def _with_differences(records: list[Json]) -> list[Json]:

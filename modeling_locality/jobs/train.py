@@ -31,7 +31,7 @@ class Run:
 
     @property
     def report(self) -> Path | None:
-        """The run's `report.html`, unless `locality_images` was 0."""
+        """The run's `report.html`, if it has one."""
         path = self.folder / REPORT_FOLDER / REPORT_FILE
         return path if path.exists() else None
 

@@ -38,13 +38,18 @@ class ConfusionMatrix:
         weights = None if repeats is None else repeats[scored].double()
         self.counts += torch.bincount(pairs, weights, self.num_labels**2).long().view_as(self.counts)
 
-    def compute(self) -> dict[str, Any]:
-        """A class absent from both masks and predictions has no IoU (None), and is left out of the mean."""
+    def hits_and_unions(self) -> tuple[Tensor, Tensor]:
+        """Return each class's intersection and union. An ignored class has neither."""
         hits = self.counts.diagonal()
         unions = self.counts.sum(0) + self.counts.sum(1) - hits
-        per_class = [hit / union if union else None for hit, union in zip(hits.tolist(), unions.tolist(), strict=True)]
         if 0 <= self.ignore_index < self.num_labels:
-            per_class[self.ignore_index] = None
+            unions[self.ignore_index] = 0
+        return hits, unions
+
+    def compute(self) -> dict[str, Any]:
+        """A class absent from both masks and predictions has no IoU (None), and is left out of the mean."""
+        hits, unions = self.hits_and_unions()
+        per_class = [hit / union if union else None for hit, union in zip(hits.tolist(), unions.tolist(), strict=True)]
         present = [iou for iou in per_class if iou is not None]
         pixels = int(self.counts.sum())
         if not pixels:

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from transformers.backbone_utils import BackboneConfigMixin
 
 FORMAT_VERSION = 1
-SEGMENTATION_HEADS = ("linear", "mlp", "multiscale")
+SEGMENTATION_HEADS = ("linear", "mlp", "multiscale", "guided")
 
 
 def as_pair(size: int | Sequence[int]) -> tuple[int, int]:
@@ -42,10 +42,10 @@ class LocalityConfig(BackboneConfigMixin, PreTrainedConfig):
     def head_indices(self) -> list[int]:
         """The stages that the segmentation head reads; stage 0 is the embedding.
 
-        `multiscale` reads `out_indices` when that lists several stages, and otherwise four evenly spaced ones.
+        `multiscale` and `guided` read `out_indices` when that lists several, and otherwise four evenly spaced ones.
         """
         last = len(self.stage_names) - 1
-        if self.segmentation_head != "multiscale":
+        if self.segmentation_head in ("linear", "mlp"):
             return [last]
         if len(self.out_indices) > 1:
             return [index % (last + 1) for index in self.out_indices]

@@ -31,7 +31,7 @@ class LocalityViTConfig(LocalityConfig):
         register_position_embeddings: Give the registers rows in the position table, as timm does.
         gaussian_bias_gate: Scale the Gaussian by a learned gate per head that starts at 0.
         register_neurons: (block, neuron) pairs whose peak activation moves to the last register token.
-        segmentation_head: `"linear"`, `"mlp"` or `"multiscale"`.
+        segmentation_head: `"linear"`, `"mlp"`, `"multiscale"` or `"guided"`.
         semantic_loss_ignore_index: The mask value that the segmentation loss skips, besides -100.
         out_indices: The stages that the backbone returns; 0 is the embedding.
     """

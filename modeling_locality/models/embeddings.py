@@ -9,14 +9,30 @@ from .configuration_locality_vit import LocalityViTConfig
 Grid = tuple[int, int]
 
 
+def _antialiased_bicubic(old: int, new: int, like: Tensor) -> Tensor:
+    """The (new, old) weights of that resizing: Keys' kernel with a = -0.5, widened when it shrinks."""
+    sources, targets = (torch.arange(side, dtype=like.dtype, device=like.device) + 0.5 for side in (old, new))
+    scale = old / torch.ones_like(targets).sum()
+    distance = (sources - targets[:, None] * scale).abs() / scale.clamp_min(1)
+    near = (1.5 * distance - 2.5) * distance**2 + 1
+    far = ((-0.5 * distance + 2.5) * distance - 4) * distance + 2
+    weights = torch.where(distance < 1, near, far) * (distance < 2)
+    return weights / weights.sum(1, keepdim=True)
+
+
 def resize_position_table(table: Tensor, old: Grid, new: Grid, antialias: bool) -> Tensor:
     """Resize the patch rows of a (1, prefix + patches, width) table bicubically. Prefix rows stay as they are."""
-    if old == new:
+    is_exporting = torch.compiler.is_exporting()  # the graph must serve every grid
+    if not is_exporting and old == new:
         return table
     num_prefix = table.shape[1] - old[0] * old[1]
     patches = table[:, num_prefix:].unflatten(1, old).permute(0, 3, 1, 2)
     patches = patches.to(torch.promote_types(table.dtype, torch.float32))
-    patches = F.interpolate(patches, size=new, mode="bicubic", align_corners=False, antialias=antialias)
+    if is_exporting and antialias:  # ONNX's own antialiased Resize gives other values
+        rows, columns = (_antialiased_bicubic(*sides, patches) for sides in zip(old, new, strict=True))
+        patches = rows @ patches @ columns.T
+    else:
+        patches = F.interpolate(patches, size=new, mode="bicubic", align_corners=False, antialias=antialias)
     return torch.cat([table[:, :num_prefix], patches.flatten(2).transpose(1, 2).to(table.dtype)], dim=1)
 
 

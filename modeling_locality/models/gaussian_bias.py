@@ -85,7 +85,7 @@ class GaussianBias(nn.Module):
             # Tokens before heads is the projection's own memory order, so the queries are not copied.
             raw = self._project(query.transpose(1, 2).to(dtype)).permute(0, 2, 3, 1).contiguous()
         raw_variance, raw_strength = raw.split([2, 1], dim=2)
-        ceiling = area * min(grid) / self.shorter_side
+        ceiling = area * torch.sym_min(*grid) / self.shorter_side
         variance = ceiling * torch.sigmoid(raw_variance - math.log(max(area - 1, 1))) + self.eps
         strength = F.softplus(raw_strength)
         return variance, strength if self.gate is None else strength * self.gate.to(dtype).view(-1, 1, 1)
@@ -96,12 +96,13 @@ class GaussianBias(nn.Module):
         row_rate, column_rate = (-0.5 / variance).split(1, dim=2)
         token = torch.arange(query.shape[2], device=query.device) - (query.shape[2] - rows * columns)
         patch = token.clamp_min(0)
+        row = patch // columns  # ONNX's exporter has no remainder by a free size
         return Gaussian(
             strength * (token >= 0),
             row_rate,
             column_rate,
-            self._squared_offsets(rows, patch // columns).to(variance.dtype),
-            self._squared_offsets(columns, patch % columns).to(variance.dtype),
+            self._squared_offsets(rows, row).to(variance.dtype),
+            self._squared_offsets(columns, patch - row * columns).to(variance.dtype),
         )
 
     def _squared_offsets(self, length: int, positions: Tensor) -> Tensor:

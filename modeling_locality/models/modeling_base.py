@@ -19,7 +19,7 @@ from .configuration_base import LocalityConfig
 from .gaussian_bias import GaussianBias
 from .losses import classification_loss, cross_entropy, share_of_step, upsampled_cross_entropy
 from .recording import selected_states
-from .segmentation_heads import HEADS, resize
+from .segmentation_heads import HEADS, GuidedHead, resize
 
 HEAD_PREFIXES = ("classifier.", "segmentation_head.")
 
@@ -43,6 +43,10 @@ class LocalityPreTrainedModel(PreTrainedModel):
         super()._init_weights(module)
         if isinstance(module, GaussianBias) and module.gate is not None:
             init.zeros_(module.gate)
+        elif isinstance(module, GuidedHead):  # with no norms between its layers, their scale must follow their width
+            for layer in module.modules():
+                if isinstance(layer, nn.Linear | nn.Conv2d):
+                    init.kaiming_uniform_(layer.weight, a=5**0.5)
 
     @classmethod
     def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
@@ -120,6 +124,17 @@ class SegmentationModel(LocalityPreTrainedModel):
         self.segmentation_head = HEADS[config.segmentation_head](widths, config.num_labels, config.num_channels)
         self.post_init()
 
+    def pad(self, images: Tensor, value: int = 0) -> Tensor:
+        """The encoder drops what does not fill a patch. Padding first and cropping last keeps the edges aligned."""
+        stride = self.base_model.stride
+        bottom, right = ((side + stride - 1) // stride * stride - side for side in images.shape[-2:])
+        return F.pad(images, (0, right, 0, bottom), value=value)
+
+    def head_inputs(self, pixel_values: Tensor) -> list[Tensor]:
+        """The (batch, width, rows, columns) maps that the head reads."""
+        normalize = self.segmentation_head.reads_normalized
+        return self._feature_maps(self.pad(pixel_values), self.config.head_indices, normalize, {})[0]
+
     @can_return_tuple
     def forward(
         self,
@@ -127,20 +142,24 @@ class SegmentationModel(LocalityPreTrainedModel):
         labels: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
         loss_only: bool = False,
+        feature_maps: Sequence[Tensor] | None = None,
+        upsample_logits: bool = True,
         **kwargs: Any,
     ) -> SemanticSegmenterOutput:
         """`logits` are (batch, classes, height, width), at the input's size. `labels` are masks of any size.
 
         With `loss_only` there are no `logits`, and those of the whole batch are never held at that size.
+        `feature_maps` stand in for the encoder, and are what `head_inputs` gave. Without `upsample_logits`, `logits`
+        are the head's own, over the input padded to whole patches, and there is no loss.
         """
         height, width = pixel_values.shape[-2:]
-        # The encoder drops what does not fill a patch. Padding first and cropping last keeps the edges aligned.
-        stride = self.base_model.stride
-        padded = F.pad(pixel_values, (0, -width % stride, 0, -height % stride))
-        head = self.segmentation_head
-        features, extras = self._feature_maps(padded, self.config.head_indices, head.reads_normalized, kwargs)
+        padded, head, extras = self.pad(pixel_values), self.segmentation_head, dict[str, Any]()
+        if feature_maps is None:
+            feature_maps, extras = self._feature_maps(padded, self.config.head_indices, head.reads_normalized, kwargs)
         # Channels-last is the faster layout for the head, and the slower one for upsampling and the loss.
-        coarse = head(features, padded).contiguous()
+        coarse = head(feature_maps, padded).contiguous()
+        if not upsample_logits:
+            return SemanticSegmenterOutput(logits=coarse, **extras)
 
         def upsample(logits: Tensor) -> Tensor:
             return resize(logits, padded.shape[-2:])[..., :height, :width]

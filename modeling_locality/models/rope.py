@@ -28,7 +28,8 @@ class MixedRoPE(nn.Module):
         """Both are (batch, heads, tokens, d)."""
         along_x, along_y = self.frequencies.to(torch.promote_types(query.dtype, torch.float32)).unsqueeze(2)
         patch = torch.arange(grid[0] * grid[1], device=query.device).unsqueeze(1)
-        angles = along_x * (patch % grid[1]) + along_y * (patch // grid[1])
+        row = patch // grid[1]
+        angles = along_x * (patch - row * grid[1]) + along_y * row
         angles = F.pad(angles, (0, 0, query.shape[2] - patch.shape[0], 0))
         cos, sin = angles.cos(), angles.sin()
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 
 def resize(maps: Tensor, size: Sequence[int]) -> Tensor:
-    if tuple(maps.shape[-2:]) == tuple(size):
+    # Comparing sizes while exporting would tie the graph to the answer.
+    if not torch.compiler.is_exporting() and tuple(maps.shape[-2:]) == tuple(size):
         return maps
     return F.interpolate(maps, size=tuple(size), mode="bilinear", align_corners=False)
 
@@ -71,8 +73,49 @@ class MultiscaleHead(nn.Module):
         return resize(self.predictor(fused), fine) + self.correction(resize(self.upsample(fused), fine) + detail)
 
 
-HEADS: dict[str, type[LinearHead | MLPHead | MultiscaleHead]] = {
+class GuidedHead(nn.Module):
+    """`MultiscaleHead`'s idea, cut to what a CPU trains fastest: narrow, channels last, and no norm at the fine scale.
+
+    Each token also sees its neighbours, and draws its own 4x4 cells, which the photo's edges then correct.
+    """
+
+    reads_normalized = True
+
+    def __init__(self, widths: Sequence[int], num_labels: int, num_channels: int) -> None:
+        super().__init__()
+        self.projection = nn.Linear(sum(widths), 256)
+        self.neighbours = nn.Conv2d(256, 256, 3, padding=1, groups=256)
+        self.norm = nn.LayerNorm(256)
+        self.predictor = nn.Linear(256, num_labels)
+        self.cells = nn.Linear(256, 4 * 4 * 32)
+        self.detail = nn.Sequential(
+            nn.Conv2d(num_channels, 16, 4, stride=2, padding=1), nn.ReLU(), nn.Conv2d(16, 32, 3, padding=1), nn.ReLU()
+        )
+        self.correction = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, num_labels, 1))
+
+    def forward(self, features: Sequence[Tensor], pixel_values: Tensor) -> Tensor:
+        rows, columns = features[len(features) // 2].shape[-2:]
+        tokens = self.projection(torch.cat([_channels_last(resize(maps, (rows, columns))) for maps in features], -1))
+        tokens = F.gelu(self.norm(tokens + _channels_last(self.neighbours(_channels_first(tokens)))))
+        photo = pixel_values.to(self.norm.weight.dtype)
+        if not torch.compiler.is_exporting():
+            photo = photo.contiguous(memory_format=torch.channels_last)
+        fine = F.pixel_shuffle(_channels_first(self.cells(tokens)), 4)
+        fine = fine + self.detail(resize(photo, (8 * rows, 8 * columns)))
+        return resize(_channels_first(self.predictor(tokens)), (4 * rows, 4 * columns)) + self.correction(fine)
+
+
+def _channels_last(maps: Tensor) -> Tensor:
+    return maps.permute(0, 2, 3, 1)
+
+
+def _channels_first(tokens: Tensor) -> Tensor:
+    return tokens.permute(0, 3, 1, 2)
+
+
+HEADS: dict[str, type[LinearHead | MLPHead | MultiscaleHead | GuidedHead]] = {
     "linear": LinearHead,
     "mlp": MLPHead,
     "multiscale": MultiscaleHead,
+    "guided": GuidedHead,
 }

@@ -16,6 +16,7 @@ class EvaluationOptions:
         bf16: Run the model under bfloat16 autocast.
         input_size: Feed photos at this shorter side, or height and width.
         tile_size: Segment in tiles of this size, even where a photo could be seen whole.
+        average_flips: For a segmenter, average each photo's logits with its mirror image's.
         memory_size: hummingbird: the most patches to remember.
         annotations: lost: the COCO-format file of boxes. By default the one JSON file in the data's folder.
         layer: lost: the block whose keys are used, from 0. By default the best of the last four.
@@ -27,6 +28,7 @@ class EvaluationOptions:
     bf16: bool = False
     input_size: int | Sequence[int] | None = None
     tile_size: int | Sequence[int] | None = None
+    average_flips: bool = False
     memory_size: int = 100_000
     annotations: str | None = None
     layer: int | None = None

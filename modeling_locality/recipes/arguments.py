@@ -9,6 +9,7 @@ from transformers.utils import is_torch_tf32_available
 from ..core.devices import choose_device, has_fast_bf16, usable_cores
 from ..core.errors import UserError, blaming_input
 from ..core.storage import Json
+from ..trainer.time_budget import NO_STEP_LIMIT
 from .keys import AUTO_KEYS, TRAINER_DEFAULTS
 from .recipe import Recipe
 from .trainer_checks import METRIC_SCHEDULERS, require_supported, require_workable
@@ -50,13 +51,20 @@ def training_arguments(recipe: Recipe) -> TrainingArguments:
     for name, least in _AT_LEAST.items():
         if values.get(name, least) < least:
             raise UserError(f"`{name}` must be at least {least}; got {values[name]}.")
+    if recipe["max_minutes"] and recipe["max_steps"] < 0:
+        values["max_steps"] = NO_STEP_LIMIT
+    if recipe["early_stopping_patience"]:
+        values["load_best_model_at_end"] = True
+        if values["eval_strategy"] == "no":
+            values |= {"eval_strategy": "steps", "eval_steps": 0.1}
+        values |= {"save_strategy": values["eval_strategy"], "save_steps": values.get("eval_steps") or 500}
     if recipe["streaming"]:
-        if recipe["max_steps"] <= 0:
-            raise UserError("A stream has no epochs. Give `--max_steps`.")
+        if values.get("max_steps", -1) <= 0:
+            raise UserError("A stream has no epochs. Give `--max_steps` or `--max_minutes`.")
         for kind in ("eval", "save"):
             if values[f"{kind}_strategy"] == "epoch":
                 values |= {f"{kind}_strategy": "steps", f"{kind}_steps": values.get(f"{kind}_steps", 0.1)}
-    elif recipe["max_steps"] <= 0 and not recipe["num_train_epochs"]:
+    elif values.get("max_steps", -1) <= 0 and not recipe["num_train_epochs"]:
         raise UserError("There is nothing to train: give `num_train_epochs` or `max_steps` above 0.")
     # Without `use_cpu`, processes launched on a CPU would each believe that they are alone.
     values |= {"use_cpu": device.type == "cpu", "remove_unused_columns": False}

@@ -6,7 +6,7 @@ from typing import Any
 from ..core.errors import UserError, suggest
 from ..core.resources import shipped
 from ..core.yaml_files import read_mapping
-from .intervals import overridden
+from .layers import overridden
 
 RECIPE_VERSION = 1
 

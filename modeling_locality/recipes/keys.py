@@ -1,18 +1,20 @@
 """Every recipe key, with its one owner, its type and its default."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 from transformers import CONFIG_MAPPING, TrainingArguments
 
 from ..backbones.options import option_types
 from ..core.errors import UserError
-from ..core.validation import NOT_A_RECIPE_KEY, require_choice
+from ..core.validation import NOT_A_RECIPE_KEY, require_between, require_choice
 from ..data.options import DataOptions
 from ..tasks.registry import TASKS
+from ..trainer.lora import require_peft
 from ..trainer.optimizers import OptimizerOptions
 
-TRAINABLE = ("all", "head", "head_and_bias")
+TRAINABLE = ("all", "head", "head_and_bias", "lora")
 ATTENTION = ("sdpa", "eager")
 
 
@@ -24,7 +26,12 @@ class RunOptions:
         task: `classification`, `segmentation` or `dino`.
         model_type: `locality_vit` or `locality_swin`, when training from scratch.
         model: A checkpoint to start from. It passes through `convert`.
-        trainable: `all`, `head` or `head_and_bias`.
+        trainable: `all`, `head`, `head_and_bias` or `lora`.
+        trainable_blocks: With `all` or `lora`, train only this many of the last blocks.
+        lora_rank: The rank of LoRA's adapters.
+        max_minutes: Fit the run into this time, the final scoring and saving aside.
+        early_stopping_patience: Stop after this many evaluations without a better score, and keep the best checkpoint.
+        progress_samples: Score only this many images while training. The finished model is scored on all.
         attn_implementation: `sdpa` or `eager`, while training. The saved model does not keep it.
         locality_images: How many evaluation images the locality metrics use; 0 turns them off.
         license: The licence for the model card. None is claimed without it.
@@ -35,6 +42,11 @@ class RunOptions:
     model_type: str = "locality_vit"
     model: str | None = None
     trainable: str = "all"
+    trainable_blocks: int | None = None
+    lora_rank: int = 16
+    max_minutes: float | None = None
+    early_stopping_patience: int | None = None
+    progress_samples: int | None = None
     attn_implementation: str = "sdpa"
     locality_images: int = 256
     license: str | None = None
@@ -43,6 +55,13 @@ class RunOptions:
     def __post_init__(self) -> None:
         require_choice("trainable", self.trainable, TRAINABLE)
         require_choice("attn_implementation", self.attn_implementation, ATTENTION)
+        require_between(
+            self, 1, math.inf, "trainable_blocks", "lora_rank", "early_stopping_patience", "progress_samples"
+        )
+        if self.max_minutes is not None and self.max_minutes <= 0:
+            raise UserError(f"`max_minutes` must be above 0; got {self.max_minutes}.")
+        if self.trainable == "lora":
+            require_peft()
         if self.locality_images < 0:
             raise UserError(f"`locality_images` must be at least 0; got {self.locality_images}.")
 

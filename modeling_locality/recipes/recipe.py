@@ -18,8 +18,8 @@ from ..tasks.registry import TASKS
 from ..tasks.task import Task
 from ..trainer.optimizers import OptimizerOptions
 from .files import RECIPE_VERSION, locate, read_recipe_file
-from .intervals import overridden
 from .keys import WITHHELD, Key, RunOptions, is_harmless, keys_of, recipe_keys
+from .layers import overridden
 from .values import coerce
 
 

@@ -28,6 +28,14 @@ _PROBE_ROWS = {
 
 def write_report(results: Sequence[Analysis], folder: Path, first_sections: Sequence[Section] = ()) -> Path:
     """Write the page and its files. With several models, `metrics.json` lists under `models` what it holds for one."""
+    sections = [*first_sections, *analysis_sections(results, folder)]
+    summaries = [(result.name, " ".join(findings(result))) for result in results]
+    notices = list(dict.fromkeys(notice for result in results for notice in result.notices))
+    return write_page(folder, "Attention locality", summaries, notices, sections)
+
+
+def analysis_sections(results: Sequence[Analysis], folder: Path) -> list[Section]:
+    """Write the figures and the plots, and return the sections that show them."""
     records = [result.to_dict() for result in results]
     write_record(folder / METRICS_FILE, records[0] if len(records) == 1 else {"models": records})
     write_csv(
@@ -40,9 +48,7 @@ def write_report(results: Sequence[Analysis], folder: Path, first_sections: Sequ
             for head in range(len(heads))
         ),
     )
-    summaries = [(result.name, " ".join(findings(result))) for result in results]
-    notices = list(dict.fromkeys(notice for result in results for notice in result.notices))
-    return write_page(folder, "Attention locality", summaries, notices, [*first_sections, *_sections(results, folder)])
+    return _sections(results, folder)
 
 
 def _sections(results: Sequence[Analysis], folder: Path) -> list[Section]:

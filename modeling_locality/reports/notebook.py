@@ -8,8 +8,6 @@ from PIL import Image
 
 from .cells import cell_text
 
-_LARGEST_PICTURE = (800, 800)
-
 
 def html_table(header: Sequence[str], rows: Iterable[Sequence[object]], caption: str = "") -> str:
     def line(tag: str, cells: Sequence[object]) -> str:
@@ -19,9 +17,9 @@ def html_table(header: Sequence[str], rows: Iterable[Sequence[object]], caption:
     return f"<table><caption>{html.escape(caption)}</caption>{line('th', header)}{body}</table>"
 
 
-def png_bytes(picture: Image.Image) -> bytes:
+def png_bytes(picture: Image.Image, largest: int = 800) -> bytes:
     """Encode a picture, shrunk if it is large, as the notebook's file keeps it."""
     shown, buffer = picture.copy(), io.BytesIO()
-    shown.thumbnail(_LARGEST_PICTURE)
+    shown.thumbnail((largest, largest))
     shown.save(buffer, "PNG")
     return buffer.getvalue()

@@ -58,3 +58,10 @@ def with_legend(picture: Image.Image, names: Sequence[str], ids: Iterable[int]) 
         pen.rectangle([left, top, left + size, top + size], color)
         pen.text((left + 1.4 * size, top), name, "black", font)
     return whole
+
+
+def draw_legend_inside(picture: Image.Image, names: Sequence[str], ids: Iterable[int]) -> None:
+    """Lay the legend over the foot of a picture, which keeps its size. It may take up to a third of the height."""
+    legend = with_legend(Image.new("RGB", (picture.width, 0)), names, ids)
+    if 0 < legend.height <= picture.height / 3:
+        picture.paste(legend, (0, picture.height - legend.height), Image.new("L", legend.size, 215))

@@ -39,7 +39,7 @@ def write_page(
     folder: Path, title: str, summaries: Sequence[tuple[str, str]], notices: Sequence[str], sections: Sequence[Section]
 ) -> Path:
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-    shown = [section for section in sections if section.pictures or section.table]
+    shown = [section for section in sections if section.pictures or section.table or section.points]
     page = environment.get_template("page.html.jinja").render(
         title=title, summaries=summaries, notices=notices, sections=shown
     )

@@ -12,10 +12,12 @@ from ..core.files import (
     CHECKPOINT_MANIFEST_FILE,
     DINO_STATE_FILE,
     HISTORY_FILE,
+    LORA_STATE_FILE,
     MODEL_FILES,
     OPTIMIZER_FILES,
     RECIPE_FILE,
     REPORT_FOLDER,
+    REVIEW_FILES,
     RUN_FILE,
     RUN_RESULTS_FILE,
     TRAINER_STATE_FILE,
@@ -29,7 +31,14 @@ from ..recipes.recipe import Recipe
 from ..trainer.checkpoints import list_checkpoints, remove_checkpoint
 
 _OUTPUTS = (RUN_RESULTS_FILE, HISTORY_FILE, CARD_PLOT_FILE, TRAINER_STATE_FILE, *MODEL_FILES)
-_IN_CHECKPOINTS = (*MODEL_FILES, *OPTIMIZER_FILES, TRAINER_STATE_FILE, CHECKPOINT_MANIFEST_FILE, DINO_STATE_FILE)
+_IN_CHECKPOINTS = (
+    *MODEL_FILES,
+    *OPTIMIZER_FILES,
+    TRAINER_STATE_FILE,
+    CHECKPOINT_MANIFEST_FILE,
+    DINO_STATE_FILE,
+    LORA_STATE_FILE,
+)
 _ASK = "Give another `--output_dir`, or `--overwrite` to discard that run."
 
 
@@ -91,7 +100,7 @@ class RunFolder:
         # A damaged checkpoint of ours does not stand in the way of the ones before it.
         unknown = [name for name in in_checkpoints if not self.output.wrote(name)]
         self.output.require_free(RUN_FILE, *_OUTPUTS, *unknown)
-        self.report.require_free(*ANALYSIS_FILES)
+        self.report.require_free(*ANALYSIS_FILES, *REVIEW_FILES)
         if not self._keeps_recipe:
             self.output.require_free(RECIPE_FILE)
 
@@ -138,7 +147,7 @@ class RunFolder:
             self.output.remove(*_OUTPUTS)
             for checkpoint in list_checkpoints(self.path):
                 remove_checkpoint(self.output, checkpoint)
-            self.report.remove(*ANALYSIS_FILES)
+            self.report.remove(*ANALYSIS_FILES, *REVIEW_FILES)
         saved = Recipe({name: value for name, value in self.recipe.values.items() if name != "overwrite"})
         self.output.write_record(RUN_FILE, dict(description))
         if not self._keeps_recipe:

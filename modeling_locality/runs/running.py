@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import logging
 import multiprocessing
-import shutil
+import time
 from collections.abc import Sized
 from contextlib import nullcontext
 from typing import Any
@@ -13,26 +13,23 @@ from transformers import TrainingArguments, set_seed
 
 from ..core.devices import announce_device
 from ..core.errors import blaming_input
-from ..core.files import CARD_PLOT_FILE, HEADS_PLOT_FILE, RUN_RESULTS_FILE, TRAINER_STATE_FILE
+from ..core.files import RUN_RESULTS_FILE
 from ..core.locations import is_local_path, resolved_name
-from ..core.output_folder import OutputFolder
-from ..core.storage import Json, read_record
+from ..core.storage import read_record
 from ..data.loading import Data
-from ..data.rows import ImageRows
+from ..data.rows import ImageRows, sample_of
 from ..hub.licenses import require_license
 from ..hub.upload import push_folder
 from ..recipes.arguments import precision_name, training_arguments
 from ..recipes.recipe import Recipe
 from ..recipes.trainer_checks import require_optimizer
-from ..reports.analysis_page import write_report
-from ..reports.card import stage_card
-from ..tasks.task import Setup, Task
-from ..trainer.checkpoints import restored_step
+from ..tasks.task import Setup
+from ..trainer.early_stopping import EarlyStopping
 from ..trainer.locality_callback import LocalityCallback
 from ..trainer.optimizers import OptimizerOptions
 from ..trainer.progress import show_progress
 from ..trainer.publishing import repo_name
-from ..trainer.trainer import LocalityTrainer
+from .finishing import final_scores, finish
 from .folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -40,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 def run_recipe(recipe: Recipe) -> dict[str, Any] | None:
     """Start, resume or skip the run. Returns its results on the main process, and None on the others."""
+    started = time.monotonic()
     recipe.check()
     folder = RunFolder(recipe)
     recipe = folder.recipe
@@ -60,7 +58,7 @@ def run_recipe(recipe: Recipe) -> dict[str, Any] | None:
             setup = recipe.task.set_up(recipe)
             if recipe.data_version > 1:
                 setup.collator.processor.intensity = dataclasses.asdict(setup.data.intensity)
-            _train(recipe, args, setup, folder)
+            _train(recipe, args, setup, folder, started)
     if not is_main:
         return None
     if args.push_to_hub:
@@ -94,7 +92,7 @@ def _describe(recipe: Recipe, args: TrainingArguments, data: Data) -> dict[str, 
     }
 
 
-def _train(recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFolder) -> None:
+def _train(recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFolder, started: float) -> None:
     description = _describe(recipe, args, setup.data)
     folder.require_same_conditions(description["conditions"])
     earlier = folder.other_precision(description)
@@ -111,6 +109,9 @@ def _train(recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFol
     start_method = args.dataloader_multiprocessing_context or multiprocessing.get_start_method()
     if args.dataloader_num_workers and start_method == "fork" and isinstance(rows["train"], ImageRows):
         rows["train"].fill_cache()
+    watched = rows["eval"]
+    if recipe["progress_samples"] and not args.load_best_model_at_end:  # a few images must not choose the checkpoint
+        watched = sample_of(watched, recipe["progress_samples"])
     locality = None
     if recipe["locality_images"]:
         locality = LocalityCallback(num_images=recipe["locality_images"], scores=[recipe.task.main_score])
@@ -121,11 +122,15 @@ def _train(recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFol
             args=args,
             data_collator=setup.collator,
             train_dataset=rows["train"],
-            eval_dataset=rows["eval"],
+            eval_dataset=watched,
             callbacks=[locality] if locality else [],
             **recipe.given(OptimizerOptions),
         )
     trainer.card_section = recipe.task.card
+    if recipe["max_minutes"]:
+        trainer.limit_time(recipe["max_minutes"], started)
+    if recipe["early_stopping_patience"]:
+        trainer.add_callback(EarlyStopping(recipe["early_stopping_patience"]))
     show_progress(trainer)
     trainer.accelerator.wait_for_everyone()  # all have read the folder before the main process changes it
     with trainer.writing("the recipe"):
@@ -134,40 +139,6 @@ def _train(recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFol
     trained = sum(parameter.numel() for parameter in setup.model.parameters() if parameter.requires_grad)
     logger.info(f"Training {trained:,} parameters in {folder.path}; scoring on {setup.data.eval_name}.")
     results = dict(trainer.train(resume_from_checkpoint=True).metrics)
-    results |= _final_scores(trainer)
+    results |= final_scores(trainer, rows["eval"])
     results |= {"train_samples": description["conditions"]["training images"], "world_size": args.world_size}
-    _finish(recipe.task, trainer, locality, results, folder.report)
-
-
-def _final_scores(trainer: LocalityTrainer) -> Json:
-    """Return the scores of the weights that are kept, with the step and the epoch that they are from."""
-    state, best_step = trainer.state, restored_step(trainer.args, trainer.state)
-    if best_step is None:
-        if not (trainer.last_scores and trainer.latest_results()):  # a resumed run has no scores in memory
-            trainer.evaluate()
-        return trainer.latest_results() | trainer.last_scores
-    trainer.evaluate()
-    scores = state.log_history.pop()  # the Trainer has filed them under the last step
-    epoch = next(entry["epoch"] for entry in state.log_history if entry["step"] == best_step)
-    return scores | trainer.last_scores | {"step": best_step, "epoch": epoch}
-
-
-def _finish(
-    task: Task, trainer: LocalityTrainer, locality: LocalityCallback | None, results: Json, report: OutputFolder
-) -> None:
-    output = OutputFolder(trainer.args.output_dir)
-    stage = trainer.empty_stage("the final model")
-    with trainer.writing("the final model"):
-        trainer.write_final_model(stage)
-        if not trainer.is_world_process_zero():
-            return
-        trainer.state.save_to_json(str(stage / TRAINER_STATE_FILE))
-        if locality and locality.result:
-            locality.result.name = output.path.resolve().name
-            with report.writing("the report") as pages:
-                write_report([locality.result], pages, task.report_sections(results, trainer.model.config))
-                shutil.copyfile(pages / HEADS_PLOT_FILE, stage / CARD_PLOT_FILE)
-        stage_card(output, stage, task.card, results=results)
-        output.take(stage)
-        output.discard(stage)
-        output.write_record(RUN_RESULTS_FILE, results)  # last, since it marks the run as finished
+    finish(recipe.task, trainer, locality.result if locality else None, results)

@@ -10,7 +10,7 @@ from typing import Any
 from ..core.errors import NewerFormat, UserError, suggest
 from ..core.yaml_files import read_mapping
 from ..recipes.files import locate, read_recipe_file
-from ..recipes.intervals import overridden
+from ..recipes.layers import overridden
 from ..recipes.recipe import Recipe
 from ..recipes.values import coerce
 

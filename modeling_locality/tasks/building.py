@@ -1,14 +1,16 @@
 """The model that a recipe asks for."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from ..backbones.conversion import Head, convert_checkpoint
 from ..backbones.spec import ModelSpec, is_gaussian_bias, label_fields
 from ..core.errors import UserError
 from ..models import LocalityImageProcessor
+from ..trainer.lora import add_lora
 from .task import Settings
 
 
@@ -28,9 +30,26 @@ def build_model(
     if model.config.num_channels != 3:
         raise UserError("Images are read as RGB, grey ones too, so `num_channels` must be 3.")
     model.set_attn_implementation(settings["attn_implementation"])
-    if settings["trainable"] != "all":
+    if settings["trainable"] in ("head", "head_and_bias"):
         _freeze_backbone(model, except_bias=settings["trainable"] == "head_and_bias")
+        return model, processor
+    if settings["trainable"] == "lora":
+        add_lora(model, settings["lora_rank"])
+        for name, parameter in model.base_model.named_parameters():
+            parameter.requires_grad |= is_gaussian_bias(name)
+    if settings["trainable_blocks"]:
+        _freeze_early_blocks(model.base_model, settings["trainable_blocks"])
     return model, processor
+
+
+def _freeze_early_blocks(encoder: PreTrainedModel, trained_blocks: int) -> None:
+    blocks = [module for module in encoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if trained_blocks >= len(blocks):
+        return
+    # Swin's parameters come in the order that they run in too, with its merging layers between the blocks.
+    first_trained = next(blocks[-trained_blocks].parameters())
+    for parameter in takewhile(lambda parameter: parameter is not first_trained, encoder.parameters()):
+        parameter.requires_grad_(False)
 
 
 def _freeze_backbone(model: PreTrainedModel, except_bias: bool) -> None:

@@ -1,7 +1,7 @@
 """The interface of a task. A new task is one folder and one line in `registry.py`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -44,7 +44,7 @@ class Setup:
     data: Data
     model: PreTrainedModel
     collator: TaskCollator
-    trainer_class: type[LocalityTrainer] = LocalityTrainer
+    trainer_class: Callable[..., LocalityTrainer] = LocalityTrainer
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -55,6 +55,8 @@ class PredictionOptions:
         top_k: Labels per photo, for a classifier.
         batch_size: Photos per forward pass, for a classifier.
         tile_size: Segment in tiles of this size. Very large photos always are.
+        input_size: Feed photos at this shorter side, or height and width. Smaller is faster.
+        average_flips: Also segment each photo's mirror image, and average the two. It takes twice as long.
         device: By default the accelerator, if there is one.
         bf16: Run under bfloat16 autocast.
     """
@@ -62,6 +64,8 @@ class PredictionOptions:
     top_k: int = 1
     batch_size: int = 16
     tile_size: int | Sequence[int] | None = None
+    input_size: int | Sequence[int] | None = None
+    average_flips: bool = False
     device: str | None = None
     bf16: bool = False
 
@@ -101,7 +105,7 @@ class Task(ABC):
         """Load the data, and build the model and the collator."""
 
     def report_sections(self, results: Json, config: PreTrainedConfig) -> list[Section]:
-        """Return its sections of a run's report, which come before those on attention."""
+        """Return the sections that open a run's report, where its scorer gives no `Review`."""
         titles = {f"eval_{name}": title for name, title in self.card.scores.items()}
         rows = [[title, cell_text(results[key])] for key, title in titles.items() if key in results]
         text = f"On {results['eval_samples']} images."
@@ -120,7 +124,7 @@ class SupervisedTask(Task):
         masks: MaskOptions,
         options: EvaluationOptions,
     ) -> Json:
-        """Score a trained model on labelled data."""
+        """Score a trained model on labelled data. A `Review` under `review` becomes the report."""
 
     @abstractmethod
     def predict(

@@ -7,12 +7,14 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..core.errors import UserError
 from ..core.storage import Json
 from ..data.decoding.photos import Intensity, as_rgb_tensor
+from ..metrics.image_log import ImageLog
 from ..models import LocalityImageProcessor
+from ..reports.review import Review
 
 RowBatch = Sequence[Mapping[str, Any]]
 
@@ -47,6 +49,7 @@ class Scorer(ABC):
 
     def __init__(self) -> None:
         self.totals = np.zeros(3)  # images, summed loss, how many terms that sum has
+        self.log = ImageLog()
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -63,6 +66,10 @@ class Scorer(ABC):
     def compute(self) -> Json:
         images, loss, terms = self.totals.tolist()
         return ({"loss": loss / terms} if terms else {}) | self.metric.compute() | {"samples": int(images)}
+
+    def review(self, config: PreTrainedConfig, results: Json) -> Review | None:
+        """Return what a report shows of the scores that `compute` gave, if there is more than their values."""
+        return None
 
 
 class TaskCollator(ABC):

@@ -44,6 +44,12 @@ class OpenTrainer(Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         self.restore_model(resume_from_checkpoint, model)
 
+    def restore_best_model(self) -> None:
+        super()._load_best_model()
+
+    def _load_best_model(self) -> None:
+        self.restore_best_model()
+
     def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         wrapped = super()._wrap_model(model, *args, **kwargs)
         if type(wrapped) is nn.DataParallel:

@@ -40,6 +40,7 @@ class RunProgress(TrainerCallback):
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._bar is not None:
+            self._bar.total = state.max_steps  # under a time budget it is an estimate
             self._bar.update()
 
     def on_prediction_step(

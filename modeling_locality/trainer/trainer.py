@@ -1,5 +1,6 @@
 """`LocalityTrainer`."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -7,7 +8,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate.utils import gather_object
+from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
@@ -15,14 +19,17 @@ from ..backbones.families.locality import is_ours
 from ..core.attributes import replaced
 from ..core.devices import evaluating
 from ..core.errors import UserError
+from ..core.files import LORA_STATE_FILE
 from ..core.storage import Json
 from ..models import LocalityImageProcessor
 from .collator import Scorer, TaskCollator
 from .loaders import Loader, TrainLoader, evaluation_loader, is_shareable_stream
 from .locality_callback import LocalityCallback
+from .lora import has_lora, merged
 from .optimizers import MuonWithAdamW, OptimizerOptions, is_decayed, parameter_groups
 from .publishing import PublishingTrainer
 from .sharding import is_sharded, whole_model
+from .time_budget import SCHEDULE_LENGTH, TimeBudget
 
 
 class LocalityTrainer(PublishingTrainer):
@@ -60,6 +67,8 @@ class LocalityTrainer(PublishingTrainer):
         )
         super().__init__(*args, **kwargs)
         self._train_loader: TrainLoader | None = None
+        self._budget: TimeBudget | None = None
+        self.last_scorer: Scorer | None = None
         self.last_scores: Json = {}  # with the lists, such as the IoU by class, that the logs leave out
         if isinstance(self.data_collator, TaskCollator):
             if self.args.label_smoothing_factor:
@@ -93,6 +102,13 @@ class LocalityTrainer(PublishingTrainer):
             return super().get_train_dataloader()
         self._train_loader = TrainLoader(self.train_dataset, self.data_collator, self.args)
         return self._train_loader
+
+    def rest_of_epoch(self) -> Iterator:
+        """Return the batches that this epoch has left, for a subclass that took the earlier ones from elsewhere."""
+        loader, accumulated = self._train_loader, self.args.gradient_accumulation_steps
+        assert loader is not None
+        loader.skip(self.state.global_step % math.ceil(len(loader) / accumulated) * accumulated)
+        return iter(loader)
 
     def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
         if not isinstance(dataloader, TrainLoader):
@@ -144,9 +160,10 @@ class LocalityTrainer(PublishingTrainer):
                 total = tensor.to(self.args.device)
                 dist.all_reduce(total)
                 tensor.copy_(total)
-        scores = scorer.compute()
+            scorer.log.merge(gather_object([scorer.log]))
+        self.last_scorer, scores = scorer, scorer.compute()
         self.last_scores = {f"{metric_key_prefix}_{name}": value for name, value in scores.items()}
-        numbers = {name: value for name, value in self.last_scores.items() if not isinstance(value, list)}
+        numbers = {name: value for name, value in self.last_scores.items() if isinstance(value, int | float)}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=numbers, num_samples=scores["samples"])
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
@@ -168,12 +185,45 @@ class LocalityTrainer(PublishingTrainer):
         self.optimizer = (MuonWithAdamW if options.use_muon else optimizer_class)(groups, **settings)
         return self.optimizer
 
-    def write_model(self, folder: Path) -> None:
-        if not is_sharded(self.model) or not is_ours(self.model):
+    def limit_time(self, minutes: float, started: float) -> None:
+        """Fit the run into `minutes` from `started`, a reading of `time.monotonic`."""
+        self._budget = TimeBudget(minutes, started, lambda value: self._on_any_process(value)[0])
+        self.add_callback(self._budget)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> LRScheduler:
+        if self._budget is None or self.lr_scheduler is not None:
+            return super().create_scheduler(num_training_steps, optimizer)
+        warmup = self.args.warmup_steps
+        with replaced(self.args, "warmup_steps", warmup if warmup < 1 else 0):
+            scheduler = super().create_scheduler(SCHEDULE_LENGTH, optimizer)
+        self._budget.follow(scheduler, warmup)
+        return scheduler
+
+    def write_final_model(self, folder: Path) -> None:
+        if not is_ours(self.model) or not (is_sharded(self.model) or has_lora(self.model)):
             super().write_model(folder)
             return
-        model = whole_model(self.model)  # FSDP swaps the model's class, and the class decides which code is saved
+        # FSDP swaps the model's class, and the class decides which code is saved.
+        model = merged(self.model) if has_lora(self.model) else whole_model(self.model)
         if self.args.should_save:
             model.save_pretrained(folder)
             if self.processing_class is not None:
                 self.processing_class.save_pretrained(folder)
+
+    def write_model(self, folder: Path) -> None:
+        self.write_final_model(folder)
+        if has_lora(self.model) and self.args.should_save:
+            trained = {name: tensor.detach() for name, tensor in self.model.named_parameters() if tensor.requires_grad}
+            save_file(trained, folder / LORA_STATE_FILE)
+
+    def restore_model(self, checkpoint: str, model: nn.Module | None) -> None:
+        if has_lora(self.model):  # the frozen weights are the source's, which the run has loaded again
+            self.model.load_state_dict(load_file(Path(checkpoint, LORA_STATE_FILE)), strict=False)
+        else:
+            super().restore_model(checkpoint, model)
+
+    def restore_best_model(self) -> None:
+        if has_lora(self.model):
+            self.restore_model(self.state.best_model_checkpoint, None)
+        else:
+            super().restore_best_model()

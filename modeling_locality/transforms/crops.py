@@ -17,6 +17,14 @@ def resize(image: Tensor, size: Sequence[int]) -> Tensor:
     return F.resize(image, list(size), interpolation=F.InterpolationMode.BICUBIC, antialias=True)
 
 
+def resize_mask(mask: Tensor, size: Sequence[int]) -> Tensor:
+    """Resize (..., height, width) class ids. Plain `nearest` would shift them half a pixel against the photo."""
+    resized = torch.nn.functional.interpolate(
+        mask.reshape(-1, 1, *mask.shape[-2:]).float(), tuple(size), mode="nearest-exact"
+    )
+    return resized.reshape(*mask.shape[:-2], *size).to(mask.dtype)
+
+
 def _cover(image: Tensor, size: Size, position: float) -> Tensor:
     """Scale until `size` is covered, and cut the excess at `position` (0 to 1) along the longer side."""
     height, width = image.shape[1:]

@@ -24,6 +24,7 @@ USES = {
     "convert": ["classifier --use_gaussian_bias"],
     "evaluate": ["classifier --data photos", "segmenter --data masks"],
     "predict": ["classifier photos/test", "segmenter masks/images/val"],
+    "export": ["classifier"],
     "check": ["masks"],
     "study": ["study.yaml"],
     "push": [],  # it writes nothing here
@@ -34,6 +35,7 @@ STUDY = "recipe: tiny.yaml\nset: {data: photos, max_steps: 1}\nconditions: {only
 @pytest.fixture(autouse=True)
 def inputs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("modeling_locality.jobs.export.write_onnx", lambda model, path: path.write_text("slow to make"))
     write_recipe(tmp_path)
     (tmp_path / "study.yaml").write_text(STUDY)
     class_folders(tmp_path / "photos", train=6, test=3)

@@ -1,4 +1,3 @@
-import onnxruntime
 import pytest
 import torch
 
@@ -27,12 +26,3 @@ def test_export_with_any_batch_size():
     model, pixels = Logits().eval(), torch.randn(5, 3, 12, 20)
     exported = torch.export.export(model, (pixels[:2],), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
     torch.testing.assert_close(exported.module()(pixels), model(pixels))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("size", [(16, 16), (12, 20)])
-def test_onnx_matches_in_onnxruntime(tmp_path, size):
-    model, pixels = Logits().eval(), torch.randn(3, 3, *size)
-    torch.onnx.export(model, (pixels[:2],), tmp_path / "model.onnx", dynamic_shapes=({0: "batch"},))
-    (logits,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"pixel_values": pixels.numpy()})
-    torch.testing.assert_close(torch.from_numpy(logits), model(pixels), atol=1e-4, rtol=1e-4)

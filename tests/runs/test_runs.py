@@ -20,6 +20,7 @@ from transformers import TrainingArguments, pipeline
 from modeling_locality import CutMixCollator, LocalityTrainer
 from tests.support.files import class_folders, mask_folders, noise, read_json, write_images, write_parquet, write_recipe
 from tests.support.models import assert_same_weights, save, tiny
+from tests.support.processes import at_step, send
 
 NOISY = ("--auto_augment", "rand", "--drop_path_rate", 0.3, "--hidden_dropout_prob", 0.1, "--use_gaussian_bias")
 
@@ -32,22 +33,6 @@ def train(cli, tmp_path):
         return cli("train", recipe, "--data", data, "--output_dir", tmp_path / folder, *flags, status=status)
 
     return run
-
-
-def at_step(monkeypatch, step, action):
-    """Call `action(trainer)` once, during that step."""
-    original, pending = LocalityTrainer.training_step, [action]
-
-    def training_step(self, *args):
-        if self.state.global_step + 1 == step and pending:
-            pending.pop()(self)
-        return original(self, *args)
-
-    monkeypatch.setattr(LocalityTrainer, "training_step", training_step)
-
-
-def send(number):
-    return lambda _: os.kill(os.getpid(), number)
 
 
 def test_a_finished_run_is_a_model_that_scores_and_predicts_the_same(train, cli, tmp_path):
@@ -141,9 +126,12 @@ def test_predict_takes_every_photo_and_keeps_folders_apart(cli, tmp_path):
     assert str(tmp_path) not in (tmp_path / "report.html").read_text()
 
 
-def test_a_folder_in_use_is_refused(train, tmp_path):
+def test_a_folder_in_use_is_refused_at_once_and_a_dead_runs_lock_blocks_nothing(train, tmp_path):
     with FileLock(tmp_path / "run/.lock"):
-        assert "Another run" in train("run", status=2)
+        printed = train("run", status=2)
+    assert "Another run" in printed and "Running on" not in printed
+    (tmp_path / "run/.lock").touch()
+    train("run")
 
 
 @pytest.mark.parametrize(
@@ -404,15 +392,6 @@ def test_the_best_checkpoint_is_reported_under_its_own_step(train, tmp_path, bla
     results = read_json(tmp_path / "best/all_results.json")
     assert last == best and (results["step"], results["epoch"]) == (6, 1)
     assert results["eval_min_mad"] == best["evaluations"][0]["min_mad"] != best["evaluations"][1]["min_mad"]
-
-
-def test_a_second_run_is_refused_before_it_reads_the_data_and_a_dead_lock_blocks_nothing(train, tmp_path, monkeypatch):
-    refusals = []
-    (tmp_path / "run").mkdir()
-    (tmp_path / "run/.lock").touch()
-    at_step(monkeypatch, 2, lambda _: refusals.append(train("run", status=2)))
-    train("run")
-    assert "Another run" in refusals[0] and "Running on" not in refusals[0].partition("Training")[2]
 
 
 def test_an_edited_recipe_resumes_and_stays_as_edited(train, cli, tmp_path, monkeypatch):

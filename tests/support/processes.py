@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from modeling_locality.trainer.trainer import LocalityTrainer
+
 ROOT = Path(__file__).parents[2]
 WITHOUT_PACKAGE = "import sys\nfor name in ('modeling_locality', 'timm', 'datasets'):\n    sys.modules[name] = None\n"
 
@@ -50,3 +52,19 @@ def launch_two(*arguments, config="multi-gpu", port=None, **options):
         env={"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)},
         **options,
     )
+
+
+def at_step(monkeypatch, step, action):
+    """Call `action(trainer)` once, during that step."""
+    original, pending = LocalityTrainer.training_step, [action]
+
+    def training_step(self, *args):
+        if self.state.global_step + 1 == step and pending:
+            pending.pop()(self)
+        return original(self, *args)
+
+    monkeypatch.setattr(LocalityTrainer, "training_step", training_step)
+
+
+def send(number):
+    return lambda _: os.kill(os.getpid(), number)

@@ -7,7 +7,7 @@ from ...core import files
 from .listing import Listing, Parts
 
 _PLOT = re.compile(
-    r"(mad_and_entropy|planes?|self_and_prefix|outliers|outlier_places|samples_\d+|gaussians|history|score|min_mad)\.png"
+    r"(mad_and_entropy|planes?|self_and_prefix|outliers|outlier_places|samples_\d+|gaussians|history|curves_\d+|score|min_mad)\.png"
 )
 
 
@@ -16,7 +16,12 @@ def _own_entries(names: set[str], is_top: bool) -> set[str]:
     own = set()
     if files.CONFIG_FILE in names:
         own.add(files.CARD_PLOT_FILE)
-    if files.REPORT_FILE in names and names & {files.METRICS_FILE, files.SUMMARY_CSV_FILE}:
+    if files.REPORT_FILE in names and names & {
+        files.METRICS_FILE,
+        files.SUMMARY_CSV_FILE,
+        files.SCORES_FILE,
+        "curves_1.png",
+    }:
         own.update(filter(_PLOT.fullmatch, names))
     if files.CHECK_FILE in names or names == {files.SAMPLES_FILE}:
         own.add(files.SAMPLES_FILE)

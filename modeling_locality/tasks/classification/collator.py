@@ -111,7 +111,10 @@ class CutMixCollator(TaskCollator):
         return with_pixel_values(row, self.processor)
 
     def scorer(self, model: PreTrainedModel) -> Scorer:
-        return ClassificationScorer()
+        return ClassificationScorer(self.processor)
+
+    def scoring_batch(self, rows: RowBatch) -> Mapping[str, Any]:
+        return {**self.evaluation_batch(rows), "names": [row.get("name") and str(row["name"]) for row in rows]}
 
     def _labels(self, rows: RowBatch) -> Tensor:
         key = "label" if "label" in rows[0] else "labels"

@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ...backbones.conversion import Head
 from ...backbones.spec import label_names
 from ...core.devices import evaluating, precision
+from ...core.errors import UserError
 from ...core.output_folder import OutputFolder
 from ...core.progress import batched, progress
 from ...core.storage import Json
@@ -35,6 +36,11 @@ def _citations(recipe: Json) -> list[Citation]:
         return []
     title = "Inducing Spatial Locality in Vision Transformers through the Training Protocol"
     return [Citation("CutMix and locality", title, "2605.16390")]
+
+
+def _require_no_flip(average_flips: bool) -> None:
+    if average_flips:
+        raise UserError("`average_flips` applies to segmenters.")
 
 
 class ClassificationTask(SupervisedTask):
@@ -67,21 +73,26 @@ class ClassificationTask(SupervisedTask):
         options: EvaluationOptions,
     ) -> Json:
         require_no_mask_options(masks, "a classifier")
+        _require_no_flip(options.average_flips)
         names = label_names(model.config)
         loaded = load_labelled(
             data, with_train=False, trained=Trained(intensity=Intensity.of(processor), classes=names)
         )
         if options.input_size:
             processor = at_size(processor, checked_size("input_size", options.input_size))
-        collator, scorer = CutMixCollator(len(names), image_processor=processor), ClassificationScorer()
+        collator, scorer = CutMixCollator(len(names), image_processor=processor), ClassificationScorer(processor)
         with evaluating(model), precision(model, options.bf16):
             for rows in batched(map(collator.shrunk, progress(loaded.rows["eval"], "Scoring")), options.batch_size):
-                scorer.add(model, collator.evaluation_batch(rows))
-        return scorer.compute() | {"split": loaded.eval_name, "protocol": "accuracy"}
+                scorer.add(model, collator.scoring_batch(rows))
+        results = scorer.compute() | {"split": loaded.eval_name, "protocol": "accuracy"}
+        return results | {"review": scorer.review(model.config, results)}
 
     def predict(
         self, model: PreTrainedModel, processor: LocalityImageProcessor, rows: Iterable[Row], options: PredictionOptions
     ) -> Iterator[LabelPrediction]:
+        _require_no_flip(options.average_flips)
+        if options.input_size:
+            processor = at_size(processor, checked_size("input_size", options.input_size))
         return predict_labels(model, processor, rows, options)
 
     def write_predictions(

@@ -31,8 +31,8 @@ class DinoTask(Task):
     )
 
     def set_up(self, settings: Settings) -> Setup:
-        if settings["trainable"] != "all":
-            raise UserError("DINO trains the whole backbone, so `trainable` must be all.")
+        if settings["trainable"] != "all" or settings["trainable_blocks"]:
+            raise UserError("DINO trains the whole backbone, so `trainable` must be all, with no `trainable_blocks`.")
         data = load_for_pretraining(settings.data_options())
         encoder, inherited = build_model(settings, self.head, [])
         processor = framing_processor(settings, encoder.config, inherited)

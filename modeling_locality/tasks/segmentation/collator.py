@@ -17,7 +17,7 @@ from ...models import LocalityImageProcessor
 from ...models.configuration_base import as_pair
 from ...models.losses import IGNORE
 from ...trainer.collator import RowBatch, Scorer, TaskCollator, row_image
-from ...transforms.crops import resize
+from ...transforms.crops import resize, resize_mask
 from ...transforms.normalization import normalize
 from ...transforms.policies import apply_operations, draw_operations
 from ...transforms.processors import output_size
@@ -25,6 +25,7 @@ from ...transforms.randomness import RowRandom
 from .scorer import SegmentationScorer
 from .tiling import require_resizable
 
+_SPARSE_STEP = 3  # pixels between those that a rare crop looks at
 _MASK_KEYS = ("mask", "annotation", "label", "labels")
 
 
@@ -44,6 +45,8 @@ class SegmentationCollator(TaskCollator):
             else the first photo's.
         rescale_range: The (low, high) factor on the scale.
         max_class_share: Crop again, up to ten times, while one class fills more than this.
+        rare_crop_prob: The chance that a crop is instead placed on a class drawn evenly from the photo's own, which
+            favours small ones.
         flip_prob: The chance of a horizontal flip.
         auto_augment: `"jitter"` for brightness, contrast and saturation within 0.4.
         ignore_index: The mask value that marks unlabelled pixels. With over 255 `num_labels`, 255 stays a class.
@@ -59,6 +62,7 @@ class SegmentationCollator(TaskCollator):
     crop_size: int | Sequence[int] | None = None
     rescale_range: Sequence[float] = (0.5, 2.0)
     max_class_share: float = 0.75
+    rare_crop_prob: float = 0.0
     flip_prob: float = 0.5
     auto_augment: str | None = "jitter"
     ignore_index: int | None = field(default=255, metadata=NOT_A_RECIPE_KEY)
@@ -67,7 +71,7 @@ class SegmentationCollator(TaskCollator):
     def __post_init__(self) -> None:
         require_between(self, 1, torch.inf, "num_labels")
         require_range("rescale_range", self.rescale_range, 16)
-        require_between(self, 0, 1, "max_class_share", "flip_prob")
+        require_between(self, 0, 1, "max_class_share", "rare_crop_prob", "flip_prob")
         if self.auto_augment not in (None, "jitter"):
             raise UserError(f"With masks, `auto_augment` must be jitter or none; got {self.auto_augment!r}.")
         crop_size = None if self.crop_size is None else checked_size("crop_size", self.crop_size)
@@ -96,15 +100,21 @@ class SegmentationCollator(TaskCollator):
         size = (max(image.shape[1] for image in images), max(image.shape[2] for image in images))
         batch = {"pixel_values": _padded(images, size, 0)}
         if any(key in rows[0] for key in _MASK_KEYS):
-            masks = [_resized(self._mask(row), image.shape[1:]).long() for row, image in zip(rows, images, strict=True)]
+            masks = [
+                resize_mask(self._mask(row), image.shape[1:]).long() for row, image in zip(rows, images, strict=True)
+            ]
             batch["labels"] = _padded(masks, size, IGNORE)
         return batch
 
     def scoring_batch(self, rows: RowBatch) -> RowBatch:
         """Return each row's `image` and `mask` as tensors, at their own size."""
         if "pixel_values" in rows[0]:
-            return [{"pixel_values": self._whole(row), "mask": self._mask(row)} for row in rows]
-        pairs = [{"image": row_image(row, self.processor), "mask": self._mask(row)} for row in rows]
+            return [
+                {"pixel_values": self._whole(row), "mask": self._mask(row), "name": row.get("name")} for row in rows
+            ]
+        pairs: RowBatch = [
+            {"image": row_image(row, self.processor), "mask": self._mask(row), "name": row.get("name")} for row in rows
+        ]
         for pair in pairs:
             photo, mask = tuple(pair["image"].shape[1:]), tuple(pair["mask"].shape)
             if photo != mask:
@@ -156,26 +166,41 @@ class SegmentationCollator(TaskCollator):
             height, width = size["height"], size["width"]
         return max(1, round(height * factor)), max(1, round(width * factor))
 
+    def rescaled(self, image: Tensor, mask: Tensor, factor: float) -> tuple[Tensor, Tensor]:
+        """Return a photo and its mask at `factor` times the scale that the model sees photos at."""
+        size = self._scaled_size(mask.shape, factor)
+        require_resizable(size, min(size))
+        return resize(image, size), resize_mask(mask, size)
+
+    def draw_corner(self, mask: Tensor, size: Sequence[int], rng: np.random.Generator) -> list[int]:
+        """Return the (top, left) of a crop of `size`."""
+        room = [max(whole - part, 0) for whole, part in zip(mask.shape, size, strict=True)]
+        if self.rare_crop_prob and rng.random() < self.rare_crop_prob:
+            point = _point_on_any_class(mask.numpy(), rng)
+            return np.clip(point - rng.integers(size), 0, room).tolist()
+        for _ in range(10):
+            top, left = (int(rng.integers(length + 1)) for length in room)
+            crop = mask[top : top + size[0], left : left + size[1]].numpy()
+            counts = np.bincount(crop[crop != IGNORE], minlength=1)
+            if 0 < counts.max() <= self.max_class_share * counts.sum():
+                break
+        return [top, left]
+
     def _view(
         self, image: Tensor, mask: Tensor, size: Sequence[int], rng: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
-        scaled = self._scaled_size(mask.shape, rng.uniform(self.rescale_range[0], self.rescale_range[1]))
-        require_resizable(scaled, min(scaled))
-        mask = _resized(mask, scaled)
-        for _ in range(10):
-            starts = [rng.integers(max(whole - part, 0) + 1) for whole, part in zip(scaled, size, strict=True)]
-            box = [slice(start, start + part) for start, part in zip(starts, size, strict=True)]
-            crop = mask[*box].long()
-            counts = torch.bincount(crop[crop != IGNORE], minlength=1)
-            if 0 < counts.max() <= self.max_class_share * counts.sum():
-                break
-        image = resize(image, scaled)[:, *box]
+        image, mask = self.rescaled(image, mask, rng.uniform(self.rescale_range[0], self.rescale_range[1]))
+        box = [slice(start, start + part) for start, part in zip(self.draw_corner(mask, size, rng), size, strict=True)]
+        image, crop = image[:, *box], mask[*box].long()
         return (image.flip(-1), crop.flip(-1)) if rng.random() < self.flip_prob else (image.clone(), crop)
 
 
-def _resized(mask: Tensor, size: Sequence[int]) -> Tensor:
-    # Plain `nearest` would shift the mask half a pixel against the photo.
-    return F.interpolate(mask[None, None].float(), tuple(size), mode="nearest-exact")[0, 0]
+def _point_on_any_class(mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return the (y, x) of a pixel, with each class that the mask has as likely as any other."""
+    sparse = mask[::_SPARSE_STEP, ::_SPARSE_STEP]
+    classes = np.flatnonzero(np.bincount(sparse[sparse != IGNORE]))
+    points = np.argwhere(sparse == (rng.choice(classes) if len(classes) else IGNORE))
+    return points[rng.integers(len(points))] * _SPARSE_STEP
 
 
 def _padded(items: Sequence[Tensor], size: Sequence[int], value: int) -> Tensor:

@@ -19,7 +19,7 @@ from ...data.rows import Row
 from ...models import LocalityImageProcessor
 from ...models.configuration_base import as_pair
 from ...reports.notebook import png_bytes
-from ...reports.overlays import class_color, mask_image, overlay
+from ...reports.overlays import class_color, draw_legend_inside, mask_image, overlay
 from ...transforms.normalization import as_photo
 from ..framing import require_patches
 from ..task import PredictionOptions
@@ -42,9 +42,12 @@ class MaskPrediction:
     class_names: list[str]
     photo: np.ndarray
 
-    def overlay(self) -> Image.Image:
-        """Return the photo with each class's colour laid over it."""
-        return overlay(self.photo, self.mask)
+    def overlay(self, legend: bool = True) -> Image.Image:
+        """Return the photo with each class's colour laid over it, and a legend along its foot if there is room."""
+        picture = overlay(self.photo, self.mask)
+        if legend:
+            draw_legend_inside(picture, self.class_names, np.flatnonzero(np.bincount(self.mask.ravel())).tolist())
+        return picture
 
     def __repr__(self) -> str:
         counts = np.bincount(self.mask.ravel())
@@ -65,7 +68,7 @@ def predict_masks(
     for row in rows:
         with evaluating(model), precision(model, options.bf16):
             if "image" in row:
-                mask, _ = segment(model, processor, row["image"], tile_size)
+                mask, _ = segment(model, processor, row["image"], tile_size, options.average_flips)
                 photo = row["image"].permute(1, 2, 0).numpy()
             else:
                 pixel_values = row["pixel_values"][None]

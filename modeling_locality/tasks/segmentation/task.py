@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -25,32 +26,23 @@ from ...models.losses import IGNORE
 from ...protocols.mask_details import mask_details
 from ...protocols.options import EvaluationOptions
 from ...reports.card import CardSection
-from ...reports.cells import cell_text
-from ...reports.section import Section
 from ...transforms.processors import scaling_processor
 from ..building import build_model
 from ..task import PredictionOptions, Settings, Setup, SupervisedTask
 from .collator import SegmentationCollator
+from .frozen_views import HeadFirst
+from .loss import LossOptions, class_weights
 from .predictions import MaskPrediction, predict_masks, write_masks
+from .scale import PhotoScale
 from .scorer import SegmentationScorer
+from .trainer import SegmentationTrainer
 
 _HEAD_FIELDS = ("segmentation_head", "out_indices")
 
 
-@dataclasses.dataclass(kw_only=True, frozen=True)
-class PhotoScale:
-    """The scale that the model sees photos at.
-
-    Attributes:
-        input_size: The shorter side, or (height, width), that photos are resized to. By default they keep their size.
-    """
-
-    input_size: int | Sequence[int] | None = None
-
-
 class SegmentationTask(SupervisedTask):
     head = Head(auto_class="AutoModelForSemanticSegmentation", fields=_HEAD_FIELDS)
-    option_classes = (SegmentationCollator, MaskOptions, PhotoScale)
+    option_classes = (SegmentationCollator, MaskOptions, PhotoScale, LossOptions, HeadFirst)
     config_keys = _HEAD_FIELDS
     card = CardSection(
         pipeline_tag="image-segmentation",
@@ -68,13 +60,21 @@ class SegmentationTask(SupervisedTask):
             model.base_model.layernorm.requires_grad_(False)  # unused, which DDP would otherwise wait for
         crop_size = as_pair(settings["crop_size"] or model.config.image_size)
         processor = scaling_processor(
-            settings["input_size"],
+            PhotoScale(**settings.given(PhotoScale)).for_photos(data.train_survey.sizes),
             inherited,
             tile_size=list(crop_size),
             mask_options=dataclasses.asdict(data.mask_format),
         )
         options: Json = settings.given(SegmentationCollator) | {"crop_size": crop_size}
-        return Setup(data, model, SegmentationCollator(image_processor=processor, ignore_index=None, **options))
+        trainer = partial(
+            SegmentationTrainer,
+            loss=LossOptions(**settings.given(LossOptions)),
+            weights=class_weights(data, settings["class_weight_power"]),
+            head_first=HeadFirst(**settings.given(HeadFirst)),
+        )
+        return Setup(
+            data, model, SegmentationCollator(image_processor=processor, ignore_index=None, **options), trainer
+        )
 
     def evaluate(
         self,
@@ -91,31 +91,36 @@ class SegmentationTask(SupervisedTask):
         trained = Trained(intensity=Intensity.of(processor), classes=names, mask_format=known)
         loaded = load_labelled(data, masks, with_train=False, trained=trained)
         assert loaded.mask_format is not None
-        if options.input_size:
-            processor = scaling_processor(options.input_size, processor, tile_size=processor.tile_size)
+        processor = _at_scale(processor, options.input_size)
         tile_size = checked_size("tile_size", options.tile_size) if options.tile_size else None
-        scorer = SegmentationScorer(processor, len(names), loaded.mask_format.ignored_class, tile_size)
+        ignored = loaded.mask_format.ignored_class
+        scorer = SegmentationScorer(processor, len(names), ignored, tile_size, options.average_flips)
         with evaluating(model), precision(model, options.bf16):
             for row in progress(loaded.rows["eval"], "Scoring"):
                 scorer.add(model, [row])
-        details = {"split": loaded.eval_name, "protocol": "mean_iou", "class_names": names, "tile_size": tile_size}
-        return scorer.compute() | details | mask_details(processor, loaded.mask_format)
+        details: Json = {
+            "split": loaded.eval_name,
+            "protocol": "mean_iou",
+            "class_names": names,
+            "tile_size": tile_size,
+        }
+        details |= {"average_flips": options.average_flips} | mask_details(processor, loaded.mask_format)
+        results = scorer.compute() | details
+        return results | {"review": scorer.review(model.config, results)}
 
     def predict(
         self, model: PreTrainedModel, processor: LocalityImageProcessor, rows: Iterable[Row], options: PredictionOptions
     ) -> Iterator[MaskPrediction]:
-        return predict_masks(model, processor, rows, options)
+        return predict_masks(model, _at_scale(processor, options.input_size), rows, options)
 
     def write_predictions(
         self, predictions: Iterable[MaskPrediction], config: PreTrainedConfig, output: OutputFolder
     ) -> Path:
         return write_masks(predictions, label_names(config), output)
 
-    def report_sections(self, results: Json, config: PreTrainedConfig) -> list[Section]:
-        scores = zip(label_names(config), results["eval_per_class_iou"], strict=True)
-        table = [["Class", "IoU"], *([name, cell_text(iou)] for name, iou in scores)]
-        by_class = Section("IoU by class", "A class that is neither in the masks nor predicted has none.", table=table)
-        return [*super().report_sections(results, config), by_class]
+
+def _at_scale(processor: LocalityImageProcessor, size: int | Sequence[int] | None) -> LocalityImageProcessor:
+    return scaling_processor(size, processor, tile_size=processor.tile_size) if size else processor
 
 
 def _stored_ignore_index(mask_format: MaskFormat, given: int | None) -> int:

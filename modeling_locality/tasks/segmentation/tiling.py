@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from transformers import PreTrainedModel
 
 from ...core.devices import to_model
@@ -14,6 +13,7 @@ from ...features.whole_photos import MAX_WHOLE_PATCHES
 from ...models import LocalityImageProcessor
 from ...models.image_files import MAX_PIXELS
 from ...models.image_processing_locality import resized_argmax
+from ...transforms.crops import resize_mask
 
 MAX_WHOLE_PIXELS = 2**20 + 2**18
 DEFAULT_TILE = (512, 512)
@@ -75,7 +75,11 @@ def require_resizable(size: Sequence[int], shorter_side: float) -> None:
 
 
 def segment(
-    model: PreTrainedModel, processor: LocalityImageProcessor, image: Tensor, tile_size: Sequence[int] | None = None
+    model: PreTrainedModel,
+    processor: LocalityImageProcessor,
+    image: Tensor,
+    tile_size: Sequence[int] | None = None,
+    average_flips: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The class map at the size of a (3, height, width) uint8 photo, and its logits if it was seen whole.
 
@@ -88,7 +92,11 @@ def segment(
 
     def logits_of(pixels: Tensor) -> Tensor:
         pixel_values = processor(pixels, do_resize=False, do_center_crop=False, return_tensors="pt").pixel_values
-        return model(pixel_values=to_model(pixel_values, model)).logits[0].float()
+        pixel_values = to_model(pixel_values, model)
+        logits = model(pixel_values=pixel_values).logits[0].float()
+        if average_flips:
+            logits = (logits + model(pixel_values=pixel_values.flip(-1)).logits[0].flip(-1)) / 2
+        return logits
 
     area = image.shape[-2] * image.shape[-1]
     stride = getattr(model.base_model, "stride", 16)
@@ -97,5 +105,5 @@ def segment(
         return resized_argmax(logits, size).cpu(), logits
     mask = tiled_argmax(logits_of, image, tile_size or getattr(processor, "tile_size", None) or DEFAULT_TILE)
     if mask.shape != size:
-        mask = F.interpolate(mask[None, None].float(), size, mode="nearest-exact")[0, 0].to(mask.dtype)
+        mask = resize_mask(mask, size)
     return mask, None

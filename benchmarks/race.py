@@ -1,0 +1,97 @@
+"""`segmentation/fast` against a U-Net, at equal wall time. It needs `pip install segmentation-models-pytorch`.
+
+    python -m benchmarks.race camvid/ --minutes 2 10 --ignore_index 11 --eval_split test
+
+Each clock starts before the data is read, and stops before the final scoring. A result is one line of JSON.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+
+import torch
+
+import modeling_locality as ml
+from benchmarks.measure import interleave, print_hardware
+from modeling_locality.core.allocator import keep_freed_memory
+from modeling_locality.core.storage import Json
+from modeling_locality.data.loading import Data, load_labelled
+from modeling_locality.data.options import DataOptions, MaskOptions
+from modeling_locality.jobs.options import values_of
+
+from .unet import UNet
+
+MODEL = "facebook/dinov2-small"
+TIMED_PHOTOS = 8
+
+
+def load(keys: Json) -> Data:
+    return load_labelled(DataOptions(**values_of(DataOptions, keys)), MaskOptions(**values_of(MaskOptions, keys)))
+
+
+def race_unet(keys: Json, minutes: float, learning_rate: float) -> Json:
+    deadline = time.monotonic() + 60 * minutes
+    torch.manual_seed(0)
+    rival = UNet(load(keys))
+    steps = rival.train(deadline, learning_rate)
+    return {"mean_iou": rival.mean_iou(), "steps": steps, "learning_rate": learning_rate}
+
+
+def race_ours(keys: Json, minutes: float, folder: Path) -> Json:
+    results = ml.train("segmentation/fast", model=MODEL, max_minutes=minutes, output_dir=folder, **keys).results
+    return {name: results[f"eval_{name}"] for name in ("mean_iou", "mean_iou_interval")} | {"steps": results["step"]}
+
+
+def prediction_times(keys: Json, folder: Path, smaller_side: int) -> Json:
+    """Milliseconds from a decoded photo to its mask, one photo at a time, in the precision that both trained in."""
+    rival = UNet(load(keys | {"max_train_samples": 50}))
+    photos = [row["image"] for row in islice(rival.data.rows["eval"], TIMED_PHOTOS)]
+    model = ml.LocalityViTForSemanticSegmentation.from_pretrained(folder)
+    ours = {
+        name: ml.predict(model, cycle(photos), bf16=rival.bf16, **options)
+        for name, options in (("ours", {}), (f"ours at {smaller_side}", {"input_size": smaller_side}))
+    }
+    work: dict[str, Callable[[], object]] = {name: partial(next, each) for name, each in ours.items()}
+    rival_photos = cycle(photos)
+    times = interleave(work | {"unet": lambda: rival.predict(next(rival_photos))}, 3 * TIMED_PHOTOS)
+    return {name: round(1000 * statistics.median(seconds)) for name, seconds in times.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("--minutes", type=float, nargs="+", default=[2, 10])
+    parser.add_argument("--sides", nargs="+", choices=["ours", "unet", "times"], default=["ours", "unet", "times"])
+    parser.add_argument("--unet_rates", type=float, nargs="+", default=[1e-3])
+    parser.add_argument("--smaller_side", type=int, default=280, help="Our prediction is also timed at this size.")
+    parser.add_argument("--output_dir", type=Path, help="Keep our runs here.")
+    parser.add_argument("--ignore_index", type=int)
+    parser.add_argument("--eval_split")
+    parser.add_argument("--holdout_fraction", type=float)
+    args = parser.parse_args()
+    keys = {name: getattr(args, name) for name in ("data", "ignore_index", "eval_split", "holdout_fraction")}
+    keep_freed_memory()
+    print_hardware()
+
+    def show(side: str, minutes: float, result: Json) -> None:
+        print(json.dumps({"data": Path(args.data).name, "side": side, "minutes": minutes} | result), flush=True)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        for minutes in args.minutes:
+            folder = Path(args.output_dir or scratch, f"{Path(args.data).name}-{minutes:g}")
+            if "ours" in args.sides:
+                show("ours", minutes, race_ours(keys, minutes, folder))
+            for rate in args.unet_rates if "unet" in args.sides else ():
+                show("unet", minutes, race_unet(keys, minutes, rate))
+        if "times" in args.sides:
+            show("milliseconds per photo", minutes, prediction_times(keys, folder, args.smaller_side))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""The rival: segmentation-models-pytorch's U-Net on a pretrained ResNet-18, trained for a given time.
+
+It gets what we get: the same reader, crops and jitter, bfloat16 where the CPU has it, and a schedule that fits.
+Its photos are decoded once, and it runs channels last.
+"""
+
+import time
+
+import segmentation_models_pytorch as smp
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from modeling_locality.core.devices import evaluating, has_fast_bf16, precision
+from modeling_locality.data.loading import Data
+from modeling_locality.metrics.iou import ConfusionMatrix
+from modeling_locality.models.losses import IGNORE
+from modeling_locality.tasks.segmentation.collator import SegmentationCollator
+from modeling_locality.transforms.normalization import normalize
+
+BATCH_SIZE, CROP_SIZE, WARMUP = 4, 224, 0.05
+
+
+class UNet:
+    def __init__(self, data: Data) -> None:
+        self.data, classes = data, len(data.class_names)
+        self.model = smp.Unet("tu-resnet18", classes=classes).to(memory_format=torch.channels_last)
+        self.collator = SegmentationCollator(
+            classes, crop_size=CROP_SIZE, rescale_range=(0.75, 1.35), ignore_index=None
+        )
+        self.bf16 = has_fast_bf16(torch.device("cpu"))
+
+    def _logits(self, pixel_values: Tensor) -> Tensor:
+        with precision(self.model, self.bf16):
+            return self.model(pixel_values.contiguous(memory_format=torch.channels_last)).float().contiguous()
+
+    def train(self, deadline: float, learning_rate: float) -> int:
+        """Train with cross-entropy and Dice until `time.monotonic` reaches the deadline. Return the steps taken."""
+        rows, dice = list(self.data.rows["train"]), smp.losses.DiceLoss("multiclass", ignore_index=IGNORE)
+        optimizer = torch.optim.AdamW(self.model.parameters(), learning_rate, weight_decay=0.05, fused=True)
+        start, steps = time.monotonic(), 0
+        while True:
+            for indices in torch.randperm(len(rows)).split(BATCH_SIZE):
+                progress = (time.monotonic() - start) / (deadline - start)
+                if progress >= 1:
+                    return steps
+                optimizer.param_groups[0]["lr"] = learning_rate * min(progress / WARMUP, 1) * (1 - progress)
+                batch = self.collator([rows[index] for index in indices])
+                logits = self._logits(batch["pixel_values"])
+                (F.cross_entropy(logits, batch["labels"]) + dice(logits, batch["labels"])).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                steps += 1
+
+    def predict(self, image: Tensor) -> Tensor:
+        height, width = image.shape[1:]
+        pixel_values = F.pad(normalize(image, self.collator.processor), (0, -width % 32, 0, -height % 32))
+        with evaluating(self.model):
+            return self._logits(pixel_values[None])[0, :, :height, :width].max(0).indices
+
+    def mean_iou(self) -> float:
+        matrix = ConfusionMatrix(len(self.data.class_names))
+        for row in self.data.rows["eval"]:
+            matrix.add(self.predict(row["image"]), row["mask"])
+        return matrix.compute()["mean_iou"]

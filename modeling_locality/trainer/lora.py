@@ -1,0 +1,42 @@
+"""LoRA (arXiv 2106.09685) through peft. The adapters live inside the model, and every saved model has them merged."""
+
+import copy
+from importlib.util import find_spec
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..core.errors import UserError
+
+_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "fc1", "fc2"]
+
+
+def require_peft() -> None:
+    if find_spec("peft") is None:
+        raise UserError("`trainable: lora` needs peft. Install it with `pip install peft`.")
+
+
+def add_lora(model: PreTrainedModel, rank: int) -> None:
+    """Give the blocks' linear layers adapters. Of the encoder, only those train."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=_TARGETS), model.base_model)
+    del model.base_model.peft_config  # transformers would take the model for one that saves only its adapter
+    model.has_lora = True
+
+
+def has_lora(model: nn.Module) -> bool:
+    return getattr(model, "has_lora", False)
+
+
+def merged(model: PreTrainedModel) -> PreTrainedModel:
+    """Return a plain copy with the same outputs."""
+    from peft.tuners.lora import LoraLayer
+
+    plain = type(model)(copy.deepcopy(model.config))
+    state = {name.replace(".base_layer", ""): tensor for name, tensor in model.state_dict().items()}
+    for name, module in model.named_modules():
+        if isinstance(module, LoraLayer):
+            state[f"{name}.weight"] = state[f"{name}.weight"] + module.get_delta_weight("default").detach()
+    plain.load_state_dict({name: tensor for name, tensor in state.items() if ".lora_" not in name})
+    return plain

@@ -1,0 +1,50 @@
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+import modeling_locality as ml
+from tests.support.files import read_json
+from tests.support.models import LOCAT, SEGMENTER, save, tiny
+
+CLASSIFIER = ml.LocalityViTForImageClassification
+CURED = {**LOCAT, "num_register_tokens": 2}
+MODELS = {
+    "classifier": (CLASSIFIER, CURED | {"interpolate_antialias": True}),
+    "jumbo-rope": (CLASSIFIER, {"num_jumbo_tokens": 2, "position_embedding_type": "rope"}),
+    "encoder": (ml.LocalityViTModel, {"num_register_tokens": 1, "register_neurons": [[0, 1], [0, 5]]}),
+    **{head: (SEGMENTER, CURED | {"segmentation_head": head}) for head in ("linear", "mlp", "multiscale", "guided")},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_the_graph_is_the_model_at_any_size(tmp_path, name):
+    model_class, options = MODELS[name]
+    model = tiny(model_class, num_hidden_layers=1, **options)
+    session = onnxruntime.InferenceSession(ml.export(save(model, tmp_path / "model"), tmp_path / "out"))
+    for shape in ((1, 3, 16, 16), (5, 3, 41, 18), (2, 3, 9, 63), (1, 3, 32, 48)):
+        pixels = torch.randn(shape)
+        (actual,) = session.run(
+            ["last_hidden_state" if name == "encoder" else "logits"], {"pixel_values": pixels.numpy()}
+        )
+        np.testing.assert_allclose(actual, model(pixels)[0].detach(), atol=1e-3, rtol=0)
+    described = read_json(tmp_path / "out/export.json")
+    assert described["class_names"] == (None if name == "encoder" else ["LABEL_0", "LABEL_1", "LABEL_2"])
+    assert described["preprocessing"]["mean"] == pytest.approx([123.675, 116.28, 103.53])
+
+
+def test_swin_is_refused_by_name(cli, tmp_path):
+    config = ml.LocalitySwinConfig(image_size=16, embed_dim=8, depths=[1], num_heads=[1])
+    source = save(ml.LocalitySwinModel(config), tmp_path / "swin")
+    assert "Swin cannot be exported" in cli("export", source, "--output_dir", tmp_path / "out", status=2)
+
+
+@pytest.mark.slow
+def test_a_graph_that_differs_is_not_kept(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "modeling_locality.models.embeddings._antialiased_bicubic", lambda old, new, _: torch.ones(new, old)
+    )
+    source = save(tiny(interpolate_antialias=True, num_hidden_layers=1), tmp_path / "model")
+    assert "differs from the model" in cli("export", source, "--output_dir", tmp_path / "out", status=1)
+    assert not list((tmp_path / "out").iterdir())

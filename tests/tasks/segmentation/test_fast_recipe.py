@@ -1,0 +1,141 @@
+"""The head's own stage, the balanced loss, rare crops and the working size."""
+
+import signal
+from collections import Counter
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.nn import functional as F
+from transformers import TrainingArguments
+
+import modeling_locality as ml
+from modeling_locality.tasks.segmentation.frozen_views import FrozenViews
+from modeling_locality.tasks.segmentation.loss import balanced_loss, class_weights
+from modeling_locality.tasks.segmentation.scale import PhotoScale
+from tests.support.files import load_masks, mask_folders, noise, read_json
+from tests.support.models import SEGMENTER, assert_same_weights, save, tiny
+from tests.support.processes import ROOT, at_step, launch_two, send
+
+pytestmark = pytest.mark.usefixtures("blank_plots")
+
+
+@pytest.fixture
+def command(tmp_path):
+    inputs = ("--model", save(tiny(), tmp_path / "source"), "--data", mask_folders(tmp_path / "data", train=14))
+    small = ("--crop_size", 16, "--input_size", "none", "--locality_images", 0, "--bf16", "no", "--warmup_steps", 2)
+    return ("segmentation/fast", *inputs, *small, "--progress_samples", 2, "--output_dir")
+
+
+def changed(before, after):
+    old, new = (load_file(folder / "model.safetensors") for folder in (before, after))
+    return {name for name in old if name.startswith("vit.") and not torch.equal(old[name], new[name])}
+
+
+def test_the_head_learns_alone_and_then_the_last_blocks_join(cli, command, tmp_path):
+    cli("train", *command, tmp_path / "head", "--max_steps", 60, "--head_first_steps", 60)
+    results = read_json(tmp_path / "head/all_results.json")
+    assert not changed(tmp_path / "source", tmp_path / "head")
+    assert results["eval_mean_iou"] > 0.8 and results["eval_samples"] == 5
+    cli("train", *command, tmp_path / "both", "--max_steps", 5, "--head_first_steps", 3, "--trainable_blocks", 1)
+    trained = {name.split(".")[2] for name in changed(tmp_path / "source", tmp_path / "both")}
+    assert trained == {"1", "weight", "bias"}  # the last block, and the final LayerNorm
+
+
+@pytest.mark.parametrize(("step", "flags"), [(3, ()), (5, ()), (6, ("--trainable", "lora", "--lora_rank", 2))])
+def test_a_run_cut_in_either_stage_ends_the_same(cli, command, tmp_path, monkeypatch, step, flags):
+    flags = (*flags, "--max_steps", 10, "--head_first_steps", 5)
+    cli("train", *command, tmp_path / "whole", *flags)
+    at_step(monkeypatch, step, send(signal.SIGTERM))
+    cli("train", *command, tmp_path / "cut", *flags, status=143)
+    cli("train", *command, tmp_path / "cut", *flags)
+    assert_same_weights(tmp_path / "whole", tmp_path / "cut")
+
+
+@pytest.mark.slow
+def test_two_processes_go_through_both_stages_within_a_time(command, tmp_path):
+    launch_two(ROOT / "train.py", *command, tmp_path / "run", "--head_first_steps", 3, "--max_minutes", 0.15)
+    results = read_json(tmp_path / "run/all_results.json")
+    assert changed(tmp_path / "source", tmp_path / "run") and results["eval_samples"] == 5
+    assert (tmp_path / "run/report/report.html").read_text().count("of its pixels are right") == 5
+
+
+@pytest.mark.parametrize("is_swin", [False, True])
+def test_a_crop_of_the_kept_features_lies_on_its_pixels_and_its_mask(tmp_path, is_swin):
+    model = tiny(SEGMENTER, segmentation_head="guided")
+    if is_swin:
+        sizes = {"image_size": 16, "patch_size": 2, "embed_dim": 8, "depths": [1, 1], "num_heads": [1, 1]}
+        model = ml.LocalitySwinForSemanticSegmentation(ml.LocalitySwinConfig(**sizes, segmentation_head="guided"))
+    cells = (2, 4) if is_swin else (4, 4)
+    model.head_inputs = lambda pixels: [F.avg_pool2d(pixels, cell) for cell in cells]
+    rows = [{"image": noise(seed, (30, 41)), "mask": np.array(noise(seed, (30, 41)))[..., 0] // 128} for seed in (0, 1)]
+    collator = ml.SegmentationCollator(2, crop_size=12, rare_crop_prob=0.5)
+    views = FrozenViews(model, rows, collator, TrainingArguments(tmp_path, per_device_train_batch_size=8), 1)
+    batch = next(views.batches(0))
+    for maps, cell in zip(batch["feature_maps"], cells, strict=True):
+        torch.testing.assert_close(maps, F.avg_pool2d(batch["pixel_values"], cell), atol=0.02, rtol=0)
+    is_red = batch["pixel_values"][:, 0] > (127.5 / 255 - 0.485) / 0.229
+    assert (is_red == batch["labels"])[batch["labels"] >= 0].float().mean() > 0.8  # rescaling blurs some
+
+
+def test_the_kept_features_stay_within_their_budget(tmp_path):
+    rows = [{"image": noise(), "mask": np.zeros((16, 16), np.uint8)}] * 50
+    model, collator = tiny(SEGMENTER), ml.SegmentationCollator(3, crop_size=16)
+    model.head_inputs = Mock(wraps=model.head_inputs)
+    view_bytes = 16 * 16 * (3 + 2) + 4 * 4 * 16 * 2
+    next(FrozenViews(model, rows, collator, TrainingArguments(tmp_path), 5 * view_bytes / 2**30).batches(1000))
+    assert model.head_inputs.call_count == 5
+
+
+def test_the_loss_is_weighted_cross_entropy_and_dice():
+    logits, masks, weights = torch.randn(2, 4, 5, 6), torch.randint(3, (2, 5, 6)), torch.tensor([1, 2, 0.5, 9])
+    masks[0, :2] = -100
+    probabilities, truths = logits.softmax(1).permute(0, 2, 3, 1)[masks >= 0], masks[masks >= 0]
+    entropy = np.mean([-weights[truth] * row[truth].log() for row, truth in zip(probabilities, truths, strict=True)])
+    dice = [
+        2 * probabilities[truths == index, index].sum() / (probabilities[:, index].sum() + (truths == index).sum() + 1)
+        for index in range(3)  # the masks have no class 3
+    ]
+    assert balanced_loss(logits, masks, weights, 0.5).item() == pytest.approx(entropy + 0.5 * (1 - np.mean(dice)), 1e-5)
+    assert balanced_loss(logits, torch.full_like(masks, -100), weights, 1) == 0
+
+
+def test_class_weights_follow_the_training_pixels(tmp_path):
+    data = load_masks(mask_folders(tmp_path))
+    pixels = np.bincount(torch.cat([row["mask"][row["mask"] >= 0] for row in data.rows["train"]]))
+    assert class_weights(data, 1).tolist() == pytest.approx(pixels.sum() / pixels / 3)
+
+
+def test_rare_crops_find_a_small_class():
+    mask = np.zeros((90, 90), np.uint8)
+    mask[60:64, 9:13] = 1
+    rows = [{"image": noise(size=(90, 90)), "mask": mask}] * 200
+    options = {"crop_size": 8, "rescale_range": (1, 1), "max_class_share": 1, "auto_augment": None}
+    shares = [
+        ml.SegmentationCollator(2, rare_crop_prob=chance, **options)(rows)["labels"].amax((1, 2)).float().mean()
+        for chance in (0, 1)
+    ]
+    assert shares[0] < 0.06 and 0.4 < shares[1] < 0.6
+
+
+@pytest.mark.parametrize(
+    ("sizes", "side"),
+    [
+        ({(480, 360): 9}, None),
+        ({(6000, 4000): 9}, 365),
+        ({(100, 100): 9}, 316),
+        ({(480, 360): 7, (4000, 3000): 3}, 360),
+    ],
+)
+def test_the_working_size_follows_the_photos(sizes, side):
+    assert PhotoScale(input_size="auto").for_photos(Counter(sizes)) == side
+
+
+def test_averaging_flips_gives_a_mirror_image_the_mirrored_mask(tmp_path):
+    folder = save(tiny(SEGMENTER), tmp_path, ml.LocalityImageProcessor(do_resize=False))
+    photos = [np.array(noise()), np.array(noise())[:, ::-1]]
+    for average_flips in (False, True):
+        plain, mirrored = (each.mask for each in ml.predict(folder, photos, average_flips=average_flips))
+        assert np.array_equal(plain, mirrored[:, ::-1]) == average_flips
