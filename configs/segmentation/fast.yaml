@@ -15,7 +15,7 @@ rare_crop_prob: 0.5
 dice_weight: 1
 class_weight_power: 0.25
 
-learning_rate: 1e-4
+learning_rate: 2e-5
 head_learning_rate: 4e-3
 layer_decay: 0.9
 weight_decay: 0.05

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..models.__init__ import MODEL_TYPES
+from ..models import MODEL_TYPES
 from . import files
 from .storage import Json
 

@@ -18,8 +18,8 @@ from tqdm.auto import tqdm
 from ..core.devices import usable_cores
 from ..core.errors import UserError, some
 from ..models.image_modes import Pixels, is_deep
-from .classes.palettes import PaletteSurvey
 from .decoding.masks import count_values, mask_name, palette_colors, record_mask
+from .decoding.palettes import PaletteSurvey
 from .decoding.photos import open_pixels, size_of
 from .decoding.sensors import SensorSurvey
 from .records import Record, Records, RecordStream, Source

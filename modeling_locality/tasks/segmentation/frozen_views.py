@@ -36,7 +36,7 @@ class HeadFirst:
     """
 
     head_first_steps: int = 0
-    feature_cache_gb: float = 2.0
+    feature_cache_gb: float = 3.0
 
     def __post_init__(self) -> None:
         require_between(self, 0, torch.inf, "head_first_steps", "feature_cache_gb")

@@ -15,6 +15,7 @@ from .frozen_views import FrozenViews, HeadFirst
 from .loss import LossOptions, balanced_loss
 
 BACKBONE_WARMUP_STEPS = 30
+LATER_HEAD_RATE = 0.25
 
 
 class SegmentationTrainer(LocalityTrainer):
@@ -30,7 +31,8 @@ class SegmentationTrainer(LocalityTrainer):
         if self.is_fsdp_enabled or self.is_deepspeed_enabled or not isinstance(self.train_dataset, ImageRows):
             raise UserError("A stream or a sharded model cannot keep frozen features. Give `--head_first_steps 0`.")
         self.args.ddp_find_unused_parameters = True
-        self.add_callback(_BackboneWarmup(self.model, head_first.head_first_steps))
+        if self._optimizer_options.head_learning_rate is not None:  # otherwise the head has no rate of its own
+            self.add_callback(_SecondStageRates(self.model, head_first.head_first_steps))
 
     def get_batch_samples(self, batches: Iterator, *args: Any, **kwargs: Any) -> tuple[list, Tensor | int | None]:
         step, last = self.state.global_step, self._head_first.head_first_steps
@@ -61,8 +63,8 @@ class SegmentationTrainer(LocalityTrainer):
         return share_of_step(loss, masks, num_items_in_batch.flatten()[0]) * processes
 
 
-class _BackboneWarmup(TrainerCallback):
-    """Eases the backbone in when it joins, after the schedule's own warm-up. Adam's first steps are its largest."""
+class _SecondStageRates(TrainerCallback):
+    """When the backbone joins, it warms up by itself, and the head slows down, as it has few steps left to settle."""
 
     def __init__(self, model: nn.Module, first_step: int) -> None:
         self.first_step, self.head = first_step, set(model.segmentation_head.parameters())
@@ -71,14 +73,13 @@ class _BackboneWarmup(TrainerCallback):
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        share = (state.global_step + 1 - self.first_step) / BACKBONE_WARMUP_STEPS
-        if 0 < share < 1:
-            groups = [group for group in kwargs["optimizer"].param_groups if self.head.isdisjoint(group["params"])]
-            self._rates = [(group, group["lr"]) for group in groups]
-            for group in groups:
-                group["lr"] *= share
+        if state.global_step < self.first_step:
+            return
+        warmed = min((state.global_step + 1 - self.first_step) / BACKBONE_WARMUP_STEPS, 1)
+        self._rates = [(group, group["lr"]) for group in kwargs["optimizer"].param_groups]
+        for group, _ in self._rates:
+            group["lr"] *= warmed if self.head.isdisjoint(group["params"]) else LATER_HEAD_RATE
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         for group, rate in self._rates:
             group["lr"] = rate
-        self._rates = []

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..decoding.masks import describe_value
+from .masks import describe_value
 
 _MOST_PAIRS = 4096
 
