@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .jobs.convert import add_test_time_registers, convert
     from .jobs.evaluate import evaluate
     from .jobs.export import export
+    from .jobs.features import attention_maps, extract_features
     from .jobs.predict import predict
     from .jobs.train import train
     from .metrics import metric_path
@@ -56,9 +57,11 @@ __all__ = [
     "UserError",
     "add_test_time_registers",
     "analyze",
+    "attention_maps",
     "convert",
     "evaluate",
     "export",
+    "extract_features",
     "metric_path",
     "predict",
     "train",
@@ -75,6 +78,8 @@ _LAZY_MODULES = {
     "convert": ".jobs.convert",
     "evaluate": ".jobs.evaluate",
     "export": ".jobs.export",
+    "attention_maps": ".jobs.features",
+    "extract_features": ".jobs.features",
     "metric_path": ".metrics",
     "predict": ".jobs.predict",
     "train": ".jobs.train",

@@ -5,7 +5,7 @@ task: segmentation
 model: "" # required
 max_minutes: 10
 segmentation_head: guided
-head_first_steps: 2000
+head_first_steps: 6000
 
 input_size: auto
 crop_size: 224

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..metrics.layout import TokenLayout
 from ..metrics.locality_accumulator import PerImage, late_layers, summarize
 from .recorders import Sample
+from .snapshots import BlockSnapshot
 
 _RESAMPLES = 1000
 
@@ -30,6 +31,15 @@ def _interval(layers: list[np.ndarray], over_heads: Callable[[np.ndarray], float
     return [float(end) for end in result.confidence_interval]
 
 
+class Origin(NamedTuple):
+    """What a command that cures the model needs. `data` is None for photos that are not the user's own folder."""
+
+    model: str = "MODEL"
+    data: str | None = None
+    converts: bool = False
+    has_test_time_register: bool = False
+
+
 @dataclass(kw_only=True, repr=False)
 class Analysis:
     """One model's figures on one set of images, and what the report draws."""
@@ -42,6 +52,8 @@ class Analysis:
     norm_histograms: dict[int, np.ndarray] = field(default_factory=dict)
     outlier_places: dict[int, np.ndarray] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
+    origin: Origin = field(default_factory=Origin)
+    snapshots: list[BlockSnapshot] = field(default_factory=list)  # for the explorer, the most wanted first
     history: list[dict[str, Any]] = field(default_factory=list)
     probes: dict[str, Any] | None = None
     notices: list[str] = field(default_factory=list)

@@ -9,15 +9,17 @@ from tqdm.auto import tqdm
 
 from ..backbones.backbone import Backbone
 from ..backbones.loading import Pretrained
+from ..backbones.registry import require_family
 from ..core.errors import UserError
 from ..core.locations import shown_name
 from ..core.validation import require_between
-from ..data.inputs import Images
+from ..data.inputs import DEMO_PHOTOS, Images
 from ..features.observer import Observer
 from ..metrics.locality_accumulator import LocalityAccumulator
 from ..metrics.tokens import OutlierRule
-from .figures import Analysis
+from .figures import Analysis, Origin
 from .recorders import GaussianRecorder, MetricsRecorder, NormRecorder, SampleRecorder
+from .snapshots import SnapshotRecorder
 
 NUM_SAMPLES = 3
 
@@ -31,6 +33,7 @@ class AnalysisOptions:
     renormalize: bool = True
     rule: OutlierRule = field(default_factory=OutlierRule)
     probes: bool = False
+    explorer_bytes: int = 0
 
     def __post_init__(self) -> None:
         require_between(self, 1, torch.inf, "batch_size")
@@ -40,7 +43,8 @@ def measure_locality(pretrained: Pretrained, backbone: Backbone, images: Images,
     processor, rule = pretrained.batch_processor(options.image_size), options.rule
     accumulator = LocalityAccumulator(rule, options.renormalize)
     norms, samples, gaussians = NormRecorder(rule), SampleRecorder(NUM_SAMPLES), GaussianRecorder()
-    observer = Observer(backbone, [MetricsRecorder(accumulator), norms, samples])
+    explorer = SnapshotRecorder(backbone, options.explorer_bytes)
+    observer = Observer(backbone, [MetricsRecorder(accumulator), norms, samples, explorer])
     sizes: set[tuple[int, ...]] = set()
     bar = tqdm(desc="Analysing", total=images.count, unit="image", leave=False, delay=2, disable=None)
     with gaussians.attached(backbone.encoder), bar:
@@ -48,7 +52,7 @@ def measure_locality(pretrained: Pretrained, backbone: Backbone, images: Images,
             sizes.add(tuple(batch.pixel_values.shape[2:]))
             if len(sizes) > 1:
                 raise UserError(f"All `pixel_values` must have one size; got {sorted(sizes)}.")
-            samples.start(batch, pretrained.stored_processor)
+            samples.start(batch, processor() if any(batch.sizes) else pretrained.stored_processor)
             observer(batch.pixel_values)
             bar.update(len(batch.names))
     if not sizes:
@@ -75,6 +79,13 @@ def measure_locality(pretrained: Pretrained, backbone: Backbone, images: Images,
         outlier_places=dict(norms.places),
         samples=samples.samples,
         notices=images.notices,
+        snapshots=explorer.snapshots(),
+        origin=Origin(
+            model=pretrained.name,
+            data=None if images.place == DEMO_PHOTOS else images.place,
+            converts=require_family(pretrained.model, "observe").converts,
+            has_test_time_register=bool(getattr(getattr(backbone.encoder, "config", None), "register_neurons", None)),
+        ),
     )
     if options.probes:
         from .probes import probe_outliers  # scikit-learn is slow to import

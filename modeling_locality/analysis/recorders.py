@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.inputs import Batch
+from ..features.attention import locate_patch, spread
 from ..features.observer import AttentionCall, Watcher
 from ..metrics.layout import TokenLayout
 from ..metrics.locality_accumulator import LocalityAccumulator
@@ -19,6 +20,7 @@ from ..metrics.tokens import OutlierRule, token_norms
 from ..models import LocalityImageProcessor
 from ..models.gaussian_bias import Gaussian
 from ..transforms.normalization import as_photo
+from ..transforms.processors import seen_share
 
 NORM_EDGES = np.logspace(-3, 6, 9 * 24 + 1)
 
@@ -54,6 +56,7 @@ class Sample:
 
     name: str
     photo: np.ndarray
+    seen_share: tuple[float, float]  # of the whole photo's height and width, around its centre
     cls_attention: dict[int, np.ndarray] = field(default_factory=dict)
     patch_attention: dict[int, np.ndarray] = field(default_factory=dict)
     norms: dict[int, np.ndarray] = field(default_factory=dict)
@@ -72,25 +75,23 @@ class SampleRecorder(Watcher):
     def start(self, batch: Batch, processor: LocalityImageProcessor | None) -> None:
         """Undo the normalisation of the input itself, so that the maps line up with the photo whatever was cropped."""
         wanted = batch.pixel_values[: self.count - len(self.samples)]
-        pairs = zip(batch.names, wanted, strict=False)
-        self._current = [Sample(name, as_photo(image, processor)) for name, image in pairs]
+        self._current = [
+            Sample(name, as_photo(image, processor), seen_share(processor, size) if size and processor else (1, 1))
+            for name, image, size in zip(batch.names, wanted, batch.sizes, strict=False)
+        ]
         self.samples += self._current
 
     def on_attention(self, layer: int, call: AttentionCall) -> None:
         if not self._current:
             return
         layout = call.layout
-        row, column = centre_patch(layout)
-        window, place = (layout.members == row * layout.grid[1] + column).nonzero()[0].tolist()
+        window, centre = locate_patch(layout, *centre_patch(layout))
 
         def maps(token: int) -> Tensor:
             logits = call.logits(slice(len(self._current)), slice(token, token + 1))[:, window, :, 0]
-            weights = logits.softmax(-1).mean(1)[:, layout.num_prefix :].cpu()
-            spread = torch.zeros(len(weights), layout.num_patches + 1)  # padding, at -1, lands in the spare column
-            spread[:, layout.members[window]] = weights
-            return spread[:, :-1].unflatten(1, layout.grid)
+            return spread(logits.softmax(-1).mean(1).cpu(), layout, window)
 
-        for sample, values in zip(self._current, maps(layout.num_prefix + place), strict=True):
+        for sample, values in zip(self._current, maps(centre), strict=True):
             sample.patch_attention[layer] = values.numpy()
         for sample, values in zip(self._current, maps(0) if layout.has_cls else (), strict=False):
             sample.cls_attention[layer] = values.numpy()

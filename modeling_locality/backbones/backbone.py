@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
@@ -22,6 +22,9 @@ class Backbone:
         has_cls: Whether the first of them is CLS.
         pooled: Runs the encoder and returns one vector per image.
         listening: A context in which every attention call is shown to a listener.
+        final_norm: The LayerNorm after the last block.
+        pooling_attention: For an attention-pooling head, from normalised tokens to its (images, heads, tokens) weights.
+        mixes_tokens_in_mlp: Whether tokens also exchange information outside attention.
         window_of: For Swin, a block's window and shift on a grid. None where attention is global.
         fixed_size: The only (height, width) that the encoder takes, if there is just one.
         needs_whole_patches: Whether it refuses a size that its patch does not divide.
@@ -34,6 +37,9 @@ class Backbone:
     has_cls: bool
     pooled: Callable[[Tensor], Tensor]
     listening: Callable[[Listener], AbstractContextManager[object]]
+    final_norm: Callable[[Tensor], Tensor] = field(default_factory=nn.Identity)
+    pooling_attention: Callable[[Tensor], Tensor] | None = None
+    mixes_tokens_in_mlp: bool = False
     window_of: Callable[[nn.Module, tuple[int, int]], tuple[int, int]] | None = None
     fixed_size: tuple[int, int] | None = None
     needs_whole_patches: bool = False

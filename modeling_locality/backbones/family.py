@@ -18,6 +18,10 @@ class Family:
 
     name: str  # for messages
 
+    @property
+    def converts(self) -> bool:
+        return type(self).spec is not Family.spec
+
     def load(self, location: str, config: Json) -> nn.Module | None:
         """Load a folder or Hub repository whose `config.json` holds `config`. Return None if it is another family's."""
         return None

@@ -12,6 +12,8 @@ from .backbone import Backbone
 from .family import Family
 from .listening import listening_to_interface
 
+_FINAL_NORMS = ("layernorm", "post_layernorm", "norm")
+
 
 class TransformersFamily(Family):
     """Such a model loads with `from_pretrained`, and attends through transformers' attention interface.
@@ -65,6 +67,7 @@ class TransformersFamily(Family):
             num_prefix=num_prefix,
             has_cls=num_prefix > 0,
             pooled=pooled,
+            final_norm=next(filter(None, (getattr(encoder, name, None) for name in _FINAL_NORMS)), nn.Identity()),
             listening=partial(listening_to_interface, encoder.config),
         )
 

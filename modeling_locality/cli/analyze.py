@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..analysis.findings import findings, headline
+from ..analysis.findings import headline
 from ..core.storage import Json
 from ..data.inputs import DEMO_PHOTOS
 from ..data.options import DataOptions
@@ -32,6 +32,9 @@ def run(arguments: Sequence[str]) -> None:
     settings = {name: getattr(parsed, name) for name in _SETTINGS}
     results, report = compare(parsed.models, DataOptions(**data), Path(parsed.output_dir), **settings)
     for result in results:
-        print(f"{result.name}: {' '.join(findings(result))}")
+        for title, text, command in result.verdict:
+            print(f"{result.name}: {title}. {text}" + (f"\n  {command}" if command else ""))
+        for note in result.probes["notes"] if result.probes else ():
+            print(f"{result.name}: {note}")
     print_table(("Model", *headline(results[0])), ((result.name, *headline(result).values()) for result in results))
     print(f"Report: {report}")

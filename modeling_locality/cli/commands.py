@@ -3,6 +3,7 @@
 COMMANDS = {
     "train": "Train a classifier, a segmenter or a DINO backbone from a recipe.",
     "analyze": "Report where vision transformers look, and their outlier tokens.",
+    "features": "Write each photo's patch features, and their PCA pictures.",
     "convert": "Import a checkpoint, and add the Gaussian bias, PRR or registers.",
     "evaluate": "Score a model, or its frozen features.",
     "predict": "Write labels or masks for photos.",

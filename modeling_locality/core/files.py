@@ -51,6 +51,10 @@ OVERLAYS_FOLDER = "overlays"
 SAMPLES_FILE = "samples.jpg"
 CHECK_FILE = "check.json"
 
+# Features
+FEATURES_FOLDER = "features"
+PCA_FOLDER = "pca"
+
 # An export
 ONNX_FILE = "model.onnx"
 ONNX_WEIGHTS_FILE = "model.onnx.data"  # only beside a model of over 2 GB

@@ -43,7 +43,7 @@ def _patterns(folder: Path) -> Iterator[str]:
             yield from (name, *companions)
     if _json(folder / files.CONFIG_FILE).get("model_type") in MODEL_TYPES:
         yield from (*files.MODEL_FILES, files.TRAINER_STATE_FILE, files.CARD_PLOT_FILE)
-    if b"<title>Model report</title>" in _start(folder / files.REPORT_FILE):
+    if b"<title>Model report</title>" in _start(folder / files.REPORT_FILE, 512):
         yield from files.REVIEW_FILES
     if _start(folder / files.SUMMARY_CSV_FILE).startswith(b"condition,"):
         yield from files.STUDY_FILES

@@ -42,6 +42,7 @@ class Batch(NamedTuple):
     pixel_values: Tensor
     names: list[str]
     labels: list[int | None]
+    sizes: Sequence[tuple[int, int] | None] = ()  # each photo's own (height, width); None for ready `pixel_values`
 
 
 @dataclass
@@ -58,6 +59,7 @@ class Images:
     ignore_exif: bool = False
     intensity: Intensity = field(default_factory=Intensity)
     sensors: SensorSurvey = field(default_factory=SensorSurvey)
+    place: str | None = None  # what `--data` would be given for them
 
     @property
     def count(self) -> int | None:
@@ -100,6 +102,7 @@ class Images:
         def prepared(row: Row) -> Row:
             # One at a time, since photos at full size can be far larger than the batch that they become.
             if "image" in row:
+                row["size"] = tuple(row["image"].shape[1:])
                 row["pixel_values"] = processor()(row.pop("image"), return_tensors="pt").pixel_values[0]
             return row
 
@@ -108,7 +111,8 @@ class Images:
             if len(sizes) > 1:
                 raise UserError(f"All `pixel_values` must have one size; got {sizes}.")
             pixel_values = torch.stack([row["pixel_values"] for row in rows])
-            yield Batch(pixel_values, [row["name"] for row in rows], [row["label"] for row in rows])
+            names, labels, own_sizes = ([row.get(key) for row in rows] for key in ("name", "label", "size"))
+            yield Batch(pixel_values, names, labels, own_sizes)  # type: ignore[arg-type]
 
 
 class _Spooled:
@@ -198,7 +202,7 @@ def _from_places(
     description = Path(place).resolve().name if Path(place).exists() else place
     if split != "train" and place != DEMO_PHOTOS:
         description += f" ({split})"
-    return Images(loaded[0].rows[part], description, **found)
+    return Images(loaded[0].rows[part], description, place=place, **found)
 
 
 def _survey_in_memory(images: object, bands: Sequence[int] | None) -> SensorSurvey:

@@ -20,13 +20,15 @@ class WholePhotos:
         self.stride = backbone.projection.stride
         self.max_patches = MAX_WHOLE_PATCHES * (16 if backbone.is_windowed else 1)
 
-    def __call__(self, image: Tensor) -> Tensor:
-        """(3, height, width) uint8 -> (1, 3, height', width') `pixel_values`."""
+    def __call__(self, image: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+        """(3, height, width) uint8 -> (1, 3, height', width') `pixel_values`, sized as for a photo of `shape`."""
+        shape = shape or image.shape[1:]
         size = dict(self.processor.size) if self.processor.do_resize else {}
-        scale = size.get("shortest_edge", min(image.shape[1:])) / min(image.shape[1:])
-        rows = size.get("height", image.shape[1] * scale) / self.stride[0]
-        columns = size.get("width", image.shape[2] * scale) / self.stride[1]
+        scale = size.get("shortest_edge", min(shape)) / min(shape)
+        rows = size.get("height", shape[0] * scale) / self.stride[0]
+        columns = size.get("width", shape[1] * scale) / self.stride[1]
         shrink = min(1.0, (self.max_patches / (rows * columns)) ** 0.5)
-        height, width = (max(1, round(n * shrink)) * step for n, step in zip((rows, columns), self.stride, strict=True))
+        counts = (min(max(1, round(count * shrink)), self.max_patches) for count in (rows, columns))
+        height, width = (count * step for count, step in zip(counts, self.stride, strict=True))
         size = {"height": height, "width": width}
         return self.processor(image, do_resize=True, size=size, return_tensors="pt").pixel_values

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import BaseImageProcessor
 
 from ..analysis.measuring import AnalysisOptions, measure_locality
+from ..analysis.snapshots import EXPLORER_BYTES
 from ..backbones.loading import ModelSource, announce, as_sources, is_list_of_models, open_backbone, stored_intensity
 from ..core.files import ANALYSIS_FILES, HISTORY_FILE
 from ..core.output_folder import OutputFolder
@@ -53,14 +54,15 @@ def analyze(  # type: ignore[misc]
         probes: Also test what the outlier tokens hold, in a second pass.
         device: Where to run a model given by name. By default the accelerator, if there is one.
     """
+    sources = as_sources(model)
     options = AnalysisOptions(
         image_size=image_size,
         batch_size=batch_size,
         renormalize=renormalize,
         rule=OutlierRule(outlier_ratio, outlier_threshold),
         probes=probes,
+        explorer_bytes=EXPLORER_BYTES // len(sources),
     )
-    sources = as_sources(model)
     announce(sources[0], None if isinstance(sources[0], nn.Module) else device)
     images = find_images(data, max_images, trained=stored_intensity(sources[0], image_processor))
     if probes or len(sources) > 1:

@@ -54,8 +54,9 @@ def require_workable(args: TrainingArguments, recipe: Recipe) -> None:
     _require_loggers(args)
     _require_metric(args, recipe)
     _require_scheduler(args)
-    if recipe["max_minutes"] and args.restore_callback_states_from_checkpoint:
-        raise UserError("`max_minutes` restores its own clock. Leave out `restore_callback_states_from_checkpoint`.")
+    has_own_state = recipe["max_minutes"] or recipe.values.get("head_first_steps")
+    if has_own_state and args.restore_callback_states_from_checkpoint:
+        raise UserError("This run restores its own state. Leave out `restore_callback_states_from_checkpoint`.")
     if args.fsdp and args.world_size == 1:
         raise UserError("`fsdp` needs several processes. Start them with `accelerate launch`.")
 

@@ -1,6 +1,7 @@
 """The report of an analysis, and the files beside it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -8,10 +9,12 @@ from matplotlib.figure import Figure
 
 from ..analysis.figures import Analysis
 from ..analysis.findings import findings, headline
+from ..analysis.verdict import verdict
 from ..core.files import HEADS_FILE, HEADS_PLOT_FILE, METRICS_FILE
 from ..core.storage import write_csv, write_record
 from ..metrics.attention import HEAD_METRICS
 from . import plots
+from .explorer import explorer_data
 from .gallery import gallery
 from .page import picture, write_page
 from .section import Section
@@ -29,9 +32,9 @@ _PROBE_ROWS = {
 def write_report(results: Sequence[Analysis], folder: Path, first_sections: Sequence[Section] = ()) -> Path:
     """Write the page and its files. With several models, `metrics.json` lists under `models` what it holds for one."""
     sections = [*first_sections, *analysis_sections(results, folder)]
-    summaries = [(result.name, " ".join(findings(result))) for result in results]
+    verdicts = [(result.name, verdict(result)) for result in results]
     notices = list(dict.fromkeys(notice for result in results for notice in result.notices))
-    return write_page(folder, "Attention locality", summaries, notices, sections)
+    return write_page(folder, "Attention locality", [], notices, sections, verdicts, explorer_data(results))
 
 
 def analysis_sections(results: Sequence[Analysis], folder: Path) -> list[Section]:
@@ -48,7 +51,16 @@ def analysis_sections(results: Sequence[Analysis], folder: Path) -> list[Section
             for head in range(len(heads))
         ),
     )
-    return _sections(results, folder)
+    pictures = [
+        shown
+        for index, result in enumerate(results, 1)
+        for shown in picture(folder, f"samples_{index}", partial(gallery, result, results), result.name)
+    ]
+    text = "Each photo is shown as the model saw it, and attention is the mean over heads."
+    if len(results) > 1:
+        text += " All models are shown at the same depths, on the same colour scales."
+    folded = [replace(section, is_folded=True) for section in _sections(results, folder)]
+    return [Section("Sample photos", text, pictures), *folded]
 
 
 def _sections(results: Sequence[Analysis], folder: Path) -> list[Section]:
@@ -61,21 +73,19 @@ def _sections(results: Sequence[Analysis], folder: Path) -> list[Section]:
     settings = results[0].settings
     threshold = settings["outlier_threshold"]
     rule = f"{threshold:g}" if threshold else f"{settings['outlier_ratio']:g} times its image's median"
-    galleries = [
-        shown
-        for index, result in enumerate(results, 1)
-        for shown in picture(folder, f"samples_{index}", partial(gallery, result), result.name)
-    ]
+    has_prefix = any(result.layouts[0].num_prefix for result in results)
     return [
         Section(
             "Headline figures",
-            f"Data: {settings['data']}. Brackets give 95% bootstrap intervals over images.",
+            "MAD is how far a head looks on average, as a share of the image's diagonal. Entropy is how widely it "
+            "spreads its attention, from 0 for one patch to 1 for all alike. An outlier is a patch whose norm is over "
+            f"{rule}. Brackets give 95% bootstrap intervals over images. Data: {settings['data']}.",
+            points=[f"{result.name}: {' '.join(findings(result))}" for result in results],
             table=_headline_table(results),
         ),
         Section(
             "How far and how widely each head looks",
-            "MAD is the mean distance from a patch to the patches that it attends to; uniform attention gives about "
-            "0.4. Low entropy means that a few patches get most of the attention. Each dot is a head. "
+            "Each dot is a head. Uniform attention has a MAD of about 0.4. "
             + ("Attention is" if settings["renormalize"] else "Attention is not")
             + " renormalised over the patches.",
             heads(Path(HEADS_PLOT_FILE).stem, "mad", "entropy"),
@@ -90,12 +100,11 @@ def _sections(results: Sequence[Analysis], folder: Path) -> list[Section]:
             "Self and prefix attention",
             "A head that attends to its own patch also has a low MAD. Attention on CLS and registers is not part of "
             "MAD or entropy.",
-            heads("self_and_prefix", "self_attention", "prefix_attention"),
+            heads("self_and_prefix", "self_attention", *["prefix_attention"] * has_prefix),
         ),
         Section(
             "Token norms and outliers",
-            f"A patch is an outlier when its norm after a block is over {rule}. The headline figure covers the second "
-            "half of the blocks, since bright patches can pass in the first ones.",
+            "The headline figure covers the second half of the blocks, since bright patches can pass in the first.",
             chart(plots.outliers),
         ),
         Section("Where outliers sit", "For the later block that has the most.", chart(plots.outlier_places)),
@@ -103,9 +112,6 @@ def _sections(results: Sequence[Analysis], folder: Path) -> list[Section]:
             "What outliers hold",
             "Linear probes with equally many outlier and normal tokens, scored on images that they were not fitted on.",
             table=_probe_table(results),
-        ),
-        Section(
-            "Sample photos", "Each photo is shown as the model saw it. Attention is the mean over heads.", galleries
         ),
         Section(
             "The learned Gaussians",

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Self
 
 from ..analysis.figures import Analysis
-from ..analysis.findings import findings, headline
+from ..analysis.findings import headline
+from ..analysis.verdict import Finding, verdict
 from ..core.files import REPORT_FILE
 from ..core.output_folder import OutputFolder
 from .notebook import html_table
@@ -19,6 +20,11 @@ class AnalysisResult(Analysis):
     @classmethod
     def of(cls, analysis: Analysis) -> Self:
         return cls(**{field.name: getattr(analysis, field.name) for field in dataclasses.fields(analysis)})
+
+    @property
+    def verdict(self) -> list[Finding]:
+        """What the figures mean for dense tasks: each finding's `title`, `text` and curing `command`."""
+        return verdict(self)
 
     def save(self, folder: str | os.PathLike) -> Path:
         """Write `report.html`, `metrics.json`, `heads.csv` and the plots. Returns the report's path."""
@@ -33,7 +39,9 @@ class AnalysisResult(Analysis):
 
     def _repr_html_(self) -> str:
         table = html_table(("Figure", "Value"), headline(self).items(), self.name)
-        return f"{table}<p>{html.escape(' '.join(findings(self)))}</p>"
+        for title, text, command in self.verdict:
+            table += f"<p><b>{html.escape(title)}.</b> {html.escape(text)} <code>{html.escape(command)}</code></p>"
+        return table
 
 
 class AnalysisResults(list[AnalysisResult]):

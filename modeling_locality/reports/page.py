@@ -10,8 +10,9 @@ import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
+from ..analysis.verdict import Finding
 from ..core.files import REPORT_FILE
-from ..core.storage import write_text
+from ..core.storage import Json, write_text
 from . import plots
 from .section import Section
 
@@ -36,12 +37,18 @@ def picture(folder: Path, name: str, draw: Callable[[], Figure | None], caption:
 
 
 def write_page(
-    folder: Path, title: str, summaries: Sequence[tuple[str, str]], notices: Sequence[str], sections: Sequence[Section]
+    folder: Path,
+    title: str,
+    summaries: Sequence[tuple[str, str]],
+    notices: Sequence[str],
+    sections: Sequence[Section],
+    verdicts: Sequence[tuple[str, Sequence[Finding]]] = (),
+    explorer: Json | None = None,
 ) -> Path:
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     shown = [section for section in sections if section.pictures or section.table or section.points]
     page = environment.get_template("page.html.jinja").render(
-        title=title, summaries=summaries, notices=notices, sections=shown
+        title=title, summaries=summaries, notices=notices, sections=shown, verdicts=verdicts, explorer=explorer
     )
     write_text(folder / REPORT_FILE, page)
     return folder / REPORT_FILE

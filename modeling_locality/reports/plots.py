@@ -121,16 +121,19 @@ def plane(results: Results) -> Figure:
 
 def outliers(results: Results) -> Figure:
     """The share of outliers by block, above the distribution of patch norms and the prefix tokens' norms."""
-    figure, (shares, norms) = _model_panels(results, 2, sharey="row")
+    has_outliers = any(any(result.summary["outlier_fraction"]) for result in results)
+    figure, axes = _model_panels(results, 1 + has_outliers, sharey="row")
+    norms = axes[-1]
     used = np.flatnonzero(sum(counts for result in results for counts in result.norm_histograms.values()))
     prefix = [norm for result in results for block in result.summary["prefix_norms"] for norm in block if norm > 0]
     limits = min([NORM_EDGES[used[0]], *prefix]) / 1.3, max([NORM_EDGES[used[-1] + 1], *prefix]) * 1.3
     top = max(0.01, *(1.1 * max(result.summary["outlier_fraction"]) for result in results))
-    for share_axis, norm_axis, result in zip(shares, norms, results, strict=True):
+    for share_axis, norm_axis, result in zip(axes[0], norms, results, strict=True):
         blocks = np.arange(1, len(result.layouts) + 1)
-        share_axis.bar(blocks, result.summary["outlier_fraction"], color="#c2452d")
-        share_axis.set_ylim(0, top)
-        share_axis.yaxis.set_major_formatter(PercentFormatter(1))
+        if has_outliers:
+            share_axis.bar(blocks, result.summary["outlier_fraction"], color="#c2452d")
+            share_axis.set_ylim(0, top)
+            share_axis.yaxis.set_major_formatter(PercentFormatter(1))
         counts = np.stack([result.norm_histograms[layer] for layer in range(len(blocks))], axis=1)
         share = np.ma.masked_equal(counts / counts.sum(0), 0)
         mesh = norm_axis.pcolormesh(np.r_[0, blocks] + 0.5, NORM_EDGES, share, norm=LogNorm(1e-5, 1), cmap="Blues")
@@ -142,17 +145,18 @@ def outliers(results: Results) -> Figure:
         plain_log(norm_axis.yaxis)
         _block_axis(share_axis)
         _block_axis(norm_axis)
-    shares[0].set_ylabel("Outlier patches")
+    axes[0, 0].set_ylabel("Outlier patches")
     norms[0].set_ylabel("Token norm")
     plain_log(figure.colorbar(mesh, ax=list(norms), label="Share of patches").ax.yaxis)
     return figure
 
 
 def outlier_places(results: Results) -> Figure | None:
+    results = [result for result in results if result.summary["max_outlier_fraction"]]
+    if not results:
+        return None
     shares = [result.outlier_places[result.outlier_layer] / result.summary["num_images"] for result in results]
     top = max(share.max() for share in shares)
-    if not top:
-        return None
     figure, axes = panels([result.name for result in results])
     for axis, result, share in zip(axes.flat, results, shares, strict=True):
         image = axis.imshow(share, vmin=0, vmax=top, cmap="magma")

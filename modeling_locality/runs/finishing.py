@@ -4,7 +4,6 @@ import shutil
 from pathlib import Path
 
 from ..analysis.figures import Analysis
-from ..analysis.findings import findings
 from ..core.files import CARD_PLOT_FILE, HEADS_PLOT_FILE, REPORT_FOLDER, RUN_RESULTS_FILE, TRAINER_STATE_FILE
 from ..core.output_folder import OutputFolder
 from ..core.storage import Json
@@ -13,7 +12,6 @@ from ..reports.analysis_page import analysis_sections, write_report
 from ..reports.card import stage_card
 from ..reports.review import Curves
 from ..reports.review_page import write_reviews
-from ..reports.section import Section
 from ..tasks.task import Task
 from ..trainer.checkpoints import restored_step
 from ..trainer.trainer import LocalityTrainer
@@ -43,10 +41,7 @@ def _write_report(task: Task, trainer: LocalityTrainer, analysis: Analysis | Non
         analysis.name = name
     if review is not None:
         review.curves = Curves.of(trainer.state.log_history, review.score)
-        attention = []
-        if analysis is not None:
-            attention = [Section("Attention", points=findings(analysis)), *analysis_sections([analysis], folder)]
-        write_reviews(folder, [(name, review)], attention)
+        write_reviews(folder, [(name, review)], [] if analysis is None else analysis_sections([analysis], folder))
     elif analysis is not None:
         write_report([analysis], folder, task.report_sections(results, config))
 

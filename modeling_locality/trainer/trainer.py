@@ -190,6 +190,12 @@ class LocalityTrainer(PublishingTrainer):
         self._budget = TimeBudget(minutes, started, lambda value: self._on_any_process(value)[0])
         self.add_callback(self._budget)
 
+    def log(self, logs: Json, *args: Any, **kwargs: Any) -> None:
+        if self._budget is not None and "train_samples_per_second" in logs:  # the Trainer has counted to no limit
+            samples = self.get_total_train_batch_size(self.args)
+            logs["train_samples_per_second"] = round(logs["train_steps_per_second"] * samples, 3)
+        super().log(logs, *args, **kwargs)
+
     def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> LRScheduler:
         if self._budget is None or self.lr_scheduler is not None:
             return super().create_scheduler(num_training_steps, optimizer)

@@ -92,3 +92,13 @@ def output_size(processor: BaseImageProcessor) -> tuple[int, int] | None:
         if size.get("height") and size.get("width"):
             return size["height"], size["width"]
     return None
+
+
+def seen_share(processor: LocalityImageProcessor, size: Sequence[int]) -> tuple[float, float]:
+    """Return the share of a photo's height and of its width, around the centre, that the processor keeps."""
+    if not processor.do_center_crop:
+        return 1.0, 1.0
+    resized = dict(processor.size) if processor.do_resize else {}
+    scale = (resized.get("shortest_edge") or min(size)) / min(size)
+    height, width = resized.get("height") or size[0] * scale, resized.get("width") or size[1] * scale
+    return processor.crop_size["height"] / height, processor.crop_size["width"] / width

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import modeling_locality as ml
 from modeling_locality.recipes.recipe import Recipe
-from tests.support.files import TINY_DINO, class_folders, read_json, write_recipe
+from tests.support.files import TINY_DINO, class_folders, mask_folders, read_json, write_recipe
 from tests.support.models import assert_same_weights, save, tiny
 from tests.support.processes import at_step, send
 
@@ -107,3 +107,16 @@ def test_lora_is_merged_into_a_plain_model_that_scores_the_same(cli, tmp_path):
         if name.startswith("vit."):
             change, is_adapted = after[name] - before[name], name.endswith(("proj.weight", "fc1.weight", "fc2.weight"))
             assert torch.linalg.matrix_rank(change, atol=1e-5) == 2 if is_adapted else not change.any()
+
+
+@pytest.mark.parametrize(("head_steps", "joins"), [(8, True), (13, False)])
+def test_the_backbone_joins_only_with_half_the_time_left(tmp_path, monkeypatch, three_second_steps, head_steps, joins):
+    source = save(tiny(), tmp_path / "source")
+    keys = {"model": source, "data": mask_folders(tmp_path / "data"), "output_dir": tmp_path / "run", "max_minutes": 1}
+    keys |= {"head_first_steps": head_steps, "input_size": None, "crop_size": 16, "locality_images": 0}
+    at_step(monkeypatch, 15, send(signal.SIGTERM))
+    with pytest.raises(KeyboardInterrupt):
+        ml.train("segmentation/fast", **keys)
+    run = ml.train("segmentation/fast", **keys)
+    before, after = (load_file(folder / "model.safetensors")["vit.layernorm.bias"] for folder in (source, run.folder))
+    assert torch.equal(before, after) != joins and run.results["train_samples_per_second"] < 1e4

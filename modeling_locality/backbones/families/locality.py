@@ -34,6 +34,11 @@ class LocalityViTFamily(TransformersFamily):
     def num_prefix(self, config: PreTrainedConfig) -> int:
         return config.num_prefix_tokens
 
+    def backbone(self, model: nn.Module) -> Backbone:
+        config = self.encoder(model).config
+        mixes = any(getattr(config, name, None) for name in ("num_jumbo_tokens", "register_neurons"))
+        return dataclasses.replace(super().backbone(model), mixes_tokens_in_mlp=mixes)
+
     def spec(self, model: PreTrainedModel) -> ModelSpec:
         config = model.config
         fields = {name: getattr(config, name) for name in option_types(type(config))}

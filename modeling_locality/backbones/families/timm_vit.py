@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,17 @@ def _pretrained_cfg(model: nn.Module) -> Json:
 def _fixed_size(model: nn.Module) -> tuple[int, int] | None:
     embedding = getattr(_timm_model(model), "patch_embed", None)
     return getattr(embedding, "img_size", None) if getattr(embedding, "strict_img_size", False) else None
+
+
+def _pooling_attention(head: nn.Module, tokens: Tensor) -> Tensor:
+    weights = []
+
+    def listen(query: Tensor, key: Tensor, mask: Tensor | None, scaling: float | None) -> None:
+        weights.append((query @ key.mT * (scaling or query.shape[-1] ** -0.5)).softmax(-1))
+
+    with replaced(head, "fused_attn", True), ListeningToSdpa(listen):
+        head(tokens)
+    return weights[0][:, :, 0]
 
 
 class TimmFamily(Family):
@@ -97,6 +109,8 @@ class TimmFamily(Family):
             has_cls=getattr(inner, "cls_token", None) is not None,
             pooled=pooled,
             listening=listening,
+            final_norm=getattr(inner, "norm", nn.Identity()),
+            pooling_attention=getattr(inner, "attn_pool", None) and partial(_pooling_attention, inner.attn_pool),
             fixed_size=_fixed_size(model),
             needs_whole_patches=not inner.patch_embed.dynamic_img_pad,
         )

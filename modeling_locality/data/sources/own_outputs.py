@@ -30,6 +30,8 @@ def _own_entries(names: set[str], is_top: bool) -> set[str]:
         # Beside their photos, predicted masks are labels to train on.
         if not is_top and names <= {files.LEGEND_FILE, files.OVERLAYS_FOLDER, files.MASKS_FOLDER}:
             own.add(files.MASKS_FOLDER)
+    if {files.RECORD_FILE, files.FEATURES_FOLDER, files.PCA_FOLDER} <= names:
+        own.add(files.PCA_FOLDER)
     return own
 
 
@@ -38,6 +40,9 @@ def without_own_outputs(listing: Listing) -> Listing:
     for parts in listing.files:
         for depth, name in enumerate(parts):
             entries[parts[:depth]].add(name)
+    for folder, names in entries.items():
+        if files.PCA_FOLDER in names and listing.root.joinpath(*folder, files.RECORD_FILE).exists():
+            names.add(files.RECORD_FILE)  # hidden files are not listed
     own = {(*folder, name) for folder, names in entries.items() for name in _own_entries(names, not folder)}
     kept = [parts for parts in listing.files if not any(parts[: end + 1] in own for end in range(len(parts)))]
     return Listing(listing.root, kept)

@@ -21,7 +21,8 @@ from ...models.modeling_base import SegmentationModel
 from ...transforms.normalization import mean_and_std, normalize
 from .collator import SegmentationCollator
 
-STEPS_PER_NEW_VIEW = 2  # a view costs about as much as four steps, and a short run must have time for both
+# A view costs as much as six to ten steps, and a short run must have time for both.
+STEPS_PER_FIRST_VIEW, STEPS_PER_SECOND_VIEW = 2, 5
 _SCALES = (1.0, 1.2)  # of a photo's first and second view. The second is mirrored, if flips are allowed.
 _MAX_PATCHES = 2048  # of a view. A larger photo gives a part of itself.
 
@@ -92,7 +93,9 @@ class FrozenViews:
         return _View(canvas, mask, [each[0].permute(1, 2, 0).bfloat16().contiguous().cpu() for each in maps])
 
     def _grow(self, step: int) -> None:
-        wanted = min(self.args.train_batch_size + step // STEPS_PER_NEW_VIEW, len(_SCALES) * len(self._photos))
+        photos = len(self._photos)
+        first = min(self.args.train_batch_size + step // STEPS_PER_FIRST_VIEW, photos)
+        wanted = first + min(max(step - photos * STEPS_PER_FIRST_VIEW, 0) // STEPS_PER_SECOND_VIEW, photos)
         while len(self._views) < wanted and (self._room > 0 or not self._views):
             view = self._compute(len(self._views))
             self._views.append(view)

@@ -1,9 +1,8 @@
 """A segmenter's predictions, and their files."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -13,6 +12,7 @@ from ...backbones.spec import label_names
 from ...core.devices import evaluating, precision, to_model
 from ...core.errors import some
 from ...core.files import LEGEND_FILE, MASKS_FOLDER, OVERLAYS_FOLDER
+from ...core.locations import take_stem
 from ...core.output_folder import OutputFolder
 from ...core.storage import write_csv
 from ...data.rows import Row
@@ -79,14 +79,6 @@ def predict_masks(
         yield MaskPrediction(row["name"], ids, names, photo)
 
 
-def _free_stem(name: str, taken: set[str]) -> str:
-    """`a.jpg` and `a.png` must not share a mask."""
-    # A row of a Dataset brings its own name, which must not lead out of the folder.
-    name = "/".join(part for part in re.split(r"[/\\]", name) if part not in ("", ".", "..")) or "_"
-    stems = (str(PurePosixPath(name).with_suffix("")), name, f"{name}.{len(taken)}")
-    return next(stem for stem in stems if stem.casefold() not in taken)
-
-
 def write_masks(predictions: Iterable[MaskPrediction], class_names: Sequence[str], output: OutputFolder) -> Path:
     """Write `masks/NAME.png` of class ids and `overlays/NAME.jpg`, at each photo's own size, with `legend.csv`."""
     output.require_free(LEGEND_FILE, f"{MASKS_FOLDER}/**/*.png", f"{OVERLAYS_FOLDER}/**/*.jpg")
@@ -95,8 +87,7 @@ def write_masks(predictions: Iterable[MaskPrediction], class_names: Sequence[str
         write_csv(stage / LEGEND_FILE, ("id", "label", "color"), legend)
     taken: set[str] = set()
     for prediction in predictions:
-        stem = _free_stem(prediction.name, taken)
-        taken.add(stem.casefold())
+        stem = take_stem(prediction.name, taken)
         with output.writing(f"the mask of {prediction.name}") as stage:
             mask_path, overlay_path = stage / MASKS_FOLDER / f"{stem}.png", stage / OVERLAYS_FOLDER / f"{stem}.jpg"
             for path in (mask_path, overlay_path):

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ...core.errors import UserError
 from ...core.storage import Json
@@ -13,15 +12,14 @@ from ...models.losses import IGNORE, share_of_step
 from ...trainer.trainer import LocalityTrainer
 from .frozen_views import FrozenViews, HeadFirst
 from .loss import LossOptions, balanced_loss
-
-BACKBONE_WARMUP_STEPS = 30
-LATER_HEAD_RATE = 0.25
+from .stages import Stages
 
 
 class SegmentationTrainer(LocalityTrainer):
     def __init__(self, *args: Any, loss: LossOptions, weights: Tensor, head_first: HeadFirst, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._loss, self._weights, self._head_first = loss, weights, head_first
+        self._stages: Stages | None = None
         self._views: FrozenViews | None = None
         # The epoch that the head's stage left unread, and what is left of it.
         self._unread: Iterator | None = None
@@ -31,12 +29,16 @@ class SegmentationTrainer(LocalityTrainer):
         if self.is_fsdp_enabled or self.is_deepspeed_enabled or not isinstance(self.train_dataset, ImageRows):
             raise UserError("A stream or a sharded model cannot keep frozen features. Give `--head_first_steps 0`.")
         self.args.ddp_find_unused_parameters = True
-        if self._optimizer_options.head_learning_rate is not None:  # otherwise the head has no rate of its own
-            self.add_callback(_SecondStageRates(self.model, head_first.head_first_steps))
+        self._stages = Stages(self.model, head_first.head_first_steps)
+        self.add_callback(self._stages)
+
+    def floating_point_ops(self, inputs: Json) -> int:
+        """The Trainer's estimate is for the whole model, and walks all its parameters at every step."""
+        return 0 if "feature_maps" in inputs else super().floating_point_ops(inputs)
 
     def get_batch_samples(self, batches: Iterator, *args: Any, **kwargs: Any) -> tuple[list, Tensor | int | None]:
-        step, last = self.state.global_step, self._head_first.head_first_steps
-        if step < last:
+        step = self.state.global_step
+        if self._stages and self._stages.is_head_alone(step):
             if self._views is None:
                 gb = self._head_first.feature_cache_gb
                 self._views = FrozenViews(self.model, self.train_dataset, self.data_collator, self.args, gb)
@@ -61,25 +63,3 @@ class SegmentationTrainer(LocalityTrainer):
         # The count is of all processes' pixels, and their gradients will be averaged.
         processes = self.args.world_size if self.args.average_tokens_across_devices else 1
         return share_of_step(loss, masks, num_items_in_batch.flatten()[0]) * processes
-
-
-class _SecondStageRates(TrainerCallback):
-    """When the backbone joins, it warms up by itself, and the head slows down, as it has few steps left to settle."""
-
-    def __init__(self, model: nn.Module, first_step: int) -> None:
-        self.first_step, self.head = first_step, set(model.segmentation_head.parameters())
-        self._rates: list[tuple[Json, float]] = []
-
-    def on_pre_optimizer_step(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        if state.global_step < self.first_step:
-            return
-        warmed = min((state.global_step + 1 - self.first_step) / BACKBONE_WARMUP_STEPS, 1)
-        self._rates = [(group, group["lr"]) for group in kwargs["optimizer"].param_groups]
-        for group, _ in self._rates:
-            group["lr"] *= warmed if self.head.isdisjoint(group["params"]) else LATER_HEAD_RATE
-
-    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        for group, rate in self._rates:
-            group["lr"] = rate

@@ -1,0 +1,113 @@
+"""What the report's explorer needs of a few photos, packed small enough to travel in the page.
+
+A head's attention is rebuilt in the browser from its queries and keys, at 8 bits each. Where a bias is added to their
+product, or the tokens are few, the probabilities themselves are kept instead, at 8 bits on a log scale.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..backbones.backbone import Backbone
+from ..features.observer import AttentionCall, Watcher
+from ..features.pca import Palette, PatchSample, leading_directions
+from ..metrics.layout import TokenLayout
+from ..metrics.tokens import OutlierRule, token_norms
+
+EXPLORER_BYTES = 9_600_000  # for all models of a report together
+MAX_PHOTOS, MIN_PHOTOS = 3, 2
+CODES_PER_NAT = 24  # 255 codes then reach down to 2e-5 of a row's peak
+_SIMILARITY_RANK = 64
+
+
+@dataclass
+class BlockSnapshot:
+    """One block's arrays, by name, for each photo."""
+
+    layer: int
+    layout: TokenLayout
+    heads: int
+    photos: list[dict[str, np.ndarray]] = field(default_factory=list)
+
+
+def block_priority(count: int) -> list[int]:
+    """Order the blocks so that any first few are spread over the depth: last, first, and then the widest gaps."""
+    order = [count - 1]
+    while len(order) < count:
+        order.append(max(range(count), key=lambda layer: (min(abs(layer - other) for other in order), layer)))
+    return order
+
+
+def _rows_in_8_bits(name: str, rows: Tensor) -> dict[str, np.ndarray]:
+    scales = rows.abs().amax(-1, keepdim=True).clamp_min(1e-20) / 127
+    return {name: (rows / scales).round().char().cpu().numpy(), f"{name}Scales": scales.float().cpu().numpy()}
+
+
+def _keeps_probabilities(call: AttentionCall) -> bool:
+    return call.mask is not None or call.layout.window is not None or call.key.shape[2] <= 2 * call.key.shape[3]
+
+
+def _bytes_per_photo(call: AttentionCall) -> int:
+    windows, (heads, tokens, width) = len(call.layout.members), call.key.shape[1:]
+    per_token = tokens + 4 if _keeps_probabilities(call) else 2 * width + 8
+    return windows * tokens * (heads * per_token + _SIMILARITY_RANK + 11)
+
+
+def _packed_attention(call: AttentionCall, image: int) -> dict[str, np.ndarray]:
+    if _keeps_probabilities(call):
+        logs = call.logits(slice(image, image + 1), slice(None))[0].log_softmax(-1)
+        peaks = logs.amax(-1, keepdim=True)
+        codes = ((peaks - logs) * CODES_PER_NAT).round().clamp_max(255).byte()
+        return {"codes": codes.cpu().numpy(), "peaks": peaks.exp().cpu().numpy()}
+    query, key = call.query[image].float() * call.scaling, call.key[image].float()
+    # Neither a shift of all keys nor a factor moved from a key's channel to the query's changes the softmax.
+    key = key - key.mean(1, keepdim=True)
+    balance = ((key.norm(dim=1, keepdim=True) + 1e-6) / (query.norm(dim=1, keepdim=True) + 1e-6)).sqrt()
+    return _rows_in_8_bits("queries", query * balance) | _rows_in_8_bits("keys", key / balance)
+
+
+class SnapshotRecorder(Watcher):
+    """Keeps as many blocks of the first photos as `budget` bytes hold."""
+
+    def __init__(self, backbone: Backbone, budget: int) -> None:
+        self.backbone, self.budget = backbone, budget
+        self._order = block_priority(len(backbone.blocks))
+        self._blocks: dict[int, BlockSnapshot] = {}
+        self._features: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self._num_photos: int | None = None
+
+    def on_attention(self, layer: int, call: AttentionCall) -> None:
+        if self._num_photos is None:  # no later block takes more room than the first
+            room = self.budget // _bytes_per_photo(call)
+            self._num_photos = MAX_PHOTOS if room >= MAX_PHOTOS * len(self._order) else MIN_PHOTOS
+            self._order = self._order[: room // self._num_photos]
+        if layer in self._order:
+            block = self._blocks.setdefault(layer, BlockSnapshot(layer, call.layout, call.query.shape[1]))
+            wanted = min(call.num_images, self._num_photos - len(block.photos))
+            block.photos += [_packed_attention(call, image) for image in range(wanted)]
+
+    def on_block(self, layer: int, hidden_states: Tensor, layout: TokenLayout) -> None:
+        if layer not in self._blocks:
+            return
+        kept = self._features[layer]
+        for states in hidden_states[: len(self._blocks[layer].photos) - len(kept), layout.num_prefix :]:
+            has_final_width = not self.backbone.is_windowed or layer == len(self.backbone.blocks) - 1
+            features = self.backbone.final_norm(states) if has_final_width else F.layer_norm(states, states.shape[1:])
+            kept.append((features.float().cpu(), token_norms(states).cpu()))
+
+    def snapshots(self) -> list[BlockSnapshot]:
+        for layer, block in self._blocks.items():
+            sample, grid = PatchSample(), (1, *block.layout.grid)
+            for features, norms in self._features[layer]:
+                sample.add(features.view(*grid, -1), OutlierRule()(norms[None]).view(grid))
+            palette = Palette(sample)
+            for arrays, (features, norms) in zip(block.photos, self._features[layer], strict=True):
+                unit = F.normalize(features)
+                arrays |= _rows_in_8_bits(
+                    "features", unit @ leading_directions(unit, min(_SIMILARITY_RANK, *unit.shape))
+                )
+                arrays |= {"norms": norms.numpy(), "colors": (255 * palette.colors(features)).round().byte().numpy()}
+        return [self._blocks[layer] for layer in self._order]

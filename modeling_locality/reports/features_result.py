@@ -1,0 +1,93 @@
+"""What `extract_features` returns."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..core.errors import UserError
+from ..core.output_folder import OutputFolder
+from ..features.frames import Frame
+from ..features.patches import PatchBatch
+from ..features.pca import Palette, PatchSample
+from .feature_files import write_features
+from .maps import PICTURE_SUFFIXES, Colors, Drawable, Maps
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(repr=False)
+class Features(Drawable):
+    """Patch features of some images. The grid covers each whole image as it was given. It draws itself as its PCA.
+
+    Attributes:
+        patches: (images, rows, columns, width), after the final LayerNorm. Prefix tokens are left out.
+        pooled: (images, width): the model's own vector for each image.
+        outliers: (images, rows, columns): whether a patch is a high-norm outlier in one of the later blocks.
+        frames: Each image's `name`, its own `size`, and a small `photo`.
+    """
+
+    patches: Tensor
+    pooled: Tensor
+    outliers: Tensor
+    frames: list[Frame]
+
+    @property
+    def names(self) -> list[str]:
+        return [frame.name for frame in self.frames]
+
+    def _one_by_one(self) -> Iterator[PatchBatch]:
+        for index, frame in enumerate(self.frames):
+            one = slice(index, index + 1)
+            yield PatchBatch(self.patches[one], self.pooled[one], self.outliers[one], [frame])
+
+    def pca(self, mask_background: bool = False) -> Colors:
+        """Colour the patches by one PCA basis, fitted to all images without their outliers.
+
+        Args:
+            mask_background: Black out the side of the first component that lies more along the borders. It suits
+                photos of one object.
+        """
+        sample = PatchSample()
+        for batch in self._one_by_one():
+            sample.add(batch.patches, batch.outliers)
+        palette = Palette(sample, mask_background)
+        return Colors(palette.colors(self.patches), palette.foreground(self.patches), self.frames)
+
+    def similarity(self, point: Sequence[float], image: int = 0) -> Maps:
+        """Return the cosine of one patch with every patch of every image.
+
+        Args:
+            point: (x, y), in pixels of the image as it was given.
+            image: The index of the image that the point is in.
+        """
+        if not -len(self.frames) <= image < len(self.frames):
+            raise UserError(f"`image` must be an index of the {len(self.frames)} images; got {image}.")
+        chosen = self.patches[image][self.frames[image].patch_at(point, self.patches.shape[1:3])]
+        cosines = self.patches @ F.normalize(chosen, dim=0) / self.patches.norm(dim=-1).clamp_min(1e-12)
+        return Maps(cosines, self.frames, "Similarity", {image % len(self.frames): point})
+
+    def figure(self) -> "Figure":
+        return self.pca().figure()
+
+    def save(self, path: str | os.PathLike) -> Path:
+        """Write the tensors as one `.safetensors`, the PCA as `.png`, `.svg` or `.pdf`, or a folder as the command."""
+        path = Path(path).expanduser()
+        if path.suffix.lower() in PICTURE_SUFFIXES:
+            return super().save(path)
+        if path.suffix != ".safetensors":
+            return write_features(self._one_by_one(), OutputFolder(path))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tensors = {"patches": self.patches, "pooled": self.pooled, "outliers": self.outliers}
+        save_file(tensors, path, {"names": json.dumps(self.names)})
+        return path
+
+    def __repr__(self) -> str:
+        return f"Features(patches={tuple(self.patches.shape)}, pooled={tuple(self.pooled.shape)})"
