@@ -17,6 +17,7 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 import pytest  # noqa: E402
 import torch  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
+from PIL import Image  # noqa: E402
 
 from modeling_locality.cli import main  # noqa: E402
 from tests.support.hub import StandInHub  # noqa: E402
@@ -76,7 +77,9 @@ def cli(capsys):
 @pytest.fixture
 def blank_plots(monkeypatch):
     """Laying a report's plots out takes most of a tiny run's time. For tests that make many and look at none."""
-    monkeypatch.setattr("modeling_locality.reports.plots.save_figure", lambda figure, path: path.touch())
+    monkeypatch.setattr(
+        "modeling_locality.reports.plots.save_figure", lambda _, path: Image.new("L", (9, 9)).save(path)
+    )
 
 
 def pytest_collection_modifyitems(items):

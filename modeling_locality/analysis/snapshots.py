@@ -17,7 +17,7 @@ from ..features.pca import Palette, PatchSample, leading_directions
 from ..metrics.layout import TokenLayout
 from ..metrics.tokens import OutlierRule, token_norms
 
-EXPLORER_BYTES = 9_600_000  # for all models of a report together
+EXPLORER_BYTES = 10_050_000  # for all models of a report together
 MAX_PHOTOS, MIN_PHOTOS = 3, 2
 CODES_PER_NAT = 24  # 255 codes then reach down to 2e-5 of a row's peak
 _SIMILARITY_RANK = 64
@@ -34,8 +34,8 @@ class BlockSnapshot:
 
 
 def block_priority(count: int) -> list[int]:
-    """Order the blocks so that any first few are spread over the depth: last, first, and then the widest gaps."""
-    order = [count - 1]
+    """Order the blocks so that any first few are spread over the depth. Outliers peak near three quarters."""
+    order = list(dict.fromkeys([count - 1, 0, (count - 1) * 3 // 4]))
     while len(order) < count:
         order.append(max(range(count), key=lambda layer: (min(abs(layer - other) for other in order), layer)))
     return order

@@ -35,7 +35,7 @@ def _outliers(result: Analysis) -> Finding | None:
         return Finding(title, f"{text} Convert the source again with more photos, or with a lower `--min_cosine`.")
     if not origin.converts or result.layouts[0].window:
         return Finding(title, f"{text} `convert` cannot add a register to this family. Prefer a model that has some.")
-    text += " A test-time register takes them over without training. That cleans the maps; no gain in a score is known."
+    text += " A test-time register takes them over untrained. That cleans the maps, and promises no higher score."
     if origin.data is None:
         text += " Replace photos/ with a folder of about 50 of yours."
     output = shell_word(f"{Path(origin.model).name or 'model'}-clean")

@@ -6,7 +6,7 @@ Row p of S is the outer product of a vector over grid rows and a vector over gri
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -85,7 +85,7 @@ class GaussianBias(nn.Module):
             # Tokens before heads is the projection's own memory order, so the queries are not copied.
             raw = self._project(query.transpose(1, 2).to(dtype)).permute(0, 2, 3, 1).contiguous()
         raw_variance, raw_strength = raw.split([2, 1], dim=2)
-        ceiling = area * torch.sym_min(*grid) / self.shorter_side
+        ceiling: Any = area * torch.sym_min(*grid) / self.shorter_side
         variance = ceiling * torch.sigmoid(raw_variance - math.log(max(area - 1, 1))) + self.eps
         strength = F.softplus(raw_strength)
         return variance, strength if self.gate is None else strength * self.gate.to(dtype).view(-1, 1, 1)

@@ -54,9 +54,9 @@ def analysis_sections(results: Sequence[Analysis], folder: Path) -> list[Section
     pictures = [
         shown
         for index, result in enumerate(results, 1)
-        for shown in picture(folder, f"samples_{index}", partial(gallery, result, results), result.name)
+        for shown in picture(folder, f"samples_{index}", partial(gallery, result, results), result.name, True)
     ]
-    text = "Each photo is shown as the model saw it, and attention is the mean over heads."
+    text = "Each photo is shown as the model saw it, and attention is the mean over heads, on a square-root scale."
     if len(results) > 1:
         text += " All models are shown at the same depths, on the same colour scales."
     folded = [replace(section, is_folded=True) for section in _sections(results, folder)]

@@ -99,12 +99,13 @@ function draw() {
     const row = root.querySelectorAll(".model")[index];
     const onPatches = maps.attention.reduce((a, b) => a + b);
     const notes = {
-      attention: `0 to ${tops.attention.toPrecision(2)}; ${Math.round(100 * onPatches)}% goes to patches`,
+      attention: `0 to ${tops.attention.toPrecision(2)}, square-root scale; ${Math.round(100 * onPatches)}% goes to patches`,
       similarity: "cosine, 0 to 1",
       norm: `0 to ${tops.norm.toFixed(1)} times the median; here ${maps.norm[patch].toFixed(1)}`,
     };
     for (const [name, map] of Object.entries(maps)) {
-      const level = (other) => 3 * Math.round(255 * Math.min(Math.max(map[other] / tops[name], 0), 1));
+      const power = name === "attention" ? 0.5 : 1; // so that one strong patch does not black out all the others
+      const level = (other) => 3 * Math.round(255 * Math.min(Math.max(map[other] / tops[name], 0), 1) ** power);
       const panel = row.querySelector(`.${name}`);
       paint(panel, each, (other) => values(colormap).subarray(level(other), level(other) + 3), notes[name]);
       panel.values = map;

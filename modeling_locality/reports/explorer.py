@@ -1,7 +1,6 @@
 """The data of the report's explorer. `explorer.js` draws it."""
 
 import base64
-import io
 from collections.abc import Sequence
 
 import matplotlib
@@ -12,6 +11,7 @@ from ..analysis.figures import Analysis
 from ..analysis.recorders import Sample
 from ..analysis.snapshots import CODES_PER_NAT, BlockSnapshot
 from ..core.storage import Json
+from .page import data_url
 
 
 def _text(array: np.ndarray) -> Json:
@@ -20,11 +20,9 @@ def _text(array: np.ndarray) -> Json:
 
 
 def _photo(sample: Sample) -> Json:
-    picture, buffer = Image.fromarray(sample.photo), io.BytesIO()
+    picture = Image.fromarray(sample.photo)
     picture.thumbnail((448, 448))
-    picture.save(buffer, "JPEG", quality=88)
-    source = f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
-    return {"name": sample.name, "source": source, "share": sample.seen_share}
+    return {"name": sample.name, "source": data_url(picture), "share": sample.seen_share}
 
 
 def _block(block: BlockSnapshot, size: Sequence[int], num_photos: int) -> Json:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
 from ..analysis.figures import Analysis
@@ -62,7 +63,9 @@ def gallery(result: Analysis, results: Sequence[Analysis]) -> Figure:
             layout = result.layouts[columns[kind][1]]
             top = max(3 * (kind == "norms"), *(maps[kind].max() for maps in everyones if kind in maps))
             style = {"cmap": "inferno", "alpha": 0.72, "interpolation": "nearest"}
-            axis.imshow(values, extent=map_extent(layout), vmin=0, vmax=top, **style)
+            axis.imshow(
+                values, extent=map_extent(layout), norm=PowerNorm(1 if kind == "norms" else 0.5, 0, top), **style
+            )
             if kind == "patch_attention":
                 y, x = (np.array(centre_patch(layout)) + 0.5) * layout.patch_size
                 axis.plot(x, y, marker="+", color="cyan")

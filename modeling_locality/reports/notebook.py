@@ -17,9 +17,9 @@ def html_table(header: Sequence[str], rows: Iterable[Sequence[object]], caption:
     return f"<table><caption>{html.escape(caption)}</caption>{line('th', header)}{body}</table>"
 
 
-def png_bytes(picture: Image.Image, largest: int = 800) -> bytes:
+def png_bytes(picture: Image.Image) -> bytes:
     """Encode a picture, shrunk if it is large, as the notebook's file keeps it."""
     shown, buffer = picture.copy(), io.BytesIO()
-    shown.thumbnail((largest, largest))
+    shown.thumbnail((800, 800))
     shown.save(buffer, "PNG")
     return buffer.getvalue()

@@ -1,6 +1,5 @@
 """The report on a trained model: its score, its classes, its mistakes, and what to do next."""
 
-import base64
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,9 +14,8 @@ from ..metrics.image_log import THUMBNAIL_SIDE, Example
 from ..metrics.titles import SCORE_TITLES
 from . import plots
 from .advice import advice
-from .notebook import png_bytes
 from .overlays import overlay, with_legend
-from .page import picture, write_page
+from .page import data_url, picture, write_page
 from .review import Review
 from .section import Section
 
@@ -65,7 +63,7 @@ def _confusion(review: Review) -> Section:
     rows = review.worst_first[:MAX_CONFUSED_CLASSES]
     columns = sorted({*rows, *(other for other in map(review.commonest_mistake, rows) if other is not None)})
     table = [["Truth, and what was predicted", *(review.class_names[index] for index in columns)]]
-    shades = {}
+    shades: dict[tuple[int, int], float] = {}
     for truth in sorted(rows):
         shares = [review.taken_for(truth, prediction) for prediction in columns]
         shades |= {(len(table), column): share for column, share in enumerate(shares, 1)}
@@ -92,7 +90,7 @@ def _example(example: Example, review: Review) -> tuple[str, str]:
             f"“{names[example.prediction]}”"
         )
         picture = ImageOps.contain(picture, (160, 160), Image.Resampling.NEAREST)
-    return caption, base64.b64encode(png_bytes(picture, largest=1000)).decode()
+    return caption, data_url(picture)
 
 
 def review_sections(review: Review, folder: Path, curves_name: str = "curves") -> list[Section]:

@@ -31,12 +31,12 @@ def has_lora(model: nn.Module) -> bool:
 
 def merged(model: PreTrainedModel) -> PreTrainedModel:
     """Return a plain copy with the same outputs."""
-    from peft.tuners.lora import LoraLayer
+    from peft.tuners.lora import Linear
 
     plain = type(model)(copy.deepcopy(model.config))
     state = {name.replace(".base_layer", ""): tensor for name, tensor in model.state_dict().items()}
     for name, module in model.named_modules():
-        if isinstance(module, LoraLayer):
+        if isinstance(module, Linear):
             state[f"{name}.weight"] = state[f"{name}.weight"] + module.get_delta_weight("default").detach()
     plain.load_state_dict({name: tensor for name, tensor in state.items() if ".lora_" not in name})
     return plain

@@ -50,7 +50,8 @@ class TimeBudget(TrainerCallback, ExportableState):
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         state.compute_steps(args, NO_STEP_LIMIT)  # fractions are of the time, so they must never fall due by steps
         if state.global_step:
-            vars(self).update(state.stateful_callbacks[type(self).__name__]["attributes"])
+            saved = state.stateful_callbacks[type(self).__name__]["attributes"]
+            self.used, self.setup, self.progress = saved["used"], saved["setup"], saved["progress"]
             self.started = time.monotonic() - self.used
             self._aim(state, state.global_step)
             control.should_training_stop = self.progress >= 1

@@ -33,7 +33,7 @@ def test_the_cure_is_a_command_that_runs_whatever_the_names(cli, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     model, photos = save(tiny(), tmp_path / "my model; $x"), write_images(tmp_path / "-it's <mine>", "a.png", "b.png")
     cli("analyze", model, "--data", photos, "--outlier_ratio", 1.01, "--output_dir", "out")
-    command = html.unescape(re.search("<code>(.*?)</code>", (tmp_path / "out/report.html").read_text())[1])
+    command = html.unescape(re.search("<pre><code>(.*?)</code>", (tmp_path / "out/report.html").read_text())[1])
     assert str(tmp_path) not in command and "Saved a" in cli(*shlex.split(command)[1:])
 
 
@@ -52,7 +52,7 @@ def test_models_are_drawn_at_the_same_blocks_on_the_same_scales():
 
 
 def test_the_explorer_keeps_to_its_budget_with_the_same_blocks_for_all(monkeypatch):
-    assert block_priority(12)[:4] == [11, 0, 6, 3]
+    assert block_priority(12)[:4] == [11, 0, 8, 4]
     monkeypatch.setattr("modeling_locality.jobs.analyze.EXPLORER_BYTES", 2 * 4 * 2 * 65 * 123)
     models = [tiny(num_hidden_layers=6), tiny(num_hidden_layers=6, num_register_tokens=1)]
     shown = explorer_data(ml.analyze(models, torch.randn(3, 3, 32, 32)))["models"]

@@ -1,11 +1,14 @@
+import re
+
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 
 import modeling_locality as ml
-from tests.support.files import read_json
+from tests.support.files import read_json, write_image
 from tests.support.models import LOCAT, SEGMENTER, save, tiny
+from tests.support.processes import ROOT
 
 CLASSIFIER = ml.LocalityViTForImageClassification
 CURED = {**LOCAT, "num_register_tokens": 2}
@@ -15,6 +18,13 @@ MODELS = {
     "encoder": (ml.LocalityViTModel, {"num_register_tokens": 1, "register_neurons": [[0, 1], [0, 5]]}),
     **{head: (SEGMENTER, CURED | {"segmentation_head": head}) for head in ("linear", "mlp", "multiscale", "guided")},
 }
+
+
+def check_the_manuals_example(folder):
+    photo, names = write_image(folder / "street.jpg"), {}
+    code = re.search(r"```py\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)[1]
+    exec(code.replace('"exported/', f'"{folder}/out/').replace('"street.jpg"', repr(str(photo))), names)
+    assert np.array_equal(names["mask"], next(ml.predict(folder / "model", photo)).mask)
 
 
 @pytest.mark.slow
@@ -29,6 +39,8 @@ def test_the_graph_is_the_model_at_any_size(tmp_path, name):
             ["last_hidden_state" if name == "encoder" else "logits"], {"pixel_values": pixels.numpy()}
         )
         np.testing.assert_allclose(actual, model(pixels)[0].detach(), atol=1e-3, rtol=0)
+    if name == "guided":
+        check_the_manuals_example(tmp_path)
     described = read_json(tmp_path / "out/export.json")
     assert described["class_names"] == (None if name == "encoder" else ["LABEL_0", "LABEL_1", "LABEL_2"])
     assert described["preprocessing"]["mean"] == pytest.approx([123.675, 116.28, 103.53])

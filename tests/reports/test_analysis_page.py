@@ -16,7 +16,7 @@ def test_several_models_share_one_self_contained_report_and_names_stay_text(cli,
     cli("analyze", hostile, "plain", "--data", "<b>photos", "--output_dir", "out")
     page = (tmp_path / "out/report.html").read_text()
     assert "<script>" not in page and "<b>" not in page and "&lt;script&gt;" in page
-    assert all(source.startswith("data:image/png") for source in re.findall(r'(?:src|href)="([^"]*)', page))
+    assert all(source.startswith("data:image/") for source in re.findall(r'(?:src|href)="([^"]*)', page))
     assert "The learned Gaussians" in page and (tmp_path / "out/plane.png").exists()
     rows = list(csv.DictReader((tmp_path / "out/heads.csv").read_text().splitlines()))
     assert [row["model"] for row in rows] == [f"'{hostile}"] * 4 + ["plain"] * 6

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from torch import nn
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import ExportableState
 
 from ...core.storage import Json
@@ -20,7 +19,7 @@ class Stages(TrainerCallback, ExportableState):
     then warms up by itself, and the head slows down, as it has few steps left to settle in.
     """
 
-    def __init__(self, model: nn.Module, head_steps: int) -> None:
+    def __init__(self, model: PreTrainedModel, head_steps: int) -> None:
         self.head_steps, self.head = head_steps, set(model.segmentation_head.parameters())
         self.backbone_joins = any(parameter.requires_grad for parameter in model.base_model.parameters())
         self._rates: list[tuple[Json, float]] = []
@@ -33,7 +32,7 @@ class Stages(TrainerCallback, ExportableState):
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.global_step:
-            vars(self).update(state.stateful_callbacks[type(self).__name__]["attributes"])
+            self.backbone_joins = state.stateful_callbacks[type(self).__name__]["attributes"]["backbone_joins"]
 
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
