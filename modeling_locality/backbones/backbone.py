@@ -48,6 +48,12 @@ class Backbone:
     def is_windowed(self) -> bool:
         return self.window_of is not None
 
+    @property
+    def last_stride(self) -> tuple[int, int]:
+        """The pixels between the last block's patches. Each stage of Swin after the first doubles them."""
+        merged = 2 ** (len(self.encoder.config.depths) - 1) if self.is_windowed else 1  # type: ignore[union-attr, arg-type]
+        return self.projection.stride[0] * merged, self.projection.stride[1] * merged
+
     def require_fit(self, pixel_values: Tensor) -> None:
         """Refuse a batch that the encoder cannot run on."""
         channels, *size = pixel_values.shape[1:]

@@ -1,9 +1,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..core.files import REPORT_FILE, SCORES_FILE
+from ..core.files import SCORES_FILE
 from ..data.options import DataOptions, MaskOptions
-from ..jobs.evaluate import evaluate
+from ..jobs.evaluate import evaluate, report_path
 from ..protocols.options import EvaluationOptions
 from ..protocols.registry import PROTOCOLS
 from .flags import Parser, flags_for
@@ -28,4 +28,4 @@ def run(arguments: Sequence[str]) -> None:
     if parsed.output_dir:
         print(f"Results: {Path(parsed.output_dir, SCORES_FILE)}")
         if not parsed.protocol:
-            print(f"Report: {Path(parsed.output_dir, REPORT_FILE)}")
+            print(f"Report: {report_path(Path(parsed.output_dir).expanduser())}")

@@ -5,7 +5,7 @@ from ..core.files import FEATURES_FOLDER, PCA_FOLDER
 from ..data.options import DataOptions
 from ..features.frames import FeatureOptions
 from ..jobs.features import features_to_folder
-from ..jobs.predict import NOT_FOR_PREDICTING
+from ..jobs.options import NOT_FOR_PREDICTING
 from .flags import Parser, flags_for
 
 

@@ -1,7 +1,8 @@
 from collections.abc import Sequence
 
 from ..data.options import DataOptions
-from ..jobs.predict import NOT_FOR_PREDICTING, predict
+from ..jobs.options import NOT_FOR_PREDICTING
+from ..jobs.predict import predict
 from ..tasks.task import PredictionOptions
 from .flags import Parser, flags_for
 

@@ -32,6 +32,14 @@ CHECKPOINT_MANIFEST_FILE = "checkpoint.json"
 OPTIMIZER_FILES = ("optimizer.pt", "scheduler.pt", "scaler.pt")
 DINO_STATE_FILE = "dino_state.safetensors"
 LORA_STATE_FILE = "lora_state.safetensors"
+CHECKPOINT_FILES = (
+    *MODEL_FILES,
+    *OPTIMIZER_FILES,
+    TRAINER_STATE_FILE,
+    CHECKPOINT_MANIFEST_FILE,
+    DINO_STATE_FILE,
+    LORA_STATE_FILE,
+)
 
 # An analysis
 REPORT_FILE = "report.html"
@@ -43,7 +51,9 @@ ANALYSIS_FILES = (REPORT_FILE, METRICS_FILE, HEADS_FILE, HEADS_PLOT_FILE, *(f"{n
 
 # Scores, predictions and checks
 SCORES_FILE = "results.json"
-REVIEW_FILES = (REPORT_FILE, "curves_[0-9]*.png")
+CURVES_FILES = "curves_[0-9]*.png"
+REVIEW_FILES = (REPORT_FILE, CURVES_FILES)
+SECOND_REPORT_FILE = "scores.html"  # beside the report of an analysis or a study
 LABELS_FILE = "predictions.csv"
 LEGEND_FILE = "legend.csv"
 MASKS_FOLDER = "masks"

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,9 @@ from .errors import RunError, UserError, blaming_input, some
 from .files import CONFIG_FILE, LOCK_FILE, RECORD_FILE, STAGING_FOLDER
 from .storage import Json, write_failure, write_record, write_text
 from .unrecorded_files import unrecorded_own_files
+
+_STAGE_PREFIX = "locality-stage-"
+_ABANDONED_SECONDS = 3600
 
 
 def _digest(path: Path) -> str:
@@ -100,7 +104,8 @@ class OutputFolder:
         stage = None
         try:
             (self.path / STAGING_FOLDER).mkdir(parents=True, exist_ok=True)
-            stage = Path(tempfile.mkdtemp(dir=self.path / STAGING_FOLDER))
+            self._clear_abandoned_stages()
+            stage = Path(tempfile.mkdtemp(prefix=_STAGE_PREFIX, dir=self.path / STAGING_FOLDER))
             yield stage
             self.take(stage)
         except (OSError, SafetensorError) as error:
@@ -108,6 +113,13 @@ class OutputFolder:
         finally:
             if stage is not None:
                 self.discard(stage)
+
+    def _clear_abandoned_stages(self) -> None:
+        """A kill leaves its stage behind. A recent one may be another command's."""
+        for stage in (self.path / STAGING_FOLDER).glob(f"{_STAGE_PREFIX}*"):
+            with suppress(OSError):
+                if time.time() - stage.stat().st_mtime > _ABANDONED_SECONDS:
+                    shutil.rmtree(stage)
 
     def take(self, stage: Path) -> None:
         """Move in all that `stage` holds. A subfolder that is new here arrives at once."""

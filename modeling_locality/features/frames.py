@@ -94,8 +94,12 @@ class Framer:
             return self._whole(image, shape)[0], Frame(row["name"], size, small.permute(1, 2, 0).numpy().copy(), size)
         pixels = row["pixel_values"]
         self.backbone.require_fit(pixels[None])
-        size, steps = tuple(pixels.shape[1:]), self.backbone.projection.stride
-        extent = size if self.backbone.is_windowed else tuple(np.floor_divide(size, steps) * steps)
+        size, steps = tuple(pixels.shape[1:]), self.backbone.last_stride
+        extent = tuple((np.floor_divide(size, steps) * steps).tolist())
+        if self.backbone.is_windowed and extent != size:
+            raise UserError(
+                f"For Swin's maps to line up, `pixel_values` need sides that {steps[0]} divides; got {size}."
+            )
         return pixels, Frame(row["name"], size, as_photo(pixels, self.pretrained.stored_processor), extent)
 
     def batches(self, images: Images, one_grid: bool) -> Iterator[tuple[Tensor, list[Frame]]]:

@@ -17,8 +17,9 @@ class WholePhotos:
     def __init__(self, pretrained: Pretrained, backbone: Backbone, input_size: int | Sequence[int] | None) -> None:
         size = backbone.fixed_size if input_size is None else input_size
         self.processor = scaling_processor(size, pretrained.processor)
-        self.stride = backbone.projection.stride
-        self.max_patches = MAX_WHOLE_PATCHES * (16 if backbone.is_windowed else 1)
+        self.stride = backbone.last_stride
+        merged = self.stride[0] // backbone.projection.stride[0]
+        self.max_patches = MAX_WHOLE_PATCHES * (16 if backbone.is_windowed else 1) // merged**2
 
     def __call__(self, image: Tensor, shape: Sequence[int] | None = None) -> Tensor:
         """(3, height, width) uint8 -> (1, 3, height', width') `pixel_values`, sized as for a photo of `shape`."""

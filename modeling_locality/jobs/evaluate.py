@@ -12,7 +12,17 @@ from torch import nn
 
 from ..backbones.loading import ModelSource, announce, as_sources, is_list_of_models, source_name
 from ..core.errors import UserError
-from ..core.files import CHECKPOINT_PREFIX, REVIEW_FILES, RUN_FILE, SCORES_FILE, TRAINER_STATE_FILE
+from ..core.files import (
+    CHECKPOINT_PREFIX,
+    CURVES_FILES,
+    METRICS_FILE,
+    REPORT_FILE,
+    RUN_FILE,
+    SCORES_FILE,
+    SECOND_REPORT_FILE,
+    SUMMARY_CSV_FILE,
+    TRAINER_STATE_FILE,
+)
 from ..core.locations import is_local_path, resolved_name, shown_name
 from ..core.output_folder import OutputFolder
 from ..core.storage import Json, read_json, read_record, record_text, write_record
@@ -76,7 +86,7 @@ def evaluate(
 
     output = None if output_dir is None else OutputFolder(output_dir)
     if output is not None:
-        output.require_free(SCORES_FILE, *(() if protocol else REVIEW_FILES))
+        output.require_free(SCORES_FILE, *(() if protocol else (report_path(output.path).name, CURVES_FILES)))
     sources = as_sources(model)
     announce(sources[0], settings.device, settings.bf16)
     records = [record_of(source) for source in sources]
@@ -87,8 +97,14 @@ def evaluate(
             if reviews:
                 from ..reports.review_page import write_reviews  # matplotlib is slow to import
 
-                write_reviews(stage, reviews)
+                write_reviews(stage, reviews).rename(stage / report_path(output.path).name)
     return Scores(json.loads(record_text(record)))
+
+
+def report_path(folder: Path) -> Path:
+    """Return where the page goes, so that it does not replace that of an analysis or a study."""
+    has_report = (folder / METRICS_FILE).exists() or (folder / SUMMARY_CSV_FILE).exists()
+    return folder / (SECOND_REPORT_FILE if has_report else REPORT_FILE)
 
 
 def _with_curves(review: Review, source: ModelSource) -> Review:

@@ -22,8 +22,7 @@ from ..features.patches import patch_batches
 from ..reports.feature_files import require_free_for_features, write_features
 from ..reports.features_result import Features
 from ..reports.maps import Maps
-from .options import require_known, values_of
-from .predict import NOT_FOR_PREDICTING
+from .options import NOT_FOR_PREDICTING, require_known, values_of
 
 Batches = Iterator[tuple[Tensor, list[Frame]]]
 

@@ -7,6 +7,8 @@ from ..core.storage import Json
 from ..recipes.keys import keys_of
 from ..recipes.values import coerce
 
+NOT_FOR_PREDICTING = ("data", "train_split", "holdout_fraction", "label_column", "class_names", "max_train_samples")
+
 
 def require_known(options: Mapping[str, object], *owners: type, omit: Collection[str] = ()) -> None:
     known = [name for owner in owners for name in keys_of(owner) if name not in omit]

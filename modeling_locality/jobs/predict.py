@@ -16,9 +16,7 @@ from ..data.inputs import ImageInput, find_images
 from ..data.options import DataOptions
 from ..tasks.registry import open_task_model
 from ..tasks.task import PredictionOptions, SupervisedTask
-from .options import require_known, values_of
-
-NOT_FOR_PREDICTING = ("data", "train_split", "holdout_fraction", "label_column", "class_names", "max_train_samples")
+from .options import NOT_FOR_PREDICTING, require_known, values_of
 
 
 class Predictions(Iterator[Any]):

@@ -25,6 +25,7 @@ from .image_modes import rgb_tensor
 
 _VALUES_AT_ONCE = 2**25
 _MAX_ASPECT = 32
+_IS_READ = "locality_bands_are_chosen"  # marks a picture, so that its bands are not chosen a second time
 
 
 def _is_file(image: object) -> bool:
@@ -84,13 +85,17 @@ class LocalityImageProcessor(TorchvisionBackend):
 
     def _read(self, source: str | os.PathLike | Image.Image, upright: bool) -> Tensor:
         pixels, exif_orientation = read_pixels(source)
+        if isinstance(source, Image.Image) and _IS_READ in source.info:
+            return rgb_tensor(pixels)
         return rgb_tensor(turn(pixels, exif_orientation) if upright else pixels, **self.intensity or {})
 
     def read_for_pipeline(self, image: Any) -> Any:
         """Return a local file or a PIL image as the upright 8-bit picture that the model was trained on."""
         if not isinstance(image, Image.Image) and not _is_file(image):
             return image
-        return Image.fromarray(self._read(image, upright=True).permute(1, 2, 0).numpy())
+        picture = Image.fromarray(self._read(image, upright=True).permute(1, 2, 0).numpy())
+        picture.info[_IS_READ] = True
+        return picture
 
     def fetch_images(self, images: Any) -> Any:
         return self._read(images, upright=True) if _is_file(images) else super().fetch_images(images)

@@ -22,6 +22,7 @@ def overridden(base: Mapping[str, Any], *layers: Mapping[str, Any]) -> Json:
     for layer in layers:
         if _is_set(layer, "max_minutes"):
             values.pop("max_steps", None)
+            values.pop("num_train_epochs", None)
         if _is_set(layer, "max_steps") or _is_set(layer, "num_train_epochs"):
             values.pop("max_minutes", None)
         values |= layer

@@ -1,6 +1,7 @@
 """Refusing, before the first step, the fields of `TrainingArguments` that would fail later or silently do nothing."""
 
 import multiprocessing
+import os
 
 import torch
 from accelerate.utils import DynamoBackend
@@ -57,6 +58,9 @@ def require_workable(args: TrainingArguments, recipe: Recipe) -> None:
     has_own_state = recipe["max_minutes"] or recipe.values.get("head_first_steps")
     if has_own_state and args.restore_callback_states_from_checkpoint:
         raise UserError("This run restores its own state. Leave out `restore_callback_states_from_checkpoint`.")
+    is_sharded = args.fsdp or args.deepspeed or os.environ.get("ACCELERATE_USE_FSDP") == "true"
+    if is_sharded and recipe["trainable"] == "lora":
+        raise UserError("`trainable: lora` needs the whole model on each process. Use DDP.")
     if args.fsdp and args.world_size == 1:
         raise UserError("`fsdp` needs several processes. Start them with `accelerate launch`.")
 

@@ -1,4 +1,4 @@
-"""What to do next, by fixed rules on a review's figures. docs/segment.md states them."""
+"""What to do next, by fixed rules on a review's figures. docs/train.md states them."""
 
 from collections.abc import Iterator
 
@@ -13,12 +13,14 @@ RARE, WEAK = 0.02, 0.6  # a rare class has under 2% of the labels, and a weak on
 
 
 def _training(review: Review) -> Iterator[str]:
-    losses, held_out, scores = ([value for _, value in curve] for curve in review.curves)
+    losses, held_out, scores = ([value for _, value in curve] for curve in review.curves[:3])
     if len(scores) < 2:
         return
     title, is_fitting = SCORE_TITLES[review.score], len(losses) < 2 or losses[-1] < losses[0]
+    if review.curves.samples not in (None, review.results["samples"]):
+        title += f" on the {review.curves.samples} images that were scored while training, a rough guide,"
     middle = scores[(len(scores) - 1) // 2]
-    cure = "More labelled images help most. `--early_stopping_patience 3` keeps the best checkpoint."
+    cure = "More labelled images help most. `--early_stopping_patience 3 --eval_steps 0.1` keeps the best checkpoint."
     if is_fitting and scores[-1] < max(scores) - FALL:
         yield f"Overfitting: {title} peaked at {max(scores):.1%} and ended at {scores[-1]:.1%}. {cure}"
     elif scores[-1] > middle + RISE:

@@ -18,12 +18,15 @@ class Curves(NamedTuple):
     evaluation_loss: list[tuple[int, float]]
     score: list[tuple[int, float]]
 
+    samples: int | None = None  # how many images those evaluations scored
+
     @classmethod
     def of(cls, log_history: Sequence[Json], score: str) -> Self:
         def curve(name: str) -> list[tuple[int, float]]:
             return [(entry["step"], entry[name]) for entry in log_history if name in entry]
 
-        return cls(curve("loss"), curve("eval_loss"), curve(f"eval_{score}"))
+        samples = next((entry["eval_samples"] for entry in log_history if "eval_samples" in entry), None)
+        return cls(curve("loss"), curve("eval_loss"), curve(f"eval_{score}"), samples)
 
 
 @dataclass(kw_only=True)

@@ -27,7 +27,7 @@ _GAP = 6
 
 def _curves(review: Review) -> Figure | None:
     curves = review.curves
-    if max(map(len, curves)) < 2:
+    if max(len(curves.training_loss), len(curves.score)) < 2:
         return None
     figure, axes = plots.panels(["Loss", SCORE_TITLES[review.score]])
     loss_axis, score_axis = axes[0]

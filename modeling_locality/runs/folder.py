@@ -9,12 +9,8 @@ from ..core.files import (
     ANALYSIS_FILES,
     CARD_FILE,
     CARD_PLOT_FILE,
-    CHECKPOINT_MANIFEST_FILE,
-    DINO_STATE_FILE,
     HISTORY_FILE,
-    LORA_STATE_FILE,
     MODEL_FILES,
-    OPTIMIZER_FILES,
     RECIPE_FILE,
     REPORT_FOLDER,
     REVIEW_FILES,
@@ -28,17 +24,9 @@ from ..core.unrecorded_files import unrecorded_own_files
 from ..recipes.files import read_recipe_file
 from ..recipes.keys import AUTO_KEYS
 from ..recipes.recipe import Recipe
-from ..trainer.checkpoints import list_checkpoints, remove_checkpoint
+from ..trainer.checkpoints import list_checkpoints, remove_checkpoint, require_free_checkpoints
 
 _OUTPUTS = (RUN_RESULTS_FILE, HISTORY_FILE, CARD_PLOT_FILE, TRAINER_STATE_FILE, *MODEL_FILES)
-_IN_CHECKPOINTS = (
-    *MODEL_FILES,
-    *OPTIMIZER_FILES,
-    TRAINER_STATE_FILE,
-    CHECKPOINT_MANIFEST_FILE,
-    DINO_STATE_FILE,
-    LORA_STATE_FILE,
-)
 _ASK = "Give another `--output_dir`, or `--overwrite` to discard that run."
 
 
@@ -96,10 +84,8 @@ class RunFolder:
             raise UserError("`--overwrite` would delete the checkpoint that `model` starts from. Use another folder.")
 
     def _require_free(self) -> None:
-        in_checkpoints = [f"{path.name}/{name}" for path in list_checkpoints(self.path) for name in _IN_CHECKPOINTS]
-        # A damaged checkpoint of ours does not stand in the way of the ones before it.
-        unknown = [name for name in in_checkpoints if not self.output.wrote(name)]
-        self.output.require_free(RUN_FILE, *_OUTPUTS, *unknown)
+        self.output.require_free(RUN_FILE, *_OUTPUTS)
+        require_free_checkpoints(self.output)
         self.report.require_free(*ANALYSIS_FILES, *REVIEW_FILES)
         if not self._keeps_recipe:
             self.output.require_free(RECIPE_FILE)

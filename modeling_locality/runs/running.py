@@ -128,10 +128,10 @@ def _train(recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFol
         )
     trainer.card_section = recipe.task.card
     if recipe["max_minutes"]:
-        trainer.limit_time(recipe["max_minutes"], started)
+        trainer.limit_time(recipe["max_minutes"], started, recipe.values.get("num_train_epochs"))
     if recipe["early_stopping_patience"]:
         trainer.add_callback(EarlyStopping(recipe["early_stopping_patience"]))
-    show_progress(trainer)
+    show_progress(trainer, is_timed=bool(recipe["max_minutes"]))
     trainer.accelerator.wait_for_everyone()  # all have read the folder before the main process changes it
     with trainer.writing("the recipe"):
         if trainer.is_world_process_zero():

@@ -78,8 +78,10 @@ class RunProgress(TrainerCallback):
             self._bar = None
 
 
-def show_progress(trainer: Trainer) -> None:
-    """Replace the Trainer's own printing of raw logs. A notebook keeps its table."""
-    for stock in (ProgressCallback, PrinterCallback):
-        if trainer.pop_callback(stock) is not None:
+def show_progress(trainer: Trainer, is_timed: bool) -> None:
+    """Replace the Trainer's own printing of raw logs. A notebook keeps its table, if the number of steps is known."""
+    for callback in list(trainer.callback_handler.callbacks):
+        is_in_notebook = type(callback).__name__ == "NotebookProgressCallback"  # importing it needs IPython
+        if isinstance(callback, ProgressCallback | PrinterCallback) or (is_timed and is_in_notebook):
+            trainer.remove_callback(callback)
             trainer.add_callback(RunProgress())

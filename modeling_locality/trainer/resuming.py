@@ -21,7 +21,14 @@ from ..core.files import CHECKPOINT_PREFIX, STAGING_FOLDER, TRAINER_STATE_FILE
 from ..core.output_folder import OutputFolder
 from ..core.storage import write_failure
 from ..transforms.randomness import sample_seeds
-from .checkpoints import is_complete, last_complete_checkpoint, remove_checkpoint, rotate_checkpoints, seal
+from .checkpoints import (
+    is_complete,
+    last_complete_checkpoint,
+    remove_checkpoint,
+    require_free_checkpoints,
+    rotate_checkpoints,
+    seal,
+)
 from .compat import OpenTrainer
 from .sharding import local_part
 from .stopping import StopRequest
@@ -43,8 +50,12 @@ class _StepGuard(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         state.compute_steps(args, state.max_steps)  # a checkpoint's own intervals would win over new ones
         self.trainer.find_best_checkpoint(Path(args.output_dir))
+        if args.save_strategy != "no" and not state.is_hyper_param_search:
+            require_free_checkpoints(OutputFolder(args.output_dir), state.global_step)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if args.load_best_model_at_end and control.should_evaluate:
+            control.should_save = True  # a best score needs its checkpoint
         uses_weights = control.should_evaluate or control.should_save or control.should_training_stop
         is_due = state.global_step % steps_between_checks(args.device) == 0
         # Several processes must all look at the same step, whichever of them got a signal.

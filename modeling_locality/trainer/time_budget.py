@@ -9,6 +9,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import has_length
 
 from ..core.storage import Json
 
@@ -19,7 +20,7 @@ SCHEDULE_LENGTH = 10_000  # a scheduler is built for this many steps, and read a
 
 
 class TimeBudget(TrainerCallback, ExportableState):
-    """Ends training when the time is up, or at `max_steps` if that comes first.
+    """Ends training when the time is up, or at `max_steps` or `max_epochs` if that comes first.
 
     `state.max_steps` holds the number of steps that the run is heading for, so that all that reads it keeps working.
     The seconds used are saved with each checkpoint. Starting again after a stop is not charged.
@@ -29,25 +30,31 @@ class TimeBudget(TrainerCallback, ExportableState):
         agree: Returns the largest of a whole number over the processes.
     """
 
-    def __init__(self, minutes: float, started: float, agree: Callable[[int], int]) -> None:
+    def __init__(self, minutes: float, started: float, agree: Callable[[int], int], max_epochs: float | None) -> None:
+        self.max_epochs = max_epochs
         self.seconds, self.started, self.agree = 60 * minutes, started, agree
         self.used = self.setup = self.progress = 0.0
 
     def state(self) -> Json:
         return {"args": {}, "attributes": {"used": self.used, "setup": self.setup, "progress": self.progress}}
 
-    def follow(self, scheduler: LRScheduler, warmup_steps: float) -> None:
-        """Drive a scheduler of `SCHEDULE_LENGTH` steps by the clock. A warm-up of whole steps stays in steps."""
+    def timed(self, scheduler: LRScheduler, warmup_steps: float) -> LRScheduler:
+        """Make a scheduler of `SCHEDULE_LENGTH` steps follow the clock. A warm-up in steps stays so."""
         if not isinstance(scheduler, LambdaLR):  # it watches a score
-            return
+            return scheduler
 
-        def timed(factor: Callable[[int], float]) -> Callable[[int], float]:
+        def by_the_clock(factor: Callable[[int], float]) -> Callable[[int], float]:
             warmed = max(warmup_steps, 1)
             return lambda step: factor(round(self.progress * SCHEDULE_LENGTH)) * min((step + 1) / warmed, 1)
 
-        scheduler.lr_lambdas = [timed(factor) for factor in scheduler.lr_lambdas]
+        return LambdaLR(scheduler.optimizer, [by_the_clock(factor) for factor in scheduler.lr_lambdas])
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self.step_limit, loader = args.max_steps, kwargs["train_dataloader"]
+        if self.max_epochs and args.max_steps == NO_STEP_LIMIT and has_length(loader):
+            self.step_limit = math.ceil(self.max_epochs * math.ceil(len(loader) / args.gradient_accumulation_steps))
         state.compute_steps(args, NO_STEP_LIMIT)  # fractions are of the time, so they must never fall due by steps
         if state.global_step:
             saved = state.stateful_callbacks[type(self).__name__]["attributes"]
@@ -74,7 +81,7 @@ class TimeBudget(TrainerCallback, ExportableState):
     ) -> None:
         self.used, earlier, steps = self._elapsed(), self.progress, state.global_step + 1
         by_time = (self.used - self.setup) / (self.seconds - self.setup) if self.used < self.seconds else 1.0
-        self.progress = min(max(by_time, steps / args.max_steps), 1.0)
+        self.progress = min(max(by_time, steps / self.step_limit), 1.0)
         self._aim(state, steps)
 
         def is_due(strategy: str, interval: float) -> bool:

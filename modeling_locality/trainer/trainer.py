@@ -49,6 +49,7 @@ class LocalityTrainer(PublishingTrainer):
 
     processing_class: LocalityImageProcessor | None
     optimizer: torch.optim.Optimizer | None
+    lr_scheduler: LRScheduler | None
 
     def __init__(
         self,
@@ -107,6 +108,7 @@ class LocalityTrainer(PublishingTrainer):
         """Return the batches that this epoch has left, for a subclass that took the earlier ones from elsewhere."""
         loader, accumulated = self._train_loader, self.args.gradient_accumulation_steps
         assert loader is not None
+        loader.close()
         loader.skip(self.state.global_step % math.ceil(len(loader) / accumulated) * accumulated)
         return iter(loader)
 
@@ -185,9 +187,9 @@ class LocalityTrainer(PublishingTrainer):
         self.optimizer = (MuonWithAdamW if options.use_muon else optimizer_class)(groups, **settings)
         return self.optimizer
 
-    def limit_time(self, minutes: float, started: float) -> None:
+    def limit_time(self, minutes: float, started: float, max_epochs: float | None = None) -> None:
         """Fit the run into `minutes` from `started`, a reading of `time.monotonic`."""
-        self._budget = TimeBudget(minutes, started, lambda value: self._on_any_process(value)[0])
+        self._budget = TimeBudget(minutes, started, lambda value: self._on_any_process(value)[0], max_epochs)
         self.add_callback(self._budget)
 
     def log(self, logs: Json, *args: Any, **kwargs: Any) -> None:
@@ -202,8 +204,8 @@ class LocalityTrainer(PublishingTrainer):
         warmup = self.args.warmup_steps
         with replaced(self.args, "warmup_steps", warmup if warmup < 1 else 0):
             scheduler = super().create_scheduler(SCHEDULE_LENGTH, optimizer)
-        self._budget.follow(scheduler, warmup)
-        return scheduler
+        self.lr_scheduler = self._budget.timed(scheduler, warmup)
+        return self.lr_scheduler
 
     def write_final_model(self, folder: Path) -> None:
         if not is_ours(self.model) or not (is_sharded(self.model) or has_lora(self.model)):

@@ -157,3 +157,18 @@ def test_a_record_cut_short_keeps_the_earlier_files_ours(tmp_path):
     assert OutputFolder("out").owns("a.json") and OutputFolder("out").owns("b.json")
     with pytest.raises(RuntimeError, match="the disk is full"), OutputFolder("out").writing("more"):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def test_evaluating_into_an_analysis_keeps_its_report(cli, tmp_path):
+    cli("analyze", "classifier", "--output_dir", "out")
+    before = contents(tmp_path / "out")["report.html"]
+    assert "scores.html" in cli("evaluate", "classifier", "--data", "photos", "--output_dir", "out")
+    assert contents(tmp_path / "out")["report.html"] == before and (tmp_path / "out/scores.html").exists()
+
+
+def test_a_config_edited_in_a_checkpoint_outlives_it(cli, tmp_path):
+    arguments = ("train", *USES["train"][0].split(), "--output_dir", "out")
+    cli(*arguments)
+    (tmp_path / "out/checkpoint-1/config.json").write_text('{"mine": true}')
+    cli(*arguments, "--max_steps", 2)
+    assert contents(tmp_path / "out/checkpoint-1") == {"config.json": b'{"mine": true}'}

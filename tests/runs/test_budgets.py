@@ -66,7 +66,9 @@ def test_a_length_in_minutes_and_one_in_steps_displace_each_other_unless_given_t
     assert Recipe.load("segmentation/finetune", {"max_minutes": 30})["max_steps"] == -1
     assert Recipe.load("segmentation/fast", {"max_steps": 30})["max_minutes"] is None
     train("run", "--max_minutes", 60, "--max_steps", 3)
-    assert read_json(tmp_path / "run/all_results.json")["step"] == 3
+    train("epoch", "--max_minutes", 60, "--num_train_epochs", 1, "--warmup_steps", 4, "--logging_steps", 1)
+    assert [read_json(tmp_path / name / "all_results.json")["step"] for name in ("run", "epoch")] == [3, 6]
+    assert logged(tmp_path / "epoch", "learning_rate")[1] == pytest.approx(0.01 / 4)
 
 
 def test_a_budget_that_is_spent_at_the_start_still_gives_a_model(train, tmp_path):

@@ -411,3 +411,10 @@ def test_rotation_spares_checkpoints_that_are_not_ours(tmp_path):
     rows = [{"image": noise(), "label": 0}]
     LocalityTrainer(tiny(), args, CutMixCollator(3), rows, rows).train()
     assert len(list(tmp_path.glob("checkpoint-*"))) == 2 and (tmp_path / "checkpoint-0/model.safetensors").exists()
+
+
+def test_a_best_score_between_two_saves_gets_its_checkpoint(train, tmp_path):
+    train("run", *KEEPS_THE_FIRST, "--eval_steps", 3, "--save_steps", 6)
+    step = read_json(tmp_path / "run/all_results.json")["step"]
+    assert step == 3
+    assert_same_weights(tmp_path / "run", tmp_path / "run/checkpoint-3")

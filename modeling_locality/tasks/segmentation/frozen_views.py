@@ -1,5 +1,6 @@
 """Whole photos with the frozen encoder's features, computed once, for training the head alone on crops of them."""
 
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from ...models.losses import IGNORE
 from ...models.modeling_base import SegmentationModel
 from ...transforms.normalization import mean_and_std, normalize
 from .collator import SegmentationCollator
+
+logger = logging.getLogger(__name__)
 
 # A view costs as much as six to ten steps, and a short run must have time for both.
 STEPS_PER_FIRST_VIEW, STEPS_PER_SECOND_VIEW = 2, 5
@@ -92,7 +95,7 @@ class FrozenViews:
             maps = self.model.head_inputs(to_model(normalize(canvas, self.collator.processor)[None], self.model))
         return _View(canvas, mask, [each[0].permute(1, 2, 0).bfloat16().contiguous().cpu() for each in maps])
 
-    def _grow(self, step: int) -> None:
+    def grow(self, step: int) -> None:
         photos = len(self._photos)
         first = min(self.args.train_batch_size + step // STEPS_PER_FIRST_VIEW, photos)
         wanted = first + min(max(step - photos * STEPS_PER_FIRST_VIEW, 0) // STEPS_PER_SECOND_VIEW, photos)
@@ -100,6 +103,11 @@ class FrozenViews:
             view = self._compute(len(self._views))
             self._views.append(view)
             self._room -= sum(tensor.nbytes for tensor in (view.image, view.mask, *view.features))
+            if self._room <= 0 and len(self._views) < photos:
+                logger.warning(
+                    f"`feature_cache_gb` holds {len(self._views)} of the {photos} photos. The head learns from those, "
+                    "and the others are used once the backbone joins."
+                )
 
     def _crop(self, view: _View, rng: np.random.Generator) -> list[Tensor]:
         corner = [
@@ -114,7 +122,7 @@ class FrozenViews:
 
     def batches(self, step: int) -> Iterator[Json]:
         """Yield as many batches for this step as are asked for."""
-        self._grow(step)
+        self.grow(step)
         count, rng = len(self._views), np.random.default_rng([self.args.seed, self.args.process_index, step])
         while True:
             chosen = rng.integers(count, size=self.args.train_batch_size)

@@ -1,5 +1,6 @@
 """When the backbone joins the head in training, and at what rates."""
 
+import logging
 from typing import Any
 
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -7,6 +8,8 @@ from transformers.trainer_callback import ExportableState
 
 from ...core.storage import Json
 from ...trainer.time_budget import NO_STEP_LIMIT
+
+logger = logging.getLogger(__name__)
 
 BACKBONE_WARMUP_STEPS = 30
 LATER_HEAD_RATE = 0.25
@@ -21,7 +24,8 @@ class Stages(TrainerCallback, ExportableState):
 
     def __init__(self, model: PreTrainedModel, head_steps: int) -> None:
         self.head_steps, self.head = head_steps, set(model.segmentation_head.parameters())
-        self.backbone_joins = any(parameter.requires_grad for parameter in model.base_model.parameters())
+        self.is_trainable = any(parameter.requires_grad for parameter in model.base_model.parameters())
+        self.backbone_joins = self.is_trainable
         self._rates: list[tuple[Json, float]] = []
 
     def state(self) -> Json:
@@ -42,10 +46,19 @@ class Stages(TrainerCallback, ExportableState):
             self.backbone_joins &= state.max_steps >= 2 * self.head_steps
         if self.is_head_alone(state.global_step):
             return
+        if state.global_step == self.head_steps:
+            logger.info("The backbone now trains too.")
         warmed = min((state.global_step + 1 - self.head_steps) / BACKBONE_WARMUP_STEPS, 1)
         self._rates = [(group, group["lr"]) for group in kwargs["optimizer"].param_groups]
         for group, _ in self._rates:
             group["lr"] *= LATER_HEAD_RATE if self.head.issuperset(group["params"]) else warmed
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self.is_trainable and self.is_head_alone(state.global_step - 1):
+            logger.warning(
+                "Only the head was trained, which scores best in a run this short. For the backbone, LoRA or the "
+                f"Gaussian bias to train, run longer or give fewer `--head_first_steps` than {self.head_steps}."
+            )
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         for group, rate in self._rates:

@@ -1,5 +1,7 @@
 """Training a segmenter with a balanced loss, and its head first."""
 
+import logging
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,21 +16,22 @@ from .frozen_views import FrozenViews, HeadFirst
 from .loss import LossOptions, balanced_loss
 from .stages import Stages
 
+logger = logging.getLogger(__name__)
+
 
 class SegmentationTrainer(LocalityTrainer):
-    def __init__(self, *args: Any, loss: LossOptions, weights: Tensor, head_first: HeadFirst, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, *, loss: LossOptions, weights: Tensor, head_first: HeadFirst, **kwargs: Any) -> None:
+        if head_first.head_first_steps:
+            kwargs["args"].ddp_find_unused_parameters = True
+        super().__init__(**kwargs)
         self._loss, self._weights, self._head_first = loss, weights, head_first
         self._stages: Stages | None = None
         self._views: FrozenViews | None = None
-        # The epoch that the head's stage left unread, and what is left of it.
-        self._unread: Iterator | None = None
-        self._rest: Iterator | None = None
+        self._rest_of: dict[Iterator, Iterator] = {}  # the epoch in which the backbone joined, and what it has left
         if not head_first.head_first_steps:
             return
         if self.is_fsdp_enabled or self.is_deepspeed_enabled or not isinstance(self.train_dataset, ImageRows):
             raise UserError("A stream or a sharded model cannot keep frozen features. Give `--head_first_steps 0`.")
-        self.args.ddp_find_unused_parameters = True
         self._stages = Stages(self.model, head_first.head_first_steps)
         self.add_callback(self._stages)
 
@@ -36,19 +39,25 @@ class SegmentationTrainer(LocalityTrainer):
         """The Trainer's estimate is for the whole model, and walks all its parameters at every step."""
         return 0 if "feature_maps" in inputs else super().floating_point_ops(inputs)
 
+    def _frozen_views(self, step: int) -> FrozenViews:
+        if self._views is None:
+            gb, start = self._head_first.feature_cache_gb, time.monotonic()
+            self._views = FrozenViews(self.model, self.train_dataset, self.data_collator, self.args, gb)
+            if step:
+                logger.info("Computing the frozen features again, to resume.")
+                self._views.grow(step - 1)
+                if self._budget is not None:
+                    self._budget.started += time.monotonic() - start
+        return self._views
+
     def get_batch_samples(self, batches: Iterator, *args: Any, **kwargs: Any) -> tuple[list, Tensor | int | None]:
         step = self.state.global_step
         if self._stages and self._stages.is_head_alone(step):
-            if self._views is None:
-                gb = self._head_first.feature_cache_gb
-                self._views = FrozenViews(self.model, self.train_dataset, self.data_collator, self.args, gb)
-            self._unread = batches
             with self.accelerator.autocast():
-                return super().get_batch_samples(self._views.batches(step), *args, **kwargs)
-        self._views = None
-        if batches is self._unread:
-            batches = self._rest = self._rest or self.rest_of_epoch()
-        return super().get_batch_samples(batches, *args, **kwargs)
+                return super().get_batch_samples(self._frozen_views(step).batches(step), *args, **kwargs)
+        if self._views is not None:
+            self._views, self._rest_of = None, {batches: self.rest_of_epoch()}
+        return super().get_batch_samples(self._rest_of.get(batches, batches), *args, **kwargs)
 
     def compute_loss(
         self, model: nn.Module, inputs: Json, return_outputs: bool = False, num_items_in_batch: Tensor | None = None

@@ -44,9 +44,18 @@ def test_the_head_learns_alone_and_then_the_last_blocks_join(cli, command, tmp_p
     assert trained == {"1", "weight", "bias"}  # the last block, and the final LayerNorm
 
 
-@pytest.mark.parametrize(("step", "flags"), [(3, ()), (5, ()), (6, ("--trainable", "lora", "--lora_rank", 2))])
+@pytest.mark.parametrize(
+    ("step", "flags"),
+    [
+        (3, ()),
+        (5, ()),
+        (6, ("--head_first_steps", 8)),
+        (3, ("--dataloader_num_workers", 1)),
+        (6, ("--trainable", "lora", "--lora_rank", 2)),
+    ],
+)
 def test_a_run_cut_in_either_stage_ends_the_same(cli, command, tmp_path, monkeypatch, step, flags):
-    flags = (*flags, "--max_steps", 10, "--head_first_steps", 5)
+    flags = ("--max_steps", 11, "--head_first_steps", 5, *flags)
     cli("train", *command, tmp_path / "whole", *flags)
     at_step(monkeypatch, step, send(signal.SIGTERM))
     cli("train", *command, tmp_path / "cut", *flags, status=143)

@@ -43,7 +43,7 @@ def test_a_large_photo_is_tiled_at_the_training_size(monkeypatch, size):
     assert mask.shape == (41, 50) and seen == {(16, 12)}
 
 
-def test_scores_count_the_original_masks_pixels_and_keep_nothing_per_image():
+def test_scores_count_the_original_masks_pixels_and_keep_only_a_few_small_pictures():
     model = tiny(LocalityViTForSemanticSegmentation)
     scorer = SegmentationScorer(LocalityImageProcessor(size=8), 3)
     mask = torch.ones(30, 40, dtype=torch.int16)
@@ -58,5 +58,6 @@ def test_scores_count_the_original_masks_pixels_and_keep_nothing_per_image():
         gc.collect()
         return sum(item.nbytes for item in gc.get_objects() if type(item) is torch.Tensor)
 
-    assert live_bytes(20) >= live_bytes(180)
+    picture_bytes = 240 * 320 * (3 + 2 + 2)  # a photo and two masks
+    assert live_bytes(0) + 21 * picture_bytes > live_bytes(200)
     assert scorer.compute()["num_pixels"] == 200 * 25 * 40
