@@ -124,6 +124,13 @@ def clean_name(name: str) -> str:
     return unicodedata.normalize("NFC", printable(name).replace("\xa0", " ").strip())
 
 
+def stored_name(value: object, file: object) -> str:
+    """Return a class's name from a JSON file, in which it may be a number but not missing."""
+    if value is None or not str(value).strip():
+        raise UserError(f"{file} has a class without a name")
+    return clean_name(str(value))
+
+
 def sort_names(names: Iterable[str]) -> list[str]:
     """Distinct class names in id order: by value if all are whole numbers, otherwise as text."""
     distinct = sorted(set(names))

@@ -10,7 +10,7 @@ from pycocotools import mask as coco_masks
 
 from modeling_locality.core.errors import UserError
 from modeling_locality.data.decoding import shapes
-from tests.support.files import encoded, load_masks, masks_of, noise, write_image, write_images
+from tests.support.files import encoded, load_masks, mask_folders, masks_of, noise, write_image, write_images
 
 SQUARE, SMALL = [2, 2, 12, 2, 12, 12, 2, 12], [4, 4, 8, 4, 8, 8, 4, 8]
 
@@ -193,4 +193,27 @@ def test_labelme_draws_in_file_order(tmp_path):
 def test_other_exports_are_told_what_to_choose(tmp_path, name, text, message):
     (write_images(tmp_path, "a.jpg", "b.jpg") / name).write_text(text)
     with pytest.raises(UserError, match=message):
+        load_masks(tmp_path)
+
+
+def test_names_are_read_from_a_yaml_with_old_mac_line_ends(tmp_path):
+    write_images(tmp_path, "images/train/a.jpg", "images/val/b.jpg")
+    (tmp_path / "data.yaml").write_bytes(b"train: images/train\rval: images/val\rnames: [cat]\r")
+    for name in ("train/a", "val/b"):
+        (tmp_path / f"labels/{name}.txt").parent.mkdir(parents=True)
+        (tmp_path / f"labels/{name}.txt").write_text("0 0.1 0.1 0.6 0.1 0.6 0.6")
+    assert load_masks(tmp_path).class_names == ["background", "cat"]
+
+
+@pytest.mark.parametrize("name", [None, " "])
+def test_a_class_without_a_name_is_refused(tmp_path, name):
+    objects = {"a.jpg": [(1, [[1, 1, 9, 1, 9, 9]])], "b.jpg": []}
+    write_coco(write_images(tmp_path, *objects) / "instances.json", objects, [(1, name)])
+    with pytest.raises(UserError, match="without a name"):
+        load_masks(tmp_path)
+
+
+def test_a_class_file_of_ids_alone_is_refused(tmp_path):
+    (mask_folders(tmp_path) / "classes.txt").write_text("Pixel Value\n0\n1\n2")
+    with pytest.raises(UserError, match="none of names"):
         load_masks(tmp_path)

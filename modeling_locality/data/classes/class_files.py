@@ -52,6 +52,8 @@ def _listed_pairs(path: Path) -> list[tuple[str, str]]:
         return [(cells[columns[0]], cells[columns[1]]) for _, cells in rows]
     lines = [line for _, line in content_lines(path)]
     first = column_name(lines[0].strip(',;:"')) if lines else ""
+    if first in _ID_COLUMNS and lines[1:2] == ["0"]:
+        raise UserError(f"{path} has a column of ids and none of names.")
     is_header = first in _TITLES or any(first == f"{key}_{name}" for key in _ID_COLUMNS for name in _NAME_COLUMNS)
     if is_header:
         return numbered_names(lines[1:])

@@ -27,12 +27,12 @@ from ..records import (
     Drawing,
     Record,
     Source,
-    clean_name,
     distinct_names,
     is_background,
     role_in,
     shapes_source,
     split_role,
+    stored_name,
 )
 from .listing import Listing, Parts, photos_left_out, shown, stem
 from .other_exports import boxes_only
@@ -104,7 +104,7 @@ def _category_names(content: Json) -> dict[str, str]:
         return is_parent and str(category["id"]) not in used
 
     kept = [category for category in categories if not is_unused_parent(category)]
-    names = distinct_names(clean_name(str(category["name"])) for category in kept)
+    names = distinct_names(stored_name(category["name"], "`categories`") for category in kept)
     unknown = used - {str(category["id"]) for category in kept}
     if unknown:
         raise UserError(f"The category id {min(unknown)} is used but not listed under `categories`.")

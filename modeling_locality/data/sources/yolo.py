@@ -91,7 +91,7 @@ def _read_settings(listing: Listing) -> tuple[str, dict[str, Any]]:
     for parts in listing.with_suffix([".yaml", ".yml"]):
         path = Path(listing.path(parts))
         text = read_text(path) if path.stat().st_size <= MAX_YAML_BYTES else ""
-        if re.search(r"^\W*names\W*:", text, re.MULTILINE | re.IGNORECASE):
+        if re.search(r"^\W*names\W*:", text.replace("\r", "\n"), re.MULTILINE | re.IGNORECASE):
             found[shown(parts)] = {key.lower(): value for key, value in read_mapping(path).items()}
     if len({repr(settings.get("names")) for settings in found.values()}) > 1:
         raise UserError(f"{some(list(found))} name different classes. Give one of these files as the data.")
