@@ -122,7 +122,7 @@ def read_labelme(listing: Listing, options: DataOptions) -> Source | None:
             if content is None:
                 continue
             with blaming_input(f"{shown(parts)} is not in LabelMe's format", *_FAULTS):
-                labels.update(stored_name(shape["label"], "`shapes`") for shape in content["shapes"])
+                labels.update(stored_name(shape["label"], shown(parts)) for shape in content["shapes"])
                 written = str(content.get("imagePath") or "")
                 # A photo renamed together with its JSON leaves `imagePath` stale.
                 beside = by_stem.get(folded((*parts[:-1], stem(parts))), [])
