@@ -37,6 +37,7 @@ class Origin(NamedTuple):
     model: str = "MODEL"
     data: str | None = None
     converts: bool = False
+    gains_from_readout: bool = False
     has_test_time_register: bool = False
 
 

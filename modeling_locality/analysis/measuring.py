@@ -63,6 +63,7 @@ def measure_locality(pretrained: Pretrained, backbone: Backbone, images: Images,
             f"{pretrained.name} gives NaN or infinite values on these images; check its weights and inputs."
         )
 
+    family = require_family(pretrained.model, "observe")
     analysis = Analysis(
         name=shown_name(pretrained.name),
         per_image=per_image,
@@ -83,7 +84,8 @@ def measure_locality(pretrained: Pretrained, backbone: Backbone, images: Images,
         origin=Origin(
             model=pretrained.name,
             data=None if images.place == DEMO_PHOTOS else images.place,
-            converts=require_family(pretrained.model, "observe").converts,
+            converts=family.converts,
+            gains_from_readout=family.gains_from_readout,
             has_test_time_register=bool(getattr(getattr(backbone.encoder, "config", None), "register_neurons", None)),
         ),
     )

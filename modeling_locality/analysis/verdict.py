@@ -37,7 +37,7 @@ def _outliers(result: Analysis) -> Finding | None:
         return Finding(title, f"{text} `convert` cannot add a register to this family. Prefer a model that has some.")
     text += " A test-time register takes them over untrained. That cleans the maps, and promises no higher score."
     if origin.data is None:
-        text += " Replace photos/ with a folder of about 50 of yours."
+        text += " Replace photos/ with a folder of 16 or more of yours."
     output = shell_word(f"{Path(origin.model).name or 'model'}-clean")
     flags = f"--test_time_registers --data {shell_word(origin.data or 'photos/')} --output_dir {output}"
     return Finding(title, text, f"locality convert {shell_word(origin.model)} {flags}")
@@ -73,9 +73,24 @@ def _patches_like_cls(result: Analysis) -> Finding | None:
     return Finding("Its last patches resemble CLS", text, _training_command(result, "fast"))
 
 
+def _last_block_is_read(result: Analysis) -> Finding | None:
+    origin = result.origin
+    if not origin.gains_from_readout:
+        return None
+    text = (
+        f"Dense tasks get block {len(result.layouts)} alone, as it is. On the pretrained model of this family that we "
+        "measured, earlier blocks or a light smoothing segmented better, with no training. This tries them on your "
+        "masks, in place of my-masks/, and keeps one only if it clearly wins."
+    )
+    output = shell_word(f"{Path(origin.model).name or 'model'}-readout")
+    command = f"locality convert {shell_word(origin.model)} --readout auto --data my-masks/ --output_dir {output}"
+    return Finding("Another readout may segment better", text, command)
+
+
 def verdict(result: Analysis) -> list[Finding]:
     """Return the faults, the gravest first, or else one finding that there are none."""
-    found = list(filter(None, (_outliers(result), _no_local_head(result), _patches_like_cls(result))))
+    rules = (_outliers, _last_block_is_read, _no_local_head, _patches_like_cls)
+    found = list(filter(None, (rule(result) for rule in rules)))
     text = (
         f"Outliers, the patches whose tokens have a far larger norm than the others, are "
         f"{result.summary['max_outlier_fraction']:.2%} of its patches. Its most local head has a MAD of "

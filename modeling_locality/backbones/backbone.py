@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -10,6 +11,13 @@ from ..core.errors import UserError
 
 # Called with a layer's queries, keys, additive mask and scaling, as it is about to attend.
 Listener = Callable[[Tensor, Tensor, Tensor | None, float | None], None]
+
+
+class Readout(NamedTuple):
+    """The config's `readout_blocks`, counted from 1, and `readout_smoothing`."""
+
+    blocks: tuple[int, ...]
+    smoothing: float = 0.0
 
 
 @dataclass(kw_only=True)
@@ -23,6 +31,7 @@ class Backbone:
         pooled: Runs the encoder and returns one vector per image.
         listening: A context in which every attention call is shown to a listener.
         final_norm: The LayerNorm after the last block.
+        readout: What dense tasks get, if that is not the last block as it is.
         pooling_attention: For an attention-pooling head, from normalised tokens to its (images, heads, tokens) weights.
         mixes_tokens_in_mlp: Whether tokens also exchange information outside attention.
         window_of: For Swin, a block's window and shift on a grid. None where attention is global.
@@ -38,6 +47,7 @@ class Backbone:
     pooled: Callable[[Tensor], Tensor]
     listening: Callable[[Listener], AbstractContextManager[object]]
     final_norm: Callable[[Tensor], Tensor] = field(default_factory=nn.Identity)
+    readout: Readout | None = None
     pooling_attention: Callable[[Tensor], Tensor] | None = None
     mixes_tokens_in_mlp: bool = False
     window_of: Callable[[nn.Module, tuple[int, int]], tuple[int, int]] | None = None

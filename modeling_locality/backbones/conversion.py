@@ -13,6 +13,7 @@ from ..data.records import distinct_names
 from ..models import LocalityImageProcessor
 from ..models.configuration_base import as_pair
 from ..models.modeling_base import ClassificationModel
+from ..models.pooling import JOINING_POOLINGS
 from ..transforms.processors import at_size, with_fixed_size
 from .drift import Drift, measure_drift, relative_change, sample_pixels
 from .families.locality import is_ours
@@ -32,10 +33,12 @@ class Head:
     Attributes:
         auto_class: The Auto class of transformers that builds a model with it.
         fields: The config fields that shape it. A source's head is kept only if these, and its classes, are the same.
+        reads_pooled: Whether it reads the pooled vector. If not, a pooling head's weights would be dead.
     """
 
     auto_class: str
     fields: tuple[str, ...] = ()
+    reads_pooled: bool = True
 
 
 @dataclasses.dataclass
@@ -56,7 +59,7 @@ def convert_checkpoint(
     original, faithful, drift = faithful_copy(pretrained)
     processor, config = pretrained.processor, faithful.config
 
-    spec = with_options(original, options)
+    spec = with_options(original, options if head is None else {**_without_unused_parts(config, head), **options})
     has_new_head = head is not None and not _is_same_head(original, config, options, head, classes)
     if head is not None and has_new_head:
         _replace_head(spec, head, classes, options)
@@ -75,12 +78,23 @@ def convert_checkpoint(
         drift = measure_drift(faithful, model, pixel_values)
         if has_new_head:
             drift = dataclasses.replace(drift, logits=None)
+        if head is not None and not head.reads_pooled:
+            drift = dataclasses.replace(drift, pooled=None)
     for note in spec.notes:
         logger.warning(note)
     if drift is not None:
         logger.log(logging.WARNING if drift.has_moved else logging.INFO, str(drift))
     model.image_processor = processor
     return Conversion(model, drift)
+
+
+def _without_unused_parts(config: PreTrainedConfig, head: Head) -> dict[str, object]:
+    options: dict[str, object] = {}
+    if getattr(config, "projection_dim", None):
+        options["projection_dim"] = None
+    if config.pooling == "attention" and not head.reads_pooled:
+        options["pooling"] = "mean"
+    return options
 
 
 def _is_same_head(
@@ -100,7 +114,7 @@ def _replace_head(spec: ModelSpec, head: Head, classes: Sequence[str], options: 
 
 
 def _require_same_pooled_width(old: str, new: str) -> None:
-    if (old == "cls_mean") != (new == "cls_mean"):
+    if (old in JOINING_POOLINGS) != (new in JOINING_POOLINGS):
         raise UserError(
             f"The classifier was trained on `{old}` pooling, and `{new}` gives it a vector of another width. To "
             f"train a new head, use `locality train classification/finetune --model SOURCE --pooling {new}`."
@@ -138,7 +152,8 @@ def _require_same_outputs(family: Family, source: Pretrained, model: PreTrainedM
         if isinstance(model, ClassificationModel):  # its logits show how it pools
             logits = relative_change(family.logits(source.model, given), model.classifier(outputs.pooler_output))
         else:
-            pooled = relative_change(family.backbone(source.model).pooled(given), outputs.pooler_output)
+            vectors = family.pooled_outputs(source.model, given)
+            pooled = max(relative_change(vector, outputs[name]) for name, vector in vectors.items())
     drift = Drift(relative_change(expected, outputs.last_hidden_state), pooled, logits)
     for name, error in drift.parts.items():
         if not error <= (1e-3 if given.dtype == torch.float32 else 0.1):

@@ -1,6 +1,6 @@
 """The interface of a family of vision transformers. A new family is one file and one line in `registry.py`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
@@ -17,6 +17,7 @@ class Family:
     """How a family's checkpoints load, where its blocks and prefix tokens are, and how its tensors map to ours."""
 
     name: str  # for messages
+    gains_from_readout = False  # whether a pretrained model of it did, in docs/convert.md
 
     @property
     def converts(self) -> bool:
@@ -45,6 +46,10 @@ class Family:
     def last_hidden_state(self, model: nn.Module, pixel_values: Tensor) -> Tensor:
         """Return the tokens after the final LayerNorm, which a converted copy must reproduce."""
         raise NotImplementedError
+
+    def pooled_outputs(self, model: nn.Module, pixel_values: Tensor) -> Mapping[str, Tensor]:
+        """Return an encoder's vectors for whole images, by their names in a converted copy's output."""
+        return {"pooler_output": self.backbone(model).pooled(pixel_values)}
 
     def logits(self, model: nn.Module, pixel_values: Tensor) -> Tensor:
         """Return a classifier's logits, which a converted copy must reproduce too."""

@@ -13,7 +13,7 @@ from .spec import ModelSpec
 
 _FIXED_BY_WEIGHTS = (
     *("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "patch_size", "num_channels"),
-    *("embed_dim", "depths", "num_heads", "window_size", "num_jumbo_tokens"),
+    *("embed_dim", "depths", "num_heads", "window_size", "num_jumbo_tokens", "use_cls_token"),
 )
 _TABLE, _REGISTERS = "embeddings.position_embeddings", "embeddings.register_tokens"
 
@@ -40,6 +40,10 @@ def with_options(spec: ModelSpec, options: Mapping[str, Any]) -> ModelSpec:
     new = changed.make_config()
     if old.use_gaussian_bias and new.gaussian_bias_gate and not old.gaussian_bias_gate:
         raise UserError("This model's Gaussian bias is already trained; a new gate at 0 would switch it off.")
+    if new.pooling != "attention":
+        changed.drop(r"^pooler\.", f"the attention-pooling head, as `pooling` is {new.pooling}")
+    if not getattr(new, "projection_dim", None):
+        changed.drop(r"^visual_projection\.", "CLIP's projection")
     if hasattr(old, "num_register_tokens"):
         _add_registers(changed.tensors, old, new)
     if _TABLE in changed.tensors and hasattr(old, "grid"):
@@ -55,11 +59,11 @@ def _add_registers(tensors: dict[str, torch.Tensor], old: PreTrainedConfig, new:
     # Registers that start equal would get equal gradients and stay equal. A test-time register starts at zero.
     fresh = torch.randn(1, added, old.hidden_size, generator=torch.Generator().manual_seed(0)) * old.initializer_range
     if new.register_neurons and not old.register_neurons:
-        fresh[:, -1] = 0
+        fresh[:, -new.num_test_time_registers :] = 0
     kept = tensors.get(_REGISTERS, fresh[:, :0]).cpu()
-    # The test-time register must stay the last one.
-    position = old.num_register_tokens - bool(old.register_neurons)
+    # Test-time registers must stay the last ones.
+    position = old.num_register_tokens - (old.num_test_time_registers if old.register_neurons else 0)
     tensors[_REGISTERS] = torch.cat([kept[:, :position], fresh, kept[:, position:]], dim=1)
     if old.register_position_embeddings and _TABLE in tensors:
-        table, row = tensors[_TABLE].cpu(), position + (0 if old.num_jumbo_tokens else 1)
+        table, row = tensors[_TABLE].cpu(), position + old.num_class_rows
         tensors[_TABLE] = torch.cat([table[:, :row], torch.zeros_like(fresh), table[:, row:]], 1)

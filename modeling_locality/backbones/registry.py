@@ -10,6 +10,7 @@ from .families.dinov2 import Dinov2Family
 from .families.dinov3 import Dinov3Family
 from .families.locality import LocalitySwinFamily, LocalityViTFamily
 from .families.locat import LocAtFamily
+from .families.mae import MAEFamily
 from .families.siglip import SiglipFamily
 from .families.swin import SwinFamily
 from .families.timm_vit import TimmFamily
@@ -24,6 +25,7 @@ FAMILIES: list[Family] = [
     TimmFamily(),
     ViTFamily(),
     DeiTFamily(),
+    MAEFamily(),
     BeitFamily(),
     Dinov2Family(),
     Dinov3Family(),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
@@ -41,6 +42,20 @@ class ModelSpec:
         if "classifier.weight" in self.tensors:
             self.fields |= label_fields(names)
             self.auto_class = "AutoModelForImageClassification"
+
+    def drop(self, pattern: str, what: str) -> None:
+        """Remove the tensors whose names match, and note `what` they were."""
+        kept = {name: tensor for name, tensor in self.tensors.items() if not re.search(pattern, name)}
+        if len(kept) < len(self.tensors):
+            self.notes.append(f"Dropped {what}.")
+        self.tensors = kept
+
+    def join_distilled_classifiers(self, second: str) -> None:
+        """DeiT averages a classifier of CLS with the `second`, of the distillation token. One of both is the same."""
+        tensors = self.tensors
+        tensors["classifier.weight"] = torch.cat([tensors["classifier.weight"], tensors.pop(f"{second}.weight")], 1) / 2
+        tensors["classifier.bias"] = (tensors["classifier.bias"] + tensors.pop(f"{second}.bias")) / 2
+        self.fields["pooling"] = "distilled"
 
     def make_config(self) -> PreTrainedConfig:
         # transformers refuses `out_indices` with a ValueError.

@@ -22,10 +22,15 @@ _RULES = [
     (r"^blocks\.", "layers."),
     (r"^patch_embed\.proj", "embeddings.projection"),
     (r"^cls_token", "embeddings.cls_token"),
-    (r"^reg_token", "embeddings.register_tokens"),
+    (r"^(reg|dist)_token", "embeddings.register_tokens"),
     (r"^pos_embed", "embeddings.position_embeddings"),
     (r"^norm_pre", "embeddings.layernorm"),
-    (r"^norm\.", "layernorm."),
+    (r"^(fc_)?norm\.", "layernorm."),
+    (r"^attn_pool\.(mlp\.)?", "pooler."),
+    (r"^pooler\.latent", "pooler.probe"),
+    (r"^pooler\.q\.", "pooler.q_proj."),
+    (r"^pooler\.proj", "pooler.o_proj"),
+    (r"^pooler\.norm", "pooler.layernorm"),
     (r"^head\.", "classifier."),
     *TIMM_BLOCK_RULES,
 ]
@@ -56,6 +61,7 @@ def timm_spec(state: Mapping[str, Tensor], fields: dict[str, Any], cfg: Mapping[
     """`fields` holds what the tensors cannot tell: heads, image size, pooling and the like."""
     tensors = rename(state, _RULES)
     split_packed(tensors, "qkv", ("q_proj", "k_proj", "v_proj"))
+    split_packed(tensors, "kv", ("k_proj", "v_proj"))
     if fields.get("use_swiglu_ffn"):
         split_packed(tensors, "fc1", ("gate", "fc1"))
     projection = tensors["embeddings.projection.weight"]
@@ -65,11 +71,14 @@ def timm_spec(state: Mapping[str, Tensor], fields: dict[str, Any], cfg: Mapping[
         "hidden_size": len(projection),
         "num_channels": projection.shape[1],
         "patch_size": square_side(projection.shape[2:]),
-        "num_hidden_layers": sum(name.endswith(".q_proj.weight") for name in tensors),
+        "num_hidden_layers": sum(name.endswith(".attention.q_proj.weight") for name in tensors),
         "intermediate_size": len(tensors["layers.0.mlp.fc1.weight"]),
         "qkv_bias": "layers.0.attention.q_proj.bias" in tensors,
         "num_register_tokens": 0 if registers is None else registers.shape[1],
         "use_gaussian_bias": "layers.0.attention.gaussian.variance.weight" in tensors,
+        "use_cls_token": "embeddings.cls_token" in tensors,
+        "use_qk_norm": "layers.0.attention.q_norm.weight" in tensors,
+        "normalize_after_pooling": "fc_norm.weight" in state,
         "use_pre_layernorm": "embeddings.layernorm.weight" in tensors,
         "layerscale_value": 1e-5 if "layers.0.mlp_scale.scale" in tensors else None,
         "position_embedding_type": "learned" if "embeddings.position_embeddings" in tensors else "none",
@@ -78,4 +87,6 @@ def timm_spec(state: Mapping[str, Tensor], fields: dict[str, Any], cfg: Mapping[
     } | fields
     spec = ModelSpec(fields=fields, tensors=tensors)
     spec.adopt_classifier(timm_class_names(cfg, len(tensors.get("classifier.weight", ()))))
+    if "head_dist.weight" in tensors:
+        spec.join_distilled_classifiers("head_dist")
     return spec

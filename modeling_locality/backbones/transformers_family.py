@@ -29,6 +29,11 @@ class TransformersFamily(Family):
     def num_prefix(self, config: PreTrainedConfig) -> int:
         return 1
 
+    def run(self, encoder: PreTrainedModel, pixel_values: Tensor) -> BaseModelOutputWithPooling:
+        return encoder(
+            pixel_values, output_attentions=False, output_hidden_states=False, return_dict=True, **self.forward_flags
+        )
+
     def pool(self, outputs: BaseModelOutputWithPooling, num_prefix: int) -> Tensor:
         if getattr(outputs, "pooler_output", None) is not None:
             return outputs.pooler_output
@@ -51,14 +56,7 @@ class TransformersFamily(Family):
         layers = [module for module in encoder.modules() if isinstance(module, GradientCheckpointingLayer)]
 
         def pooled(pixel_values: Tensor) -> Tensor:
-            outputs = encoder(
-                pixel_values,
-                output_attentions=False,
-                output_hidden_states=False,
-                return_dict=True,
-                **self.forward_flags,
-            )
-            return self.pool(outputs, num_prefix)
+            return self.pool(self.run(encoder, pixel_values), num_prefix)
 
         return Backbone(
             encoder=encoder,
@@ -72,4 +70,4 @@ class TransformersFamily(Family):
         )
 
     def last_hidden_state(self, model: nn.Module, pixel_values: Tensor) -> Tensor:
-        return self.encoder(model)(pixel_values, return_dict=True).last_hidden_state
+        return self.run(self.encoder(model), pixel_values).last_hidden_state

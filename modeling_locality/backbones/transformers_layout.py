@@ -1,6 +1,5 @@
 """The config fields and tensor names, in memory, that transformers' ViTs have in common."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 from transformers import PreTrainedModel
@@ -12,6 +11,31 @@ Rules = Sequence[tuple[str, str]]
 _RULES = [
     (r"^encoder\.layers?\.", "layers."),
     (r"patch_embeddings\.projection", "projection"),
+    # The names in transformers 5.17
+    (r"attention\.attention\.(q|k|v)(uery|ey|alue)\.", r"attention.\1_proj."),
+    (r"attention\.output\.dense", "attention.o_proj"),
+]
+# CLIP's and SigLIP's
+TOWER_RULES = [
+    (r"^vision_model\.", ""),
+    (r"patch_embedding", "projection"),
+    (r"position_embedding\.weight", "position_embeddings"),
+    (r"^post_layernorm", "layernorm"),
+    (r"self_attn", "attention"),
+    (r"out_proj", "o_proj"),
+    (r"\.layer_norm1", ".layernorm_before"),
+    (r"\.layer_norm2", ".layernorm_after"),
+]
+TEXT_TOWER = {r"^(text_model|text_projection|logit_scale|logit_bias)": "the text tower"}
+# DINOv2's and DINOv3's
+DINO_RULES = [
+    (r"\.norm1", ".layernorm_before"),
+    (r"\.norm2", ".layernorm_after"),
+    (r"layer_scale1\.lambda1", "attention_scale.scale"),
+    (r"layer_scale2\.lambda1", "mlp_scale.scale"),
+    (r"gate_proj", "gate"),
+    (r"up_proj", "fc1"),
+    (r"down_proj", "fc2"),
 ]
 _SHARED_FIELDS = (
     *("hidden_size", "num_hidden_layers", "num_attention_heads", "hidden_act", "layer_norm_eps", "image_size"),
@@ -30,14 +54,10 @@ def transformers_spec(model: PreTrainedModel, rules: Rules = (), dropped: Mappin
     config = getattr(model.config, "vision_config", model.config)
     spec = ModelSpec(fields={}, tensors=rename(named_tensors(model), [*rules, *_RULES]))
     for pattern, what in {**(dropped or {}), r"mask_token$": "the mask token, which only pre-training uses"}.items():
-        names = [name for name in spec.tensors if re.search(pattern, name)]
-        if names:
-            spec.notes.append(f"Dropped {what}.")
-        for name in names:
-            del spec.tensors[name]
+        spec.drop(pattern, what)
 
     spec.fields = {name: getattr(config, name) for name in _SHARED_FIELDS if hasattr(config, name)}
     spec.fields["patch_size"] = square_side(config.patch_size)
     spec.fields["intermediate_size"] = len(spec.tensors["layers.0.mlp.fc1.weight"])
-    spec.adopt_classifier(label_names(config))
+    spec.adopt_classifier(label_names(model.config))
     return spec

@@ -4,33 +4,42 @@ from pathlib import Path
 from transformers import CONFIG_MAPPING
 
 from ..backbones.options import option_types
-from ..core.errors import UserError
-from ..features.registers import MIN_COSINE
 from ..jobs.convert import convert_to_folder
+from ..jobs.cures import OPTION_CLASSES, Cures
 from ..models import MODEL_TYPES
+from ..recipes.keys import keys_of
 from ..recipes.values import coerce
+from ..reports.scores import readout_table
 from .flags import Parser
+from .printing import print_table
 
 
 def run(arguments: Sequence[str]) -> None:
     parser = Parser("convert", "Every config field is also a flag, such as --use_gaussian_bias or --pooling prr.")
     parser.add_argument("source", help="A Hub id or a folder.")
     parser.flag("output_dir", str, "Where the model goes.", required=True)
-    parser.flag("test_time_registers", bool, "Remove outlier tokens without training.", False)
-    parser.flag("data", str, "Photos to calibrate on and to check with. About 50 do well.")
-    parser.flag("min_cosine", float, "How close CLS must stay to the original while calibrating.", MIN_COSINE)
-    parser.flag("device", str, "For calibrating. By default the accelerator, if there is one.")
+    for owner in OPTION_CLASSES:
+        parser.flags_of(owner)
     parsed, written = parser.parse_with_extras(arguments)
-    if parsed.test_time_registers != bool(parsed.data):
-        raise UserError("`--test_time_registers` and `--data` go together: it calibrates on those photos.")
     types = {
         name: kind for model_type in MODEL_TYPES for name, kind in option_types(CONFIG_MAPPING[model_type]).items()
     }
     options = {name: coerce(name, value, types[name]) if name in types else value for name, value in written.items()}
-    folder = Path(parsed.output_dir)
-    model, outcome = convert_to_folder(
-        parsed.source, folder, options, calibration_data=parsed.data, min_cosine=parsed.min_cosine, device=parsed.device
-    )
-    if outcome:
-        print(outcome)
+    for owner in OPTION_CLASSES:
+        options |= {
+            name: vars(parsed)[name] for name, key in keys_of(owner).items() if vars(parsed)[name] != key.default
+        }
+
+    cures, folder = Cures(options), Path(parsed.output_dir)
+    model = convert_to_folder(parsed.source, folder, cures)
+    if cures.register_outcome:
+        print(cures.register_outcome)
+    if cures.readout_choice:
+        print(
+            f"Readouts, each scored on {cures.readout_choice.num_images} training images by retrieval from the others:"
+        )
+        print_table(*readout_table(cures.readout_choice))
+        if cures.readout_choice.winner is None:
+            print("None wins by more than the noise, so the default stays.")
     print(f"Saved a {type(model).__name__} in {folder}")
+    print(f"To compare it with its source on labelled data:\n{cures.proof(parsed.source, parsed.output_dir)}")

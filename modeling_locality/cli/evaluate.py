@@ -27,5 +27,5 @@ def run(arguments: Sequence[str]) -> None:
         print_table(header, rows)
     if parsed.output_dir:
         print(f"Results: {Path(parsed.output_dir, SCORES_FILE)}")
-        if not parsed.protocol:
+        if not parsed.protocol or "models" in results:
             print(f"Report: {report_path(Path(parsed.output_dir).expanduser())}")

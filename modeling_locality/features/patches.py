@@ -1,4 +1,4 @@
-"""A model's patch features, after its final LayerNorm."""
+"""A model's patch features, after its final LayerNorm and its readout."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from ..metrics.locality_accumulator import late_layers
 from ..metrics.tokens import OutlierRule, token_norms
 from .frames import Frame
 from .observer import Observer, Watcher
+from .readout import BlockPatches
 
 
 class PatchBatch(NamedTuple):
@@ -22,9 +23,9 @@ class PatchBatch(NamedTuple):
     frames: list[Frame]
 
 
-class _LastPatches(Watcher):
+class _LateOutliers(Watcher):
     def __init__(self, backbone: Backbone) -> None:
-        self.backbone, self.rule = backbone, OutlierRule()
+        self.rule = OutlierRule()
         self.late = late_layers(list(range(len(backbone.blocks))))
         self.outliers = torch.empty(0)
 
@@ -35,16 +36,14 @@ class _LastPatches(Watcher):
         found = self.rule(token_norms(states)).unflatten(1, layout.grid)
         is_first = layer == self.late[0] or found.shape != self.outliers.shape  # Swin's grid shrinks
         self.outliers = found if is_first else self.outliers | found
-        if layer == self.late[-1]:
-            self.patches = self.backbone.final_norm(states).unflatten(1, layout.grid)
 
 
 def patch_batches(
     backbone: Backbone, batches: Iterable[tuple[Tensor, list[Frame]]], bf16: bool
 ) -> Iterator[PatchBatch]:
-    last = _LastPatches(backbone)
-    observer = Observer(backbone, [last])
+    readout, late = BlockPatches(backbone), _LateOutliers(backbone)
+    observer = Observer(backbone, [readout, late])
     for pixel_values, frames in batches:
         with precision(backbone.encoder, bf16):
             pooled = observer(pixel_values)
-        yield PatchBatch(last.patches.float().cpu(), pooled.float().cpu().clone(), last.outliers.cpu(), frames)
+        yield PatchBatch(readout.read().cpu(), pooled.float().cpu().clone(), late.outliers.cpu(), frames)

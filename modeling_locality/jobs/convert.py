@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,10 @@ from ..core.output_folder import OutputFolder
 from ..data.inputs import ImageInput
 from ..features.registers import MIN_COSINE, calibrate
 from ..reports.card import stage_card
+from ..reports.markdown import markdown_table
+from ..reports.scores import readout_table
 from ..tasks.registry import saved_card_section
+from .cures import Cures
 
 logger = logging.getLogger(__name__)
 
@@ -32,21 +34,33 @@ def convert(source: ModelSource, *, output_dir: str | os.PathLike | None = None,
     and how far is logged. A tensor left over or left random is an error.
 
     Args:
-        source: A Hub id, a folder or a model: transformers' ViT, DINOv2, CLIP or Swin, a timm ViT, the LocAt
-            authors' checkpoints, or ours.
+        source: A Hub id, a folder or a model: transformers' ViT, DeiT, MAE, DINOv2, DINOv3, CLIP, SigLIP or Swin, a
+            timm ViT, the LocAt authors' checkpoints, or ours.
         output_dir: Also save the model here.
-        options: Config fields to change, such as `use_gaussian_bias`, `pooling` or `num_register_tokens`.
+        options: Config fields to change, such as `use_gaussian_bias` or `readout_blocks`; and the command's other
+            flags, such as `readout="auto"` or `test_time_registers=True`, with `data`.
 
     Returns:
         The model. Its preprocessing is `model.image_processor`, which `save_pretrained` saves too.
     """
     output = None if output_dir is None else _folder_for_a_model(output_dir)
-    announce_device(torch.device("cpu"), "float32")
-    model = convert_checkpoint(source, options).model
+    cures = Cures(options)
+    model = _cured(source, cures)
+    if cures.register_outcome:
+        logger.warning(cures.register_outcome)
+    if cures.readout_choice:
+        header, rows = readout_table(cures.readout_choice)
+        logger.warning(markdown_table([header, *([str(cell) for cell in row] for row in rows)]))
     if output is not None:
         with output.writing("the model") as stage:
             model.save_pretrained(stage)
     return model
+
+
+def _cured(source: ModelSource, cures: Cures) -> PreTrainedModel:
+    device = choose_device(cures.settings.device) if cures.are_wanted else torch.device("cpu")
+    announce_device(device, "float32")
+    return cures.apply(convert_checkpoint(source, cures.config_fields).model.to(device)).cpu()
 
 
 def add_test_time_registers(
@@ -60,7 +74,7 @@ def add_test_time_registers(
     Args:
         model: Anything that `convert` reads.
         images: Anything that `analyze` takes as data. Up to 64 are used.
-        min_cosine: The least cosine of CLS with the original that a choice of neurons may leave.
+        min_cosine: The least cosine of CLS, or else of the pooled vector, with the original that may be left.
     """
     converted = convert_checkpoint(model, {}).model
     converted.to(next(model.parameters()).device if isinstance(model, nn.Module) else choose_device())
@@ -70,25 +84,14 @@ def add_test_time_registers(
     return calibrated
 
 
-def convert_to_folder(
-    source: str,
-    folder: Path,
-    options: Mapping[str, object],
-    *,
-    calibration_data: str | None = None,
-    min_cosine: float = MIN_COSINE,
-    device: str | None = None,
-) -> tuple[PreTrainedModel, str | None]:
-    """Convert and save a model with its card. With `calibration_data`, add a test-time register and say how it went."""
+def convert_to_folder(source: str, folder: Path, cures: Cures) -> PreTrainedModel:
+    """Convert, cure and save a model with its card."""
     output = _folder_for_a_model(folder)
-    announce(source, "cpu" if calibration_data is None else device)
-    model, outcome = convert_checkpoint(source, options).model, None
-    if calibration_data is not None:
-        model, outcome = calibrate(model.to(choose_device(device)), calibration_data, min_cosine)
+    model = _cured(source, cures)
     with output.writing("the model") as stage:
         model.save_pretrained(stage)
         stage_card(output, stage, saved_card_section(stage), base_model=None if is_local_path(source) else source)
-    return model, outcome
+    return model
 
 
 def _folder_for_a_model(path: str | os.PathLike) -> OutputFolder:

@@ -29,11 +29,12 @@ from ..core.storage import Json, read_json, read_record, record_text, write_reco
 from ..core.validation import require_choice
 from ..data.options import DATA_VERSION, DataOptions, MaskOptions
 from ..data.records import split_role
-from ..metrics.titles import SCORE_TITLES
+from ..protocols.comparison import compared
 from ..protocols.options import EvaluationOptions
 from ..protocols.registry import PROTOCOLS
+from ..protocols.scored import Scored
 from ..reports.review import Curves, Review
-from ..reports.scores import Scores
+from ..reports.scores import Scores, comparison_section
 from ..tasks.registry import open_task_model
 from .in_memory import data_location
 from .options import require_known, values_of
@@ -42,8 +43,6 @@ if TYPE_CHECKING:
     import datasets
 
 logger = logging.getLogger(__name__)
-
-_COMPARED = (*SCORE_TITLES, "top5_accuracy", "corloc")
 
 
 def evaluate(
@@ -60,12 +59,13 @@ def evaluate(
         model: A Hub id, a folder or a model, or a list of them.
         data: A Hub id, a folder, a zip, or a `Dataset` or `DatasetDict`, with labels or masks.
         protocol: `knn`, `linear`, `hummingbird` or `lost`. By default, the model's own accuracy or mIoU.
-        output_dir: Also write `results.json` here, and for a model's own head `report.html`.
+        output_dir: Also write `results.json` here, and for a model's own head or a list of models `report.html`.
         options: The command's other flags, such as `eval_split`, `ignore_index`, `input_size` or `device`.
 
     Returns:
         What `results.json` holds. A list of models gives one such record each under `models`, where `difference`
-        holds each score less the first model's.
+        holds each score less the first model's. For the main score, `difference_interval` holds the 95% paired
+        bootstrap interval of that, and `outcome` is `better`, `worse` or `no clear difference`.
     """
     if protocol is not None:
         require_choice("protocol", protocol, PROTOCOLS)
@@ -78,26 +78,32 @@ def evaluate(
         raise UserError("`average_flips` applies to a segmenter's own head, not to a `protocol`.")
     reviews: list[tuple[str, Review]] = []
 
-    def record_of(source: ModelSource) -> Json:
-        scores = _score(protocol, source, sources, data_options, masks, settings)
-        if "review" in scores:
-            reviews.append((shown_name(source_name(source)), _with_curves(scores.pop("review"), source)))
-        return {"model": source_name(source), "data": data_options.data, "bf16": settings.bf16} | scores
+    def scored(source: ModelSource) -> Scored:
+        result = _score(protocol, source, sources, data_options, masks, settings)
+        if "review" in result.record:
+            reviews.append((shown_name(source_name(source)), _with_curves(result.record.pop("review"), source)))
+        details = {"model": source_name(source), "data": data_options.data, "bf16": settings.bf16}
+        return result._replace(record=details | result.record)
+
+    is_comparison = is_list_of_models(model)
 
     output = None if output_dir is None else OutputFolder(output_dir)
     if output is not None:
-        output.require_free(SCORES_FILE, *(() if protocol else (report_path(output.path).name, CURVES_FILES)))
+        output.require_free(
+            SCORES_FILE, *(() if protocol and not is_comparison else (report_path(output.path).name, CURVES_FILES))
+        )
     sources = as_sources(model)
     announce(sources[0], settings.device, settings.bf16)
-    records = [record_of(source) for source in sources]
-    record = {"models": _with_differences(records)} if is_list_of_models(model) else records[0]
+    results = [scored(source) for source in sources]
+    record = {"models": compared(results)} if is_comparison else results[0].record
     if output is not None:
         with output.writing("the results") as stage:
             write_record(stage / SCORES_FILE, record)
-            if reviews:
+            if reviews or is_comparison:
                 from ..reports.review_page import write_reviews  # matplotlib is slow to import
 
-                write_reviews(stage, reviews).rename(stage / report_path(output.path).name)
+                opening = [comparison_section(record["models"])] if is_comparison else []
+                write_reviews(stage, reviews, opening=opening).rename(stage / report_path(output.path).name)
     return Scores(json.loads(record_text(record)))
 
 
@@ -112,19 +118,6 @@ def _with_curves(review: Review, source: ModelSource) -> Review:
     if not isinstance(source, nn.Module) and is_local_path(str(state_file)):
         review.curves = Curves.of(read_json(state_file)["log_history"], review.score)
     return review
-
-
-def _with_differences(records: list[Json]) -> list[Json]:
-    first = records[0]
-    for record in records:
-        if (record.get("split"), record["samples"]) != (first.get("split"), first["samples"]):
-            raise UserError(
-                f"{record['model']} was scored on other images than {first['model']}, as they held out different ones. "
-                "Name a split with `--eval_split`."
-            )
-        names = [name for name in _COMPARED if name in record and name in first]
-        record["difference"] = {name: record[name] - first[name] for name in names}
-    return records
 
 
 def _run_of(model: ModelSource) -> Json:
@@ -147,7 +140,7 @@ def _score(
     data: DataOptions,
     masks: MaskOptions,
     options: EvaluationOptions,
-) -> Json:
+) -> Scored:
     """A run that held images out is scored on those again, and not on the ones that it trained on."""
     holdout = None if data.eval_split or data.holdout_fraction else _run_of(source).get("holdout")
     if holdout and holdout["data"] == resolved_name(data.data):
@@ -166,4 +159,4 @@ def _score(
             f"The model trained on {holdout['data']}. If this is a copy of that data, the score includes its training "
             f"images: give `--holdout_fraction {holdout['fraction']}` to score only the ones that it held out."
         )
-    return scores
+    return Scored(scores, task.main_score, scores["review"].log.counts if "review" in scores else [])

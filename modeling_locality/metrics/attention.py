@@ -7,6 +7,7 @@ With A a head's probabilities and Ã those restricted to patch keys and renormal
     entropy           H(Ã[p, :]) / ln(number of patches)
     self_attention    A[p, p]
     prefix_attention  the sum of A[p, :] over prefix keys
+    raw_mad           mad with A's own patch entries in place of Ã, so that a head that stares at CLS has 0
 """
 
 import math
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from .layout import TokenLayout
 
-HEAD_METRICS = ("mad", "mad_pixels", "entropy", "self_attention", "prefix_attention")
+HEAD_METRICS = ("mad", "mad_pixels", "entropy", "self_attention", "prefix_attention", "raw_mad")
 _FLOOR = -60.0  # on logits below their row's peak: keeps 0 * inf and slow denormals out of the sums
 
 
@@ -52,8 +53,10 @@ def attention_sums(logits: Tensor, layout: TokenLayout, start: int = 0, renormal
     own = weights[..., queries].diagonal(dim1=-2, dim2=-1) / total * on_patches
     entropy = (log_total - shifted.mul_(weights).sum(-1) / total).clamp_min_(0)
     distance = weights.mul_(layout.distances[:, None, queries].to(logits.device)).sum(-1) / total
+    raw_distance = distance * on_patches
     if not renormalize:
-        distance, entropy = distance * on_patches, entropy * on_patches - torch.xlogy(on_patches, on_patches)
+        distance, entropy = raw_distance, entropy * on_patches - torch.xlogy(on_patches, on_patches)
     entropy = entropy / (math.log(layout.num_patches) or 1.0)
-    rows = torch.stack([distance / (layout.diagonal or 1.0), distance, entropy, own, (-log_odds).sigmoid()], dim=-1)
+    diagonal, on_prefix = layout.diagonal or 1.0, (-log_odds).sigmoid()
+    rows = torch.stack([distance / diagonal, distance, entropy, own, on_prefix, raw_distance / diagonal], dim=-1)
     return (rows * is_real[:, None, queries, None]).sum((1, 3))

@@ -8,11 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.stats import bootstrap
 
 NUM_WORST, NUM_TYPICAL, _NUM_CANDIDATES = 4, 4, 16
 THUMBNAIL_SIDE = 320
-_RESAMPLES, _MAX_RESAMPLED_VALUES = 1000, 2**24
 
 
 class Example(NamedTuple):
@@ -67,22 +65,6 @@ class ImageLog:
         median, shown = float(np.median(self.scores)), {example.name for example in self.worst}
         others = [example for example in self.candidates if example.name not in shown]
         return heapq.nsmallest(NUM_TYPICAL, others, lambda example: abs(example.score - median))
-
-    def interval(self) -> list[float] | None:
-        """Return the 95% bootstrap interval, over images, of the mean over classes of hits / total."""
-        if len(self.counts) < 2:
-            return None
-        rows = np.concatenate(self.counts)
-        images = np.repeat(np.arange(len(self.counts)), [len(counts) for counts in self.counts])
-
-        def score(chosen: np.ndarray) -> float:
-            weights = np.bincount(chosen, minlength=len(self.counts))[images]
-            hits, totals = (np.bincount(rows[:, 0], weights * rows[:, column]) for column in (1, 2))
-            return float(np.mean(hits[totals > 0] / totals[totals > 0]))
-
-        batch = max(1, _MAX_RESAMPLED_VALUES // len(self.counts) // 8)
-        options = {"n_resamples": _RESAMPLES, "batch": batch, "method": "percentile", "rng": 0}
-        return [float(end) for end in bootstrap((np.arange(len(self.counts)),), score, **options).confidence_interval]
 
 
 def _draw(name: str) -> int:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,6 +46,18 @@ class ConfusionMatrix:
         if 0 <= self.ignore_index < self.num_labels:
             unions[self.ignore_index] = 0
         return hits, unions
+
+    def add_image(self, prediction: Tensor, truth: Tensor) -> "ConfusionMatrix":
+        """Count one image, and return the matrix of it alone."""
+        own = ConfusionMatrix(self.num_labels, self.ignore_index)
+        own.add(prediction, truth)
+        self.counts += own.counts
+        return own
+
+    def class_counts(self) -> np.ndarray:
+        """Return rows of (class, intersection, union), for the classes that occur."""
+        hits, unions = self.hits_and_unions()
+        return torch.stack([torch.arange(len(hits)), hits, unions], 1)[unions > 0].numpy()
 
     def compute(self) -> dict[str, Any]:
         """A class absent from both masks and predictions has no IoU (None), and is left out of the mean."""

@@ -19,6 +19,11 @@ T = TypeVar("T")
 SCORES_PER_CHUNK = 2**19
 LAYER_METRICS = ("outlier_fraction", "cls_patch_cosine", "median_patch_norm", "max_patch_norm")
 PER_TOKEN_METRICS = (*HEAD_METRICS, "prefix_norms")  # a list per layer, where the others are one number
+# The lowest MAD under each convention, and where that head looks if not at other patches.
+LOWEST_HEAD_FIGURES = (
+    *("min_mad", "min_mad_self_attention", "min_mad_prefix_attention"),
+    *("min_raw_mad", "min_raw_mad_self_attention", "min_raw_mad_prefix_attention"),
+)
 
 PerImage = dict[str, list[np.ndarray]]  # metric -> layer -> (images, heads or 1)
 # Given slices of images and of query tokens, fresh float32 logits of shape (images, windows, heads, queries, keys).
@@ -77,15 +82,26 @@ def late_layers(per_layer: list[T]) -> list[T]:
     return per_layer[len(per_layer) // 2 :]
 
 
+def _lowest_heads(summary: dict[str, Any]) -> dict[str, float | None]:
+    if summary["mad"] is None:
+        return dict.fromkeys(LOWEST_HEAD_FIGURES)
+    figures: list[float] = []
+    for convention in ("mad", "raw_mad"):
+        head = np.concatenate(summary[convention]).argmin()
+        for name in (convention, "self_attention", "prefix_attention"):
+            figures.append(float(np.concatenate(summary[name])[head]))
+    return dict(zip(LOWEST_HEAD_FIGURES, figures, strict=True))
+
+
 def summarize(per_image: PerImage) -> dict[str, Any]:
-    """Means over images: `[layer][head]` and `[layer]` lists, and the two headline figures. None where not measured."""
+    """Means over images: `[layer][head]` and `[layer]` lists, and the headline figures. None where not measured."""
     if not per_image:
         raise UserError("There are no images to measure.")
     summary: dict[str, Any] = {"num_images": len(next(iter(per_image.values()))[0])}
     for name in (*PER_TOKEN_METRICS, *LAYER_METRICS):
         means = [values.mean(0, dtype=np.float64).tolist() for values in per_image.get(name, [])]
         summary[name] = (means if name in PER_TOKEN_METRICS else [mean for (mean,) in means]) or None
-    summary["min_mad"] = min(map(min, summary["mad"])) if summary["mad"] else None
+    summary |= _lowest_heads(summary)
     fractions = summary["outlier_fraction"]
     summary["max_outlier_fraction"] = max(late_layers(fractions)) if fractions else None
     if fractions and summary["cls_patch_cosine"] is None:

@@ -12,7 +12,7 @@ from .cpu_bfloat16 import attend_by_products, products_are_faster
 from .gaussian_bias import Gaussian, GaussianBias
 from .lean_attention import LeanGaussianAttention, is_short
 from .recomputed_attention import recomputed_attention
-from .rope import MixedRoPE
+from .rope import AxialRoPE, MixedRoPE
 
 # Every instance sees what is registered. `set_attn_implementation` looks for this name in the source.
 ALL_ATTENTION_FUNCTIONS = AttentionInterface()
@@ -115,7 +115,14 @@ class LocalityViTAttention(nn.Module):
         self.k_proj = nn.Linear(width, width, bias=config.qkv_bias)
         self.v_proj = nn.Linear(width, width, bias=config.qkv_bias)
         self.o_proj = nn.Linear(width, width)
-        self.rope = MixedRoPE(heads, self.head_dim) if config.position_embedding_type == "rope" else None
+        norm = nn.LayerNorm if config.use_qk_norm else nn.Identity
+        self.q_norm = norm(self.head_dim, eps=config.layer_norm_eps)
+        self.k_norm = norm(self.head_dim, eps=config.layer_norm_eps)
+        self.rope: nn.Module | None = None
+        if config.position_embedding_type == "rope":
+            self.rope = MixedRoPE(heads, self.head_dim)
+        elif config.position_embedding_type == "axial_rope":
+            self.rope = AxialRoPE(self.head_dim, config.axial_rope_base)
         self.gaussian = None
         if config.use_gaussian_bias:
             self.gaussian = GaussianBias(self.head_dim, heads, config.grid, config.gaussian_bias_gate)
@@ -124,6 +131,7 @@ class LocalityViTAttention(nn.Module):
         self, hidden_states: Tensor, grid: tuple[int, int], output_attentions: bool | None = False
     ) -> tuple[Tensor, Tensor | None]:
         query, key, value = project_heads(self, hidden_states)
+        query, key = self.q_norm(query).to(value.dtype), self.k_norm(key).to(value.dtype)
         gaussian = None if self.gaussian is None else self.gaussian(query, grid)
         if self.rope is not None:
             query, key = self.rope(query, key, grid)

@@ -20,14 +20,15 @@ class LayerScale(nn.Module):
         return hidden_states * self.scale
 
 
-def move_peaks_to_register(activations: Tensor, neurons: list[int], num_prefix: int) -> Tensor:
+def move_peaks_to_register(activations: Tensor, neurons: list[int], num_prefix: int, count: int = 1) -> Tensor:
     """Test-time registers (arXiv 2506.08010), on (batch, tokens, neurons) activations.
 
-    In each listed neuron the last prefix token takes the image's activation of largest magnitude, and patches get 0.
+    In each listed neuron the last `count` prefix tokens take the image's activation of largest magnitude, and patches
+    get 0.
     """
     chosen = activations[..., neurons]
-    peak = chosen.gather(1, chosen.abs().argmax(1, keepdim=True))
-    moved = torch.cat([chosen[:, : num_prefix - 1], peak, torch.zeros_like(chosen[:, num_prefix:])], dim=1)
+    peaks = chosen.gather(1, chosen.abs().argmax(1, keepdim=True)).expand(-1, count, -1)
+    moved = torch.cat([chosen[:, : num_prefix - count], peaks, torch.zeros_like(chosen[:, num_prefix:])], dim=1)
     return activations.index_copy(2, torch.tensor(neurons, device=activations.device), moved)
 
 
@@ -41,6 +42,7 @@ class LocalityViTMLP(nn.Module):
         self.activation = ACT2FN["silu" if config.use_swiglu_ffn else config.hidden_act]
         self.fc2 = nn.Linear(config.intermediate_size, config.hidden_size)
         self.register_neurons = sorted({neuron for block, neuron in config.register_neurons or () if block == index})
+        self.num_fed = config.num_test_time_registers
         self.num_prefix = config.num_prefix_tokens - config.num_jumbo_tokens  # Jumbo tokens have their own MLP
 
     def forward(self, hidden_states: Tensor) -> Tensor:
@@ -49,7 +51,7 @@ class LocalityViTMLP(nn.Module):
         else:
             activations = self.activation(self.gate(hidden_states)) * self.fc1(hidden_states)
         if self.register_neurons:
-            activations = move_peaks_to_register(activations, self.register_neurons, self.num_prefix)
+            activations = move_peaks_to_register(activations, self.register_neurons, self.num_prefix, self.num_fed)
         return self.fc2(activations)
 
 

@@ -51,6 +51,10 @@ class LocalityConfig(BackboneConfigMixin, PreTrainedConfig):
             return [index % (last + 1) for index in self.out_indices]
         return sorted({-(-last * quarter // 4) for quarter in (1, 2, 3, 4)})
 
+    def stages_behind(self, indices: Sequence[int]) -> list[int]:
+        """Return the hidden states that the feature maps of these stages are made from."""
+        return list(indices)
+
     def _require_choice(self, name: str, choices: Sequence[str]) -> None:
         if getattr(self, name) not in choices:
             raise ValueError(f"`{name}` must be one of {', '.join(choices)}; got {getattr(self, name)!r}.")

@@ -44,13 +44,11 @@ class LocalityViTEmbeddings(nn.Module):
         self.config = config
         width, num_registers = config.hidden_size, config.num_register_tokens
         self.projection = nn.Conv2d(config.num_channels, width, config.patch_size, stride=config.patch_size)
-        self.cls_token = nn.Parameter(torch.empty(1, config.num_class_tokens, width))
+        self.cls_token = nn.Parameter(torch.empty(1, config.num_class_tokens, width)) if config.use_cls_token else None
         self.register_tokens = nn.Parameter(torch.empty(1, num_registers, width)) if num_registers else None
         self.position_embeddings = None
         if config.position_embedding_type == "learned":
-            num_prefix_rows = (0 if config.num_jumbo_tokens else 1) + (
-                num_registers if config.register_position_embeddings else 0
-            )
+            num_prefix_rows = config.num_class_rows + (num_registers if config.register_position_embeddings else 0)
             rows, columns = config.grid
             self.position_embeddings = nn.Parameter(torch.empty(1, num_prefix_rows + rows * columns, width))
         self.layernorm = nn.LayerNorm(width, eps=config.layer_norm_eps) if config.use_pre_layernorm else nn.Identity()
@@ -68,14 +66,14 @@ class LocalityViTEmbeddings(nn.Module):
         grid = (patches.shape[2], patches.shape[3])
         patches = patches.flatten(2).transpose(1, 2)
 
-        prefix: Tensor = self.cls_token
-        if self.register_tokens is not None:
-            prefix = torch.cat([prefix, self.register_tokens], dim=1)
+        learned: list[Tensor] = [tokens for tokens in (self.cls_token, self.register_tokens) if tokens is not None]
+        prefix = torch.cat(learned, dim=1) if learned else None
         if self.position_embeddings is not None:
             table = resize_position_table(self.position_embeddings, config.grid, grid, config.interpolate_antialias)
             num_rows = table.shape[1] - patches.shape[1]
             skipped = config.num_jumbo_tokens  # they have no rows, and nor may the registers
-            prefix = prefix + F.pad(table[:, :num_rows], (0, 0, skipped, prefix.shape[1] - skipped - num_rows))
+            if prefix is not None:
+                prefix = prefix + F.pad(table[:, :num_rows], (0, 0, skipped, prefix.shape[1] - skipped - num_rows))
             patches = patches + table[:, num_rows:]
-        tokens = torch.cat([prefix.expand(shape[0], -1, -1), patches], dim=1)
+        tokens = patches if prefix is None else torch.cat([prefix.expand(shape[0], -1, -1), patches], dim=1)
         return self.dropout(self.layernorm(tokens)), grid

@@ -74,7 +74,7 @@ class LocalityPreTrainedModel(PreTrainedModel):
     ) -> tuple[list[Tensor], dict[str, tuple | None]]:
         """Run the encoder for a dense task: some stages' maps, and the optional outputs that the caller asked for."""
         asked = selected_states(self.config, kwargs.pop("output_hidden_states", None))
-        needed = [*indices, *(asked or ())]
+        needed = [*self.config.stages_behind(indices), *(asked or ())]
         outputs = self.base_model(pixel_values, output_hidden_states=needed, return_dict=True, **kwargs)
         maps = self.base_model.feature_maps(outputs, pixel_values.shape, indices, normalize)
         hidden_states = None

@@ -1,6 +1,7 @@
 """The one ViT, and its task heads."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,17 +10,20 @@ from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import can_return_tuple
 
+from .attention import LocalityViTAttention
+from .attention_pooling import AttentionPooler
 from .block import LayerScale, LocalityViTLayer
 from .configuration_locality_vit import LocalityViTConfig
 from .embeddings import LocalityViTEmbeddings
 from .jumbo import JUMBO_EPS, JumboLayerNorm, JumboMLP
+from .mimetic import initialize_attention, sine_cosine_table
 from .modeling_base import BackboneModel, ClassificationModel, LocalityPreTrainedModel, SegmentationModel
-from .pooling import pool
+from .pooling import JOINING_POOLINGS, pool
+from .readout import read_out
 from .recording import Recording
 from .rope import MixedRoPE
 
 if TYPE_CHECKING:  # from a local folder, older transformers copies only the files that this one names
-    from .attention import LocalityViTAttention  # noqa: F401
     from .configuration_base import LocalityConfig  # noqa: F401
     from .cpu_bfloat16 import attend_by_products  # noqa: F401
     from .gaussian_bias import GaussianBias  # noqa: F401
@@ -30,6 +34,11 @@ if TYPE_CHECKING:  # from a local folder, older transformers copies only the fil
     from .segmentation_heads import HEADS  # noqa: F401
 
 
+@dataclass
+class ProjectedOutput(BaseModelOutputWithPooling):
+    image_embeds: Tensor | None = None
+
+
 class LocalityViTPreTrainedModel(LocalityPreTrainedModel):
     config: LocalityViTConfig
     config_class = LocalityViTConfig
@@ -38,7 +47,7 @@ class LocalityViTPreTrainedModel(LocalityPreTrainedModel):
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
-        if isinstance(module, LocalityViTEmbeddings):
+        if isinstance(module, LocalityViTEmbeddings | AttentionPooler):
             for parameter in module.parameters(recurse=False):
                 init.trunc_normal_(parameter, std=self.config.initializer_range)
         elif isinstance(module, LayerScale):
@@ -66,8 +75,27 @@ class LocalityViTModel(LocalityViTPreTrainedModel):
         self.layernorm = nn.LayerNorm(config.hidden_size, eps=JUMBO_EPS if has_jumbo else config.layer_norm_eps)
         self.stride = config.patch_size
         self.stage_widths = [config.hidden_size] * (config.num_hidden_layers + 1)
-        self.pooled_width = config.hidden_size * (2 if config.pooling == "cls_mean" else config.num_class_tokens)
+        self.pooled_width = config.hidden_size * (
+            2 if config.pooling in JOINING_POOLINGS else config.num_jumbo_tokens or 1
+        )
+        self.pooler = AttentionPooler(config) if config.pooling == "attention" else None
+        self.visual_projection = None
+        if config.projection_dim:
+            self.visual_projection = nn.Linear(self.pooled_width, config.projection_dim, bias=False)
         self.post_init()
+        if config.mimetic_init and self.device.type != "meta":  # a model that is being loaded is on `meta`
+            self._start_mimetically()
+
+    @torch.no_grad()
+    def _start_mimetically(self) -> None:
+        for attention in self.layers.modules():
+            if isinstance(attention, LocalityViTAttention):
+                initialize_attention(attention)
+        # At `initializer_range`, the positions would be five times as large as what a patch shows.
+        nn.init.kaiming_uniform_(self.embeddings.projection.weight, a=5**0.5)
+        table = sine_cosine_table(self.config.grid, self.config.hidden_size)
+        assert self.embeddings.position_embeddings is not None
+        self.embeddings.position_embeddings[0, -len(table) :] = table
 
     def get_input_embeddings(self) -> nn.Module:
         return self.embeddings.projection
@@ -84,22 +112,51 @@ class LocalityViTModel(LocalityViTPreTrainedModel):
                 hidden_states, probabilities = hidden_states
                 recording.add_attention(probabilities)
             recording.add_state(hidden_states)
-        num_class = config.num_class_tokens
-        if self.jumbo_layernorm is None:
-            tokens = self.layernorm(hidden_states)
+        if config.normalize_after_pooling:
+            tokens = hidden_states
+            pooled = self.layernorm(self._pool(tokens))
         else:
-            jumbo, others = hidden_states[:, :num_class], hidden_states[:, num_class:]
-            tokens = torch.cat([self.jumbo_layernorm(jumbo).view_as(jumbo), self.layernorm(others)], dim=1)
-        pooled = pool(tokens, config.pooling, config.num_attention_heads, num_class, config.num_prefix_tokens)
-        return BaseModelOutputWithPooling(last_hidden_state=tokens, pooler_output=pooled, **recording.outputs(tokens))
+            tokens = self._normalize(hidden_states)
+            pooled = self._pool(tokens)
+        outputs = {"last_hidden_state": tokens, "pooler_output": pooled, **recording.outputs(tokens)}
+        if self.visual_projection is None:
+            return BaseModelOutputWithPooling(**outputs)
+        return ProjectedOutput(**outputs, image_embeds=self.visual_projection(pooled))
+
+    def _normalize(self, tokens: Tensor) -> Tensor:
+        if self.jumbo_layernorm is None:
+            return self.layernorm(tokens)
+        jumbo, others = tokens[:, : self.config.num_jumbo_tokens], tokens[:, self.config.num_jumbo_tokens :]
+        return torch.cat([self.jumbo_layernorm(jumbo).view_as(jumbo), self.layernorm(others)], dim=1)
+
+    def _pool(self, tokens: Tensor) -> Tensor:
+        if self.pooler is not None:
+            return self.pooler(tokens)
+        config = self.config
+        return pool(
+            tokens, config.pooling, config.num_attention_heads, config.num_class_tokens, config.num_prefix_tokens
+        )
 
     def feature_maps(
         self, outputs: BaseModelOutputWithPooling, shape: Sequence[int], indices: Sequence[int], normalize: bool
     ) -> list[Tensor]:
-        """The patch tokens of some stages as (batch, width, rows, columns), for an input of `shape`."""
+        """The patch tokens of some stages as (batch, width, rows, columns), for an input of `shape`.
+
+        Where the config has a readout, that is the last stage.
+        """
+        config = self.config
         grid = (shape[-2] // self.stride, shape[-1] // self.stride)
-        stages = (outputs.hidden_states[index][:, self.config.num_prefix_tokens :] for index in indices)
-        return [(self.layernorm(stage) if normalize else stage).mT.unflatten(2, grid) for stage in stages]
+
+        def patches(index: int, normalize: bool) -> Tensor:
+            tokens = outputs.hidden_states[index][:, config.num_prefix_tokens :]
+            return (self.layernorm(tokens) if normalize else tokens).unflatten(1, grid)
+
+        def stage(index: int) -> Tensor:
+            if config.has_readout and index in (-1, config.num_hidden_layers):
+                return read_out([patches(block, True) for block in config.blocks_read], config.readout_smoothing)
+            return patches(index, normalize)
+
+        return [stage(index).permute(0, 3, 1, 2) for index in indices]
 
 
 class LocalityViTForImageClassification(ClassificationModel, LocalityViTPreTrainedModel):

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+JOINING_POOLINGS = ("cls_mean", "distilled")  # their vector is twice as wide as a token
+
 
 def refine(tokens: Tensor, num_heads: int, num_rows: int) -> Tensor:
     """The first `num_rows` rows of PRR (LocAt, arXiv 2603.04892): per head, softmax(X X^T / sqrt(d)) X.
@@ -21,5 +23,7 @@ def pool(tokens: Tensor, pooling: str, num_heads: int, num_class: int, num_prefi
         return tokens[:, :num_class].flatten(1)
     if pooling == "prr":
         return refine(tokens, num_heads, num_class).flatten(1)
+    if pooling == "distilled":
+        return tokens[:, :2].flatten(1)
     mean = tokens[:, num_prefix:].mean(1)
     return mean if pooling == "mean" else torch.cat([tokens[:, 0], mean], dim=1)

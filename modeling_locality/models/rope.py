@@ -1,4 +1,4 @@
-"""Mixed 2-D rotary position embedding (RoPE-Mixed, arXiv 2403.13298)."""
+"""2-D rotary position embeddings: RoPE-Mixed (arXiv 2403.13298), and DINOv3's axial one (arXiv 2508.10104)."""
 
 import math
 
@@ -36,5 +36,33 @@ class MixedRoPE(nn.Module):
         def turn(states: Tensor) -> Tensor:
             even, odd = states.unflatten(-1, (-1, 2)).unbind(-1)
             return torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1).flatten(-2).to(states.dtype)
+
+        return turn(query), turn(key)
+
+
+class AxialRoPE(nn.Module):
+    """Turns channels j and j + d/2 together: half of the pairs by a patch's row, and the others by its column.
+
+    Positions run from -1 to 1 on any grid, and there are no weights. Prefix tokens are not turned.
+    """
+
+    def __init__(self, head_dim: int, base: float) -> None:
+        super().__init__()
+        self.head_dim, self.base = head_dim, base
+
+    def forward(self, query: Tensor, key: Tensor, grid: tuple[int, int]) -> tuple[Tensor, Tensor]:
+        """Both are (batch, heads, tokens, d)."""
+        dtype = torch.promote_types(query.dtype, torch.float32)
+        steps = torch.arange(0, self.head_dim, 4, dtype=dtype, device=query.device)
+        frequencies = 2 * math.pi / self.base ** (steps / self.head_dim)
+        centres = (torch.arange(length, dtype=dtype, device=query.device) + 0.5 for length in grid)
+        rows, columns = torch.meshgrid([2 * each / (each[-1] + 0.5) - 1 for each in centres], indexing="ij")
+        angles = torch.cat([rows.reshape(-1, 1) * frequencies, columns.reshape(-1, 1) * frequencies], dim=1)
+        angles = F.pad(angles, (0, 0, query.shape[2] - angles.shape[0], 0))
+        cos, sin = angles.cos(), angles.sin()
+
+        def turn(states: Tensor) -> Tensor:
+            first, second = states.chunk(2, dim=-1)
+            return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1).to(states.dtype)
 
         return turn(query), turn(key)

@@ -2,12 +2,13 @@
 
 A memory holds the unit-length features of training patches, each with the class histogram of its pixels. A query
 patch mixes the histograms of its 30 nearest with weights softmax(cos / 0.02). Unlike the authors' evaluation, ignored
-pixels stay out of the histograms and classes are not Hungarian-matched.
+pixels stay out of the histograms and classes are not Hungarian-matched. The features are the model's readout, or
+without one the last block's output before the final LayerNorm.
 """
 
 from collections.abc import Sized
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -16,25 +17,22 @@ from ..backbones.loading import ModelSource, open_backbone
 from ..core.devices import precision
 from ..core.errors import UserError
 from ..core.progress import progress
+from ..core.storage import Json
 from ..data.decoding.photos import Intensity
-from ..data.loading import Trained, load_labelled
+from ..data.loading import Data, Trained, load_labelled
 from ..data.options import DataOptions, MaskOptions
-from ..features.observer import Observer, Watcher
+from ..features.observer import Observer
+from ..features.readout import BlockPatches
 from ..features.whole_photos import WholePhotos
 from ..metrics.iou import ConfusionMatrix
-from ..metrics.layout import TokenLayout
 from ..models.image_processing_locality import resized_argmax
 from ..models.losses import IGNORE
 from .mask_details import mask_details
 from .neighbours import nearest
 from .options import EvaluationOptions
+from .scored import Scored
 
 NEIGHBOURS, TEMPERATURE = 30, 0.02
-
-
-class _LastBlock(Watcher):
-    def on_block(self, layer: int, hidden_states: Tensor, layout: TokenLayout) -> None:
-        self.patches, self.grid = hidden_states[0, layout.num_prefix :], layout.grid
 
 
 def patch_histograms(mask: Tensor, grid: tuple[int, int], num_labels: int) -> Tensor:
@@ -49,43 +47,68 @@ def retrieve(keys: Tensor, histograms: Tensor, queries: Tensor) -> Tensor:
     return F.embedding_bag(indices, histograms, per_sample_weights=(cosines / TEMPERATURE).softmax(1), mode="sum")
 
 
-def score_hummingbird(
-    source: ModelSource, data: DataOptions, masks: MaskOptions, options: EvaluationOptions
-) -> dict[str, Any]:
-    """The memory takes at most 4 * memory_size * (width + classes) bytes, and a search 1,024 * memory_size more."""
+class Hummingbird:
+    """Remembers `num_images` training images, and then scores others. Each is (rows, columns, width) and its mask.
+
+    The memory takes at most 4 * memory_size * (width + classes) bytes, and a search 1,024 * memory_size more.
+    """
+
+    def __init__(self, data: Data, memory_size: int, num_images: int) -> None:
+        assert data.mask_format is not None
+        self.matrix = ConfusionMatrix(len(data.class_names), data.mask_format.ignored_class)
+        self.memory_size, self.num_images = memory_size, num_images
+        self._generator = torch.Generator().manual_seed(0)
+        self._remembered = self._filled = self._scored = 0
+        self._image_counts: list[np.ndarray] = []
+
+    def remember(self, patches: Tensor, mask: Tensor) -> None:
+        rows, columns, width = patches.shape
+        if not self._remembered:
+            self._keys = patches.new_empty(self.memory_size, width)
+            self._histograms = patches.new_empty(self.memory_size, self.matrix.num_labels)
+        self._remembered += 1
+        counts = patch_histograms(mask, (rows, columns), self.matrix.num_labels)
+        labelled = counts.sum(1).nonzero().squeeze(1)
+        # An even share, and what earlier images left.
+        room = self.memory_size * self._remembered // self.num_images - self._filled
+        chosen = labelled[torch.randperm(len(labelled), generator=self._generator)[:room]]
+        places = slice(self._filled, self._filled + len(chosen))
+        self._keys[places] = F.normalize(patches.flatten(0, 1))[chosen]
+        self._histograms[places] = F.normalize(counts[chosen], p=1)
+        self._filled += len(chosen)
+
+    def score(self, patches: Tensor, mask: Tensor) -> None:
+        keys, histograms = self._keys[: self._filled], self._histograms[: self._filled]
+        scores = retrieve(keys, histograms, F.normalize(patches.flatten(0, 1))).T.unflatten(1, patches.shape[:2])
+        own = self.matrix.add_image(resized_argmax(scores, mask.shape), mask)
+        if own.counts.any():
+            self._image_counts.append(own.class_counts())
+        self._scored += 1
+
+    def result(self, details: Json) -> Scored:
+        own = {"samples": self._scored, "protocol": "hummingbird", "memory_patches": self._filled}
+        return Scored.with_interval(self.matrix.compute() | own | details, "mean_iou", self._image_counts)
+
+
+def score_hummingbird(source: ModelSource, data: DataOptions, masks: MaskOptions, options: EvaluationOptions) -> Scored:
     pretrained, backbone = open_backbone(source, device=options.device)
     loaded = load_labelled(data, masks, trained=Trained(intensity=Intensity.of(pretrained.stored_processor)))
     assert loaded.mask_format is not None
-    num_labels, train = len(loaded.class_names), loaded.rows["train"]
+    train = loaded.rows["train"]
     count = len(train) if isinstance(train, Sized) else data.max_train_samples
     if count is None:
         raise UserError("To share the memory among a stream's images, give `--max_train_samples`.")
-    photos, last = WholePhotos(pretrained, backbone, options.input_size), _LastBlock()
-    observer = Observer(backbone, [last])
+    photos, blocks = WholePhotos(pretrained, backbone, options.input_size), BlockPatches(backbone)
+    observer, hummingbird = Observer(backbone, [blocks]), Hummingbird(loaded, options.memory_size, count)
 
     def features(image: Tensor) -> Tensor:
         with precision(backbone.encoder, options.bf16):
             observer(photos(image))
-        return F.normalize(last.patches.float())
+        return blocks.read()[0] if backbone.readout else blocks.last[0].float()
 
-    generator, filled = torch.Generator().manual_seed(0), 0
-    for index, row in enumerate(progress(train, "Filling the memory")):
-        patches = features(row["image"])
-        if index == 0:
-            keys, histograms = (patches.new_empty(options.memory_size, n) for n in (patches.shape[1], num_labels))
-        counts = patch_histograms(row["mask"], last.grid, num_labels)
-        labelled = counts.sum(1).nonzero().squeeze(1)
-        room = options.memory_size * (index + 1) // count - filled  # an even share, and what earlier images left
-        chosen = labelled[torch.randperm(len(labelled), generator=generator)[:room]]
-        keys[filled : filled + len(chosen)] = patches[chosen]
-        histograms[filled : filled + len(chosen)] = F.normalize(counts[chosen], p=1)
-        filled += len(chosen)
-
-    matrix, samples = ConfusionMatrix(num_labels, loaded.mask_format.ignored_class), 0
+    for row in progress(train, "Filling the memory"):
+        hummingbird.remember(features(row["image"]), row["mask"])
     for row in progress(loaded.rows["eval"], "Scoring"):
-        scores = retrieve(keys[:filled], histograms[:filled], features(row["image"]))
-        matrix.add(resized_argmax(scores.T.unflatten(1, last.grid), row["mask"].shape), row["mask"])
-        samples += 1
-    details = {"protocol": "hummingbird", "memory_patches": filled, "class_names": loaded.class_names}
-    details |= mask_details(photos.processor, loaded.mask_format)
-    return matrix.compute() | {"samples": samples, "split": loaded.eval_name} | details
+        hummingbird.score(features(row["image"]), row["mask"])
+    details = {"split": loaded.eval_name, "class_names": loaded.class_names}
+    return hummingbird.result(details | mask_details(photos.processor, loaded.mask_format))

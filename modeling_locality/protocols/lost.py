@@ -25,7 +25,9 @@ from ..data.sources.listing import Listing
 from ..data.splitting import subset_indices
 from ..features.observer import AttentionCall, Observer, Watcher
 from ..features.whole_photos import WholePhotos
+from ..metrics.intervals import hit_counts
 from .options import EvaluationOptions
+from .scored import Scored
 
 CANDIDATES = 100
 OFFSETS = [round(-0.1 * step, 1) + 0.0 for step in range(11)]
@@ -80,9 +82,7 @@ def read_boxes(path: Path) -> dict[str, Tensor]:
         return {name: box_convert(torch.tensor(found).float(), "xywh", "xyxy") for name, found in boxes.items()}
 
 
-def score_lost(
-    source: ModelSource, data: DataOptions, masks: MaskOptions, options: EvaluationOptions
-) -> dict[str, Any]:
+def score_lost(source: ModelSource, data: DataOptions, masks: MaskOptions, options: EvaluationOptions) -> Scored:
     """Unless both are given, the layer and the offset are chosen on a fifth of the images, which is not scored."""
     require_no_mask_options(masks, "the lost protocol")
     pretrained, backbone = open_backbone(source, device=options.device)
@@ -116,11 +116,13 @@ def score_lost(
     if needs_tuning:
         is_tuning[subset_indices(len(hits), max(1, round(TUNING_SHARE * len(hits))))] = True
     best = int(np.stack(hits)[is_tuning].sum(0).argmax())
-    return {
-        "corloc": float(np.stack(hits)[~is_tuning, best].mean()),
+    scored = np.stack(hits)[~is_tuning, best]
+    record = {
+        "corloc": float(scored.mean()),
         "samples": int((~is_tuning).sum()),
         "tuning_samples": int(is_tuning.sum()),
         "layer": settings[best][0],
         "offset": settings[best][1],
         "protocol": "lost",
     }
+    return Scored.with_interval(record, "corloc", hit_counts(scored.tolist()))

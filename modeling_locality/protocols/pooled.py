@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,9 +16,11 @@ from ..data.options import DataOptions, MaskOptions, require_no_mask_options
 from ..data.rows import Rows
 from ..features.observer import Observer
 from ..metrics.accuracy import Accuracy
+from ..metrics.intervals import hit_counts
 from ..models import LocalityImageProcessor
 from .neighbours import KNN_NEIGHBOURS, KNN_TEMPERATURE, Features, knn_scores
 from .options import EvaluationOptions
+from .scored import Scored
 
 LINEAR_C = 0.1
 
@@ -52,7 +53,7 @@ def pooled_features(
 
 def score_features(
     protocol: str, source: ModelSource, data: DataOptions, masks: MaskOptions, options: EvaluationOptions
-) -> dict[str, Any]:
+) -> Scored:
     require_no_mask_options(masks, f"the {protocol} protocol")
     pretrained, backbone = open_backbone(source, device=options.device)
     loaded = load_labelled(data, trained=Trained(intensity=Intensity.of(pretrained.stored_processor)))
@@ -66,6 +67,8 @@ def score_features(
         "linear": (linear_scores, {"inverse_regularization": LINEAR_C}),
     }[protocol]
     accuracy = Accuracy()
-    accuracy.add(classify(train, test[0], len(loaded.class_names)), test[1])
+    scores = classify(train, test[0], len(loaded.class_names))
+    hits = accuracy.add(scores, test[1])
     counts = {"samples": len(test[1]), "train_samples": len(train[1]), "split": loaded.eval_name}
-    return accuracy.compute() | counts | {"protocol": protocol} | settings
+    record = accuracy.compute() | counts | {"protocol": protocol} | settings
+    return Scored.with_interval(record, "accuracy", hit_counts(hits))

@@ -117,9 +117,14 @@ def review_sections(review: Review, folder: Path, curves_name: str = "curves") -
     ]
 
 
-def write_reviews(folder: Path, reviews: Sequence[tuple[str, Review]], appendix: Sequence[Section] = ()) -> Path:
+def write_reviews(
+    folder: Path,
+    reviews: Sequence[tuple[str, Review]],
+    appendix: Sequence[Section] = (),
+    opening: Sequence[Section] = (),
+) -> Path:
     """Write one page on these named models. The `appendix` is folded away, before the advice."""
-    sections, last = [], []
+    sections, last = list(opening), []
     for index, (name, review) in enumerate(reviews):
         own = review_sections(review, folder, f"curves_{index + 1}")
         own.append(Section("What to do next", points=advice(review)))

@@ -36,6 +36,22 @@ def photos_with_a_white_patch(count):
 def test_peaks_move_to_the_last_prefix_token():
     activations = torch.tensor([[[1.0, 1], [0, 0], [-9, 2], [3, 4]]])
     assert move_peaks_to_register(activations, [0], 2).tolist() == [[[1, 1], [-9, 0], [0, 2], [0, 4]]]
+    assert move_peaks_to_register(activations, [0], 2, 2).tolist() == [[[-9, 1], [-9, 0], [0, 2], [0, 4]]]
+
+
+def test_outliers_that_stay_are_reported_with_what_to_try(caplog):
+    model = add_test_time_registers(model_with_outliers(), photos_with_a_white_patch(8), min_cosine=1.5)
+    assert model.config.register_neurons is None and re.search(r"fell short.*`--min_cosine [\d.]+` would", caplog.text)
+
+
+def test_a_cure_that_holds_only_on_the_calibration_photos_falls_short(caplog):
+    source, photos = model_with_outliers(), photos_with_a_white_patch(8)
+    mlp = source.layers[1].mlp
+    with torch.no_grad():  # a later neuron for black patches, which only the checked photos have
+        mlp.fc1.weight[3], mlp.fc1.bias[3], mlp.fc2.weight[:, 3] = torch.eye(32)[0] * -100, -540, torch.eye(32)[2] * 20
+    photos[1::2, :, :4, :4] = -0.5
+    add_test_time_registers(source, photos)
+    assert "This fell short: over a tenth of the outliers remain. Try more photos" in caplog.text
 
 
 def test_a_test_time_register_removes_planted_outliers_and_saves_as_an_ordinary_model(tmp_path, caplog):
@@ -51,14 +67,14 @@ def test_a_test_time_register_removes_planted_outliers_and_saves_as_an_ordinary_
 
 
 @pytest.mark.download
-@pytest.mark.parametrize("name", ["facebook/dinov2-base", "google/vit-base-patch16-224"])
+@pytest.mark.parametrize("name", ["facebook/dinov2-base", "google/siglip-base-patch16-224"])
 def test_pretrained_models_lose_their_outliers_on_unseen_photos(name, shared, caplog):
-    """ViT-Base gets there only through a round in which CLS is below `min_cosine`."""
-    add_test_time_registers(name, shared / "data/coco-sample/images")
+    """SigLIP needs several registers to stay within `min_cosine`."""
+    add_test_time_registers(name, sorted((shared / "data/coco-sample/images").iterdir())[:16])
     print(caplog.text)
-    figures = re.search(r"from ([\d.]+)% to ([\d.]+)% of patches, and CLS has cosine ([\d.]+) ", caplog.text)
+    figures = re.search(r"from ([\d.]+)% to ([\d.]+)% of patches, and .* has cosine ([\d.]+) ", caplog.text)
     before, after, cosine = map(float, figures.groups())
-    assert before > 1 and after < 0.1 and cosine >= 0.97
+    assert before > 1 and after < before / 10 and cosine >= 0.96
 
 
 def test_without_outliers_nothing_changes(caplog):

@@ -57,3 +57,9 @@ def test_the_explorer_keeps_to_its_budget_with_the_same_blocks_for_all(monkeypat
     models = [tiny(num_hidden_layers=6), tiny(num_hidden_layers=6, num_register_tokens=1)]
     shown = explorer_data(ml.analyze(models, torch.randn(3, 3, 32, 32)))["models"]
     assert [[block["layer"] for block in model["blocks"]] for model in shown] == [[0, 3, 5]] * 2
+
+
+def test_the_readout_is_recommended_for_the_families_that_gained_from_it():
+    for name, gained in (("SigLIP", True), ("ViT", True), ("DINOv2", False)):
+        verdict = ml.analyze(EXAMPLES[name].make(), noise()).verdict
+        assert any("--readout auto" in finding.command for finding in verdict) == gained

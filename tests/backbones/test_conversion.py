@@ -64,6 +64,12 @@ def test_transformers_models_keep_their_outputs(name, options, tmp_path):
         {"pre_norm": True, "act_layer": "quick_gelu"},
         {"global_pool": "prr"},
         {"global_pool": "avg", "fc_norm": False},
+        {"global_pool": "avg"},
+        {"fc_norm": True, "qk_norm": True},
+        {"global_pool": "avg", "class_token": False},
+        {"global_pool": "avg", "class_token": False, "reg_tokens": 2},
+        {"global_pool": "avg", "class_token": False, "reg_tokens": 1, "no_embed_class": True},
+        {"global_pool": "map", "class_token": False},
         {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": torch.nn.SiLU},
     ],
     ids=str,
@@ -96,17 +102,16 @@ def test_a_whole_clip_gives_its_tower_and_says_what_was_dropped(caplog):
     text = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8, "vocab_size": 9}
     assert convert(hf.CLIPModel(hf.CLIPConfig(text_config=text, vision_config=WIDE))).config.use_pre_layernorm
     convert(SOURCES["vit"]())
-    assert "CLIP's projection" in caplog.text and "tanh pooler" in caplog.text
+    assert "the text tower" in caplog.text and "tanh pooler" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: hf.DeiTModel(hf.DeiTConfig(**WIDE)), "distilled DeiT"),
-        (lambda: timm.create_model("deit_tiny_distilled_patch16_224", **TIMM), "distilled DeiT"),
         (lambda: hf.ResNetModel(hf.ResNetConfig(depths=[1], hidden_sizes=[8])), "resnet"),
-        (lambda: timm.models.VisionTransformer(**TIMM, qk_norm=True), "left over"),
-        (lambda: timm.models.VisionTransformer(**TIMM, global_pool="avg"), "after pooling"),
+        (lambda: timm.models.VisionTransformer(**TIMM, scale_attn_norm=True), "left over"),
+        (lambda: hf.DINOv3ViTModel(hf.DINOv3ViTConfig(**WIDE, use_gated_mlp=True)), "outputs differ"),
+        (lambda: timm.models.VisionTransformer(**TIMM, global_pool="max"), "`max` pooling"),
         (lambda: timm.models.VisionTransformer(**TIMM, act_layer="mish"), "outputs differ"),
     ],
 )

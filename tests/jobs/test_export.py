@@ -16,6 +16,8 @@ MODELS = {
     "classifier": (CLASSIFIER, CURED | {"interpolate_antialias": True}),
     "jumbo-rope": (CLASSIFIER, {"num_jumbo_tokens": 2, "position_embedding_type": "rope"}),
     "encoder": (ml.LocalityViTModel, {"num_register_tokens": 1, "register_neurons": [[0, 1], [0, 5]]}),
+    "siglip": (CLASSIFIER, {"use_cls_token": False, "pooling": "attention", "use_qk_norm": True}),
+    "readout": (SEGMENTER, {"readout_smoothing": 0.7, "position_embedding_type": "axial_rope"}),
     **{head: (SEGMENTER, CURED | {"segmentation_head": head}) for head in ("linear", "mlp", "multiscale", "guided")},
 }
 

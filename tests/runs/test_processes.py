@@ -152,7 +152,7 @@ def test_kills_at_random_moments_change_nothing(cli, tmp_path):
         wait_for(lambda earlier=earlier: set(folder.glob("checkpoint-*")) - earlier, process)
         time.sleep(rng.uniform(0, 0.25))
         if kill % 2 == 0:
-            wait_for(lambda: any(folder.glob(".saving/checkpoint-*/config.json")), process)
+            wait_for(lambda: any(folder.glob(".saving/training/checkpoint-*/config.json")), process)
         os.killpg(process.pid, signal.SIGKILL)
         process.communicate()
         during_saves += (folder / ".saving").exists()

@@ -1,10 +1,15 @@
-"""transformers' distilled DeiT: a ViT with a second class token."""
+"""transformers' distilled DeiT: a ViT with a second class token, which becomes our first register."""
 
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from ..spec import ModelSpec
 from ..transformers_family import TransformersFamily
+from ..transformers_layout import transformers_spec
+
+_RULES = [("distillation_token", "register_tokens"), ("cls_classifier", "classifier")]
+_DROPPED = {r"^pooler\.": "DeiT's tanh pooler; `pooler_output` is the normalised CLS token"}
 
 
 class DeiTFamily(TransformersFamily):
@@ -17,3 +22,10 @@ class DeiTFamily(TransformersFamily):
 
     def pool(self, outputs: BaseModelOutputWithPooling, num_prefix: int) -> Tensor:
         return outputs.last_hidden_state[:, 0]  # its own pooler is a tanh layer that checkpoints often lack
+
+    def spec(self, model: PreTrainedModel) -> ModelSpec:
+        spec = transformers_spec(model, _RULES, _DROPPED)
+        spec.fields |= {"num_register_tokens": 1, "register_position_embeddings": True}
+        if "distillation_classifier.weight" in spec.tensors:
+            spec.join_distilled_classifiers("distillation_classifier")
+        return spec

@@ -5,19 +5,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ..spec import ModelSpec
 from ..timm_layout import split_packed
 from ..transformers_family import TransformersFamily
-from ..transformers_layout import transformers_spec
+from ..transformers_layout import DINO_RULES, transformers_spec
 
 _RULES = [
-    (r"\.norm1", ".layernorm_before"),
-    (r"\.norm2", ".layernorm_after"),
-    (r"layer_scale1\.lambda1", "attention_scale.scale"),
-    (r"layer_scale2\.lambda1", "mlp_scale.scale"),
-    (r"gate_proj", "gate"),
-    (r"up_proj", "fc1"),
-    (r"down_proj", "fc2"),
+    *DINO_RULES,
     # The names in transformers 5.17
-    (r"attention\.(q|k|v)(uery|ey|alue)\.", r"\1_proj."),
-    (r"output\.dense", "o_proj"),
     (r"weights_in", "fc1"),
     (r"weights_out", "fc2"),
 ]

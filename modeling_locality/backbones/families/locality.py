@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ... import models
 from ...core.storage import Json
 from ...models import MODEL_TYPES, LocalityImageProcessor
-from ..backbone import Backbone
+from ..backbone import Backbone, Readout
 from ..options import option_types
 from ..reading import read_model, stored_processor
 from ..spec import ModelSpec, auto_class_of, label_fields, label_names, named_tensors
@@ -35,9 +35,17 @@ class LocalityViTFamily(TransformersFamily):
         return config.num_prefix_tokens
 
     def backbone(self, model: nn.Module) -> Backbone:
-        config = self.encoder(model).config
-        mixes = any(getattr(config, name, None) for name in ("num_jumbo_tokens", "register_neurons"))
-        return dataclasses.replace(super().backbone(model), mixes_tokens_in_mlp=mixes)
+        encoder = self.encoder(model)
+        config = encoder.config
+        # A model that was loaded as remote code of an earlier release has no readout and no pooler.
+        has_readout, pooler = getattr(config, "has_readout", False), getattr(encoder, "pooler", None)
+        return dataclasses.replace(
+            super().backbone(model),
+            has_cls=getattr(config, "num_class_tokens", 0) > 0,
+            readout=Readout(tuple(config.blocks_read), config.readout_smoothing) if has_readout else None,
+            pooling_attention=pooler and pooler.probabilities,
+            mixes_tokens_in_mlp=any(getattr(config, name, None) for name in ("num_jumbo_tokens", "register_neurons")),
+        )
 
     def spec(self, model: PreTrainedModel) -> ModelSpec:
         config = model.config

@@ -1,6 +1,6 @@
 """timm's ViTs, bare or in transformers' wrapper."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from ..reading import LOAD_ERRORS
 from ..spec import ModelSpec, label_names
 from ..timm_layout import timm_spec
 
-_POOLINGS = {"token": "cls", "": "cls", "avg": "mean", "prr": "prr"}
+_POOLINGS = {"token": "cls", "avg": "mean", "prr": "prr", "map": "attention"}
 _ACTIVATIONS = {
     "GELU": "gelu",
     "GELUTanh": "gelu_pytorch_tanh",
@@ -46,6 +46,11 @@ def _pretrained_cfg(model: nn.Module) -> Json:
 def _fixed_size(model: nn.Module) -> tuple[int, int] | None:
     embedding = getattr(_timm_model(model), "patch_embed", None)
     return getattr(embedding, "img_size", None) if getattr(embedding, "strict_img_size", False) else None
+
+
+def _final_norm(model: nn.Module) -> nn.Module:
+    norms = (getattr(model, name, nn.Identity()) for name in ("norm", "fc_norm"))
+    return next((norm for norm in norms if not isinstance(norm, nn.Identity)), nn.Identity())
 
 
 def _pooling_attention(head: nn.Module, tokens: Tensor) -> Tensor:
@@ -92,7 +97,9 @@ class TimmFamily(Family):
 
         def pooled(pixel_values: Tensor) -> Tensor:
             features = inner.forward_head(inner.forward_features(pixel_values), pre_logits=True)
-            return features if features.ndim == 2 else features[:, 0]
+            if features.ndim == 2:
+                return features
+            return features[:, inner.num_prefix_tokens :].mean(1) if inner.cls_token is None else features[:, 0]
 
         @contextmanager
         def listening(listener: Listener) -> Iterator[None]:
@@ -109,7 +116,7 @@ class TimmFamily(Family):
             has_cls=getattr(inner, "cls_token", None) is not None,
             pooled=pooled,
             listening=listening,
-            final_norm=getattr(inner, "norm", nn.Identity()),
+            final_norm=_final_norm(inner),
             pooling_attention=getattr(inner, "attn_pool", None) and partial(_pooling_attention, inner.attn_pool),
             fixed_size=_fixed_size(model),
             needs_whole_patches=not inner.patch_embed.dynamic_img_pad,
@@ -129,26 +136,30 @@ class TimmFamily(Family):
             "layer_norm_eps": block.norm1.eps,
             "hidden_act": _ACTIVATIONS.get(type(block.mlp.act).__name__, "gelu"),
             "use_swiglu_ffn": type(block.mlp).__name__ == "GluMlp",
-            "pooling": _POOLINGS[inner.global_pool],
+            "pooling": _POOLINGS[inner.global_pool or ("avg" if inner.cls_token is None else "token")],
         }
         state = dict(inner.state_dict())
         if inner.no_embed_class and "pos_embed" in state:
-            state["pos_embed"] = F.pad(state["pos_embed"], (0, 0, 1, 0))
+            state["pos_embed"] = F.pad(state["pos_embed"], (0, 0, int("cls_token" in state), 0))
             fields["register_position_embeddings"] = False
         return timm_spec(state, fields, cfg)
 
     def last_hidden_state(self, model: nn.Module, pixel_values: Tensor) -> Tensor:
         return _timm_model(model).forward_features(pixel_values)
 
+    def pooled_outputs(self, model: nn.Module, pixel_values: Tensor) -> Mapping[str, Tensor]:
+        if hasattr(_timm_model(model), "dist_token"):  # with no classifier, its copy pools CLS as transformers' does
+            return {"pooler_output": self.last_hidden_state(model, pixel_values)[:, 0]}
+        return super().pooled_outputs(model, pixel_values)
+
 
 def _require_plain_vit(model: Any) -> None:
     from timm.layers import PatchEmbed
+    from timm.models.deit import VisionTransformerDistilled
     from timm.models.vision_transformer import Block, VisionTransformer
 
-    if hasattr(model, "dist_token"):
-        raise UserError("Cannot convert a distilled DeiT, which has a second class token. `analyze` takes it.")
-    is_vit = type(model) is VisionTransformer
+    is_vit = type(model) in (VisionTransformer, VisionTransformerDistilled)
     if not is_vit or type(model.blocks[0]) is not Block or type(model.patch_embed) is not PatchEmbed:
         raise UserError(f"Cannot convert timm's {type(model).__name__} with these blocks; only its plain ViT.")
-    if model.cls_token is None or model.global_pool not in _POOLINGS or not isinstance(model.fc_norm, nn.Identity):
-        raise UserError("Cannot convert a timm ViT without a class token, or one that normalises after pooling.")
+    if model.global_pool and model.global_pool not in _POOLINGS:
+        raise UserError(f"Cannot convert a timm ViT with `{model.global_pool}` pooling.")

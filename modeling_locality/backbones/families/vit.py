@@ -11,6 +11,7 @@ from ..transformers_layout import transformers_spec
 class ViTFamily(TransformersFamily):
     name = "ViT"
     model_types = ("vit",)
+    gains_from_readout = True
     forward_flags = {"interpolate_pos_encoding": True}
 
     def pool(self, outputs: BaseModelOutputWithPooling, num_prefix: int) -> Tensor:

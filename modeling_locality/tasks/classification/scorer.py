@@ -15,6 +15,7 @@ from ...core.devices import to_model
 from ...core.errors import UserError
 from ...core.storage import Json
 from ...metrics.accuracy import Accuracy
+from ...metrics.intervals import hit_counts, score_interval
 from ...models.image_processing_locality import LocalityImageProcessor
 from ...models.losses import classification_loss
 from ...reports.review import Review
@@ -52,7 +53,7 @@ class ClassificationScorer(Scorer):
         for index, (truth, prediction) in enumerate(zip(truths, predictions, strict=True)):
             name = batch["names"][index] if "names" in batch else None
             draw = partial(self._example, batch["pixel_values"][index], truth, prediction)
-            counts = np.array([[0, truth == prediction, 1]])  # as one class, whose hits / total is the accuracy
+            [counts] = hit_counts([truth == prediction])
             self.log.add(name or str(len(self.log.scores)), float(probabilities[index, truth]), counts, draw)
             self.log.confusion[truth, prediction] += 1
 
@@ -60,7 +61,7 @@ class ClassificationScorer(Scorer):
         return as_photo(pixel_values, self.processor), truth, prediction
 
     def compute(self) -> Json:
-        return super().compute() | {"accuracy_interval": self.log.interval()}
+        return super().compute() | {"accuracy_interval": score_interval(self.log.counts)}
 
     def review(self, config: PreTrainedConfig, results: Json) -> Review:
         totals: Counter[int] = Counter()

@@ -14,6 +14,7 @@ from ...backbones.spec import label_names
 from ...core.devices import to_model
 from ...core.storage import Json
 from ...metrics.image_log import THUMBNAIL_SIDE
+from ...metrics.intervals import score_interval
 from ...metrics.iou import ConfusionMatrix
 from ...models import LocalityImageProcessor
 from ...models.image_processing_locality import resized_argmax
@@ -52,10 +53,7 @@ class SegmentationScorer(Scorer):
         for row in batch:
             mask = row["mask"]
             prediction, logits = self._segment(model, row)
-            own = ConfusionMatrix(self.metric.num_labels, self.metric.ignore_index)
-            own.add(prediction, mask)
-            self.metric.counts += own.counts
-            self._log(row, prediction, own)
+            self._log(row, prediction, self.metric.add_image(prediction, mask))
             if logits is None:
                 self.count(1)
                 continue
@@ -65,10 +63,8 @@ class SegmentationScorer(Scorer):
     def _log(self, row: Mapping[str, Any], prediction: Tensor, matrix: ConfusionMatrix) -> None:
         if not matrix.counts.any():
             return
-        hits, unions = matrix.hits_and_unions()
-        counts = torch.stack([torch.arange(len(hits)), hits, unions], 1)[unions > 0].numpy()
-        name, accuracy = str(row.get("name") or len(self.log.scores)), float(hits.sum() / matrix.counts.sum())
-        self.log.add(name, accuracy, counts, lambda: self._example(row, prediction))
+        name, accuracy = str(row.get("name") or len(self.log.scores)), matrix.compute()["pixel_accuracy"]
+        self.log.add(name, accuracy, matrix.class_counts(), lambda: self._example(row, prediction))
 
     def _example(self, row: Mapping[str, Any], prediction: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         size = [max(1, round(side * THUMBNAIL_SIDE / max(prediction.shape))) for side in prediction.shape]
@@ -79,7 +75,7 @@ class SegmentationScorer(Scorer):
         return resize(image, size).permute(1, 2, 0).contiguous().numpy(), truth, predicted
 
     def compute(self) -> Json:
-        return super().compute() | {"mean_iou_interval": self.log.interval()}
+        return super().compute() | {"mean_iou_interval": score_interval(self.log.counts)}
 
     def review(self, config: PreTrainedConfig, results: Json) -> Review:
         counts = self.metric.counts

@@ -41,7 +41,7 @@ _HEAD_FIELDS = ("segmentation_head", "out_indices")
 
 
 class SegmentationTask(SupervisedTask):
-    head = Head(auto_class="AutoModelForSemanticSegmentation", fields=_HEAD_FIELDS)
+    head = Head(auto_class="AutoModelForSemanticSegmentation", fields=_HEAD_FIELDS, reads_pooled=False)
     option_classes = (SegmentationCollator, MaskOptions, PhotoScale, LossOptions, HeadFirst)
     config_keys = _HEAD_FIELDS
     card = CardSection(
