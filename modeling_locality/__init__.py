@@ -24,11 +24,14 @@ from .models import (
 if TYPE_CHECKING:
     from .core.errors import UserError
     from .jobs.analyze import analyze
+    from .jobs.check import check
     from .jobs.convert import add_test_time_registers, convert
     from .jobs.evaluate import evaluate
     from .jobs.export import export
     from .jobs.features import attention_maps, extract_features
     from .jobs.predict import predict
+    from .jobs.push import push
+    from .jobs.study import study
     from .jobs.train import train
     from .metrics import metric_path
     from .tasks.classification.collator import CutMixCollator
@@ -58,12 +61,15 @@ __all__ = [
     "add_test_time_registers",
     "analyze",
     "attention_maps",
+    "check",
     "convert",
     "evaluate",
     "export",
     "extract_features",
     "metric_path",
     "predict",
+    "push",
+    "study",
     "train",
 ]
 
@@ -75,6 +81,7 @@ _LAZY_MODULES = {
     "UserError": ".core.errors",
     "add_test_time_registers": ".jobs.convert",
     "analyze": ".jobs.analyze",
+    "check": ".jobs.check",
     "convert": ".jobs.convert",
     "evaluate": ".jobs.evaluate",
     "export": ".jobs.export",
@@ -82,6 +89,8 @@ _LAZY_MODULES = {
     "extract_features": ".jobs.features",
     "metric_path": ".metrics",
     "predict": ".jobs.predict",
+    "push": ".jobs.push",
+    "study": ".jobs.study",
     "train": ".jobs.train",
 }
 

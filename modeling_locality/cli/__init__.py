@@ -1,31 +1,18 @@
 """The `locality` command. Each subcommand is one file that parses, calls and prints."""
 
-import io
-import logging
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from .. import __version__
 from ..core.errors import Interrupted, RunError, UserError, suggest
+from ..core.messages import show_messages
 from .commands import COMMANDS
 
 
 def _usage() -> str:
     listed = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
     return f"usage: locality COMMAND ...\n\n{listed}\n\n`locality COMMAND --help` gives a command's options."
-
-
-def _show_messages() -> None:
-    import transformers
-
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name need not be text that the terminal has
-        sys.stdout.reconfigure(errors="backslashreplace")
-    logger = logging.getLogger("modeling_locality")
-    logger.setLevel(logging.INFO)
-    logger.handlers = [logging.StreamHandler()]
-    # Keep download bars, and drop the one that every load and save of a model would draw.
-    transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
 
 
 def _fail(error: BaseException, status: int) -> int:
@@ -44,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if name not in COMMANDS:
             raise UserError(f"There is no command {name!r}.{suggest(name, COMMANDS)} See `locality --help`.")
-        _show_messages()
+        show_messages()
         import_module(f".{name}", __name__).run(arguments)
     except UserError as error:
         return _fail(error, 2)

@@ -2,10 +2,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..core.errors import UserError, some
+from ..core.files import SAMPLES_FILE
 from ..data.decoding.masks import describe_value
 from ..data.options import DataOptions, MaskOptions
 from ..data.survey import Survey
-from ..jobs.check import check
+from ..jobs.check import NOT_FOR_CHECKING, check
 from .flags import Parser, flags_for
 from .printing import print_table
 
@@ -18,12 +19,12 @@ def run(arguments: Sequence[str]) -> None:
     parser = Parser("check")
     parser.add_argument("data", help="A Hub id, a folder or a zip.")
     parser.flag("output_dir", str, "Where check.json and the sheet of samples go.", "reports/check")
-    parser.flags_of(DataOptions, omit=("data", "check_data", "max_train_samples", "max_eval_samples"))
+    parser.flags_of(DataOptions, omit=NOT_FOR_CHECKING)
     parser.flags_of(MaskOptions)
     parsed = parser.parse(arguments)
-    data, masks = DataOptions(**flags_for(parsed, DataOptions)), MaskOptions(**flags_for(parsed, MaskOptions))
-    found, sheet = check(data, masks, Path(parsed.output_dir))
+    result = check(output_dir=parsed.output_dir, **flags_for(parsed, DataOptions, MaskOptions))
 
+    found = result.details
     source = found.source
     print(f"Found {source.layout}." + (" Only the start of each stream was read." if parsed.streaming else ""))
     print_table(
@@ -48,8 +49,8 @@ def run(arguments: Sequence[str]) -> None:
         print(f"Training would be scored on: {found.eval_name}")
     for notice in source.notices:
         print(f"Note: {notice}")
-    if sheet is not None:
-        print(f"Samples: {sheet}")
+    if result.samples is not None:
+        print(f"Samples: {Path(parsed.output_dir, SAMPLES_FILE)}")
     if found.problems:
         raise UserError("\n".join(found.problems))
     print("No problems found.")

@@ -30,6 +30,10 @@ class Interrupted(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
+class Paused(Exception):
+    """Training stopped at its deadline, after saving. Nothing is wrong."""
+
+
 @contextmanager
 def blaming_input(context: str, kind: type[Exception], *more_kinds: type[Exception]) -> Iterator[None]:
     """Report another library's refusal of the user's input as a `UserError`.

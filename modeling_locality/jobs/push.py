@@ -1,4 +1,4 @@
-"""Publishing a model."""
+"""`push`."""
 
 import os
 from pathlib import Path
@@ -17,7 +17,15 @@ def push(
     revision: str | None = None,
     license: str | None = None,
 ) -> CommitInfo:
-    """Upload a finished run, one of its checkpoints or a converted model, with its card."""
+    """Upload a finished run, one of its checkpoints or a converted model, with its card, as `locality push` does.
+
+    Args:
+        folder: Where the model is.
+        repo_id: `USER/NAME` on the Hub.
+        private: Create the repository as private.
+        revision: The branch to push to.
+        license: The licence for the card, such as `apache-2.0`. None is claimed without it.
+    """
     path = Path(folder).expanduser()
     require_our_model(path)
     return push_folder(path, repo_id, saved_card_section(path), private=private, revision=revision, license=license)

@@ -13,6 +13,7 @@ from transformers.utils.logging import get_log_levels_dict
 from ..core.errors import UserError, blaming_input
 from ..core.storage import Json
 from ..core.validation import require_choice
+from ..metrics.locality_accumulator import LOWEST_HEAD_FIGURES
 from .recipe import Recipe
 
 METRIC_SCHEDULERS = ("reduce_lr_on_plateau", "greedy")
@@ -28,7 +29,7 @@ _UNSUPPORTED = {
     "parallelism_config": "Give `accelerate launch` a file from configs/accelerate.",
 }
 _LOG_LEVELS = ("passive", *get_log_levels_dict())
-_LOCALITY_SCORES = ("min_mad", "mean_mad", "mean_entropy", "max_outlier_fraction")
+_LOCALITY_SCORES = (*LOWEST_HEAD_FIGURES, "mean_mad", "mean_entropy", "max_outlier_fraction")
 _COUNTS = ("samples", "runtime", "samples_per_second", "steps_per_second")
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import logging
+import math
 import multiprocessing
 import time
 from collections.abc import Sized
@@ -35,8 +36,11 @@ from .folder import RunFolder
 logger = logging.getLogger(__name__)
 
 
-def run_recipe(recipe: Recipe) -> dict[str, Any] | None:
-    """Start, resume or skip the run. Returns its results on the main process, and None on the others."""
+def run_recipe(recipe: Recipe, deadline: float = math.inf) -> dict[str, Any] | None:
+    """Start, resume or skip the run. Returns its results on the main process, and None on the others.
+
+    At the `deadline`, by `time.monotonic`, it saves and raises `Paused`.
+    """
     started = time.monotonic()
     recipe.check()
     folder = RunFolder(recipe)
@@ -58,7 +62,7 @@ def run_recipe(recipe: Recipe) -> dict[str, Any] | None:
             setup = recipe.task.set_up(recipe)
             if recipe.data_version > 1:
                 setup.collator.processor.intensity = dataclasses.asdict(setup.data.intensity)
-            _train(recipe, args, setup, folder, started)
+            _train(recipe, args, setup, folder, started, deadline)
     if not is_main:
         return None
     if args.push_to_hub:
@@ -92,7 +96,9 @@ def _describe(recipe: Recipe, args: TrainingArguments, data: Data) -> dict[str, 
     }
 
 
-def _train(recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFolder, started: float) -> None:
+def _train(
+    recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFolder, started: float, deadline: float
+) -> None:
     description = _describe(recipe, args, setup.data)
     folder.require_same_conditions(description["conditions"])
     earlier = folder.other_precision(description)
@@ -126,6 +132,7 @@ def _train(recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFol
             callbacks=[locality] if locality else [],
             **recipe.given(OptimizerOptions),
         )
+    trainer.stop_request.deadline = deadline
     trainer.card_section = recipe.task.card
     if recipe["max_minutes"]:
         trainer.limit_time(recipe["max_minutes"], started, recipe.values.get("num_train_epochs"))

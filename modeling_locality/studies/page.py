@@ -11,7 +11,7 @@ from ..reports import plots
 from ..reports.page import picture, write_page
 from ..reports.section import Section
 from .plan import Study
-from .tables import Outcome, Table, main_scores, measured
+from .tables import Outcome, Tables, main_scores, measured
 
 
 def _planes(outcomes: Sequence[Outcome]) -> Figure | None:
@@ -57,19 +57,27 @@ def _by_condition(outcomes: Sequence[Outcome], score: str | None) -> Figure | No
     return figure
 
 
-def write_study_report(study: Study, outcomes: Sequence[Outcome], tables: tuple[Table, Table], root: Path) -> Path:
+def write_study_report(study: Study, outcomes: Sequence[Outcome], tables: Tables, root: Path) -> Path:
     finished = sum(len(outcome.results) for outcome in outcomes)
     total = sum(len(condition.seeds) for condition in study.conditions)
     score = next((metric for metric in measured(outcomes) if metric in main_scores()), None)
     spread = "With one seed there is no spread, and a difference may be chance."
     sections = [
         Section(
-            "Conditions", "The mean over seeds, with their standard deviation. Scores are fractions.", table=tables[0]
+            "Conditions",
+            "The mean over seeds, with their standard deviation. Scores are fractions.",
+            table=tables.summary,
         ),
         Section(
             "Main effects",
             "The mean change between conditions that differ in one factor alone, with its spread over seeds.",
-            table=tables[1],
+            table=tables.effects,
+        ),
+        Section(
+            "The most local heads",
+            "The lowest MAD, with attention renormalised over the patches and without. Beside each is the share of "
+            "that head's attention on the patch itself, and on CLS and registers.",
+            table=tables.lowest_heads,
         ),
         Section(
             "The MAD-entropy plane",

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from ..core.errors import RunError, UserError
+from ..core.errors import Paused, RunError, UserError
 from ..recipes.recipe import Recipe
 from ..runs.folder import RunFolder
 from ..runs.running import run_recipe
@@ -15,15 +15,14 @@ from ..runs.running import run_recipe
 logger = logging.getLogger(__name__)
 
 
-def shard_of(recipes: Sequence[Recipe], shard: str) -> Sequence[Recipe]:
+def parse_shard(shard: str) -> tuple[int, int]:
     match = re.fullmatch(r"(\d+)/(\d+)", shard)
     if match is None or int(match[1]) >= int(match[2]):
         raise UserError(f"`shard` must be I/N with I from 0 to N-1, such as 0/2; got {shard!r}.")
-    return recipes[int(match[1]) :: int(match[2])]
+    return int(match[1]), int(match[2])
 
 
-def run_all(recipes: Sequence[Recipe]) -> list[str]:
-    """Finish every run, whatever happens to the others. Returns the failures. A signal stops everything."""
+def unfinished(recipes: Sequence[Recipe]) -> list[Recipe]:
     pending = []
     for recipe in recipes:  # so that a mistake in the last condition shows now, and not in a day
         recipe.check()
@@ -32,13 +31,21 @@ def run_all(recipes: Sequence[Recipe]) -> list[str]:
             folder.require_usable()
         if not folder.is_finished:
             pending.append(recipe)
-    failures = []
+    return pending
+
+
+def run_all(recipes: Sequence[Recipe], deadline: float) -> list[str]:
+    """Finish every run, whatever happens to the others, and return the failures. A signal or the deadline stops all."""
+    pending, failures = unfinished(recipes), []
     for number, recipe in enumerate(pending, 1):
         logger.info(
             f"Run {number} of {len(pending)} ({len(recipes) - len(pending)} were finished): {recipe['output_dir']}"
         )
         try:
-            run_recipe(recipe)
+            run_recipe(recipe, deadline)
+        except Paused as pause:
+            logger.info(f"The time is up. {pause}")
+            break
         except Exception as error:
             is_expected = isinstance(error, UserError | RunError)
             if not is_expected and dist.is_initialized():

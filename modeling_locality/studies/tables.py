@@ -8,12 +8,19 @@ from typing import Any, NamedTuple
 
 from ..core.files import EFFECTS_FILE, HISTORY_FILE, RUN_RESULTS_FILE, SUMMARY_CSV_FILE, SUMMARY_MARKDOWN_FILE
 from ..core.storage import read_record, write_csv, write_text
-from ..metrics.titles import LOCALITY_TITLES
+from ..metrics.locality_accumulator import LOWEST_HEAD_FIGURES
+from ..metrics.titles import LOCALITY_TITLES, LOWEST_HEAD_TITLES
 from ..reports.markdown import markdown_table
 from ..tasks.registry import TASKS
 from .plan import Condition, Study
 
 Table = list[list[str]]
+
+
+class Tables(NamedTuple):
+    summary: Table
+    effects: Table
+    lowest_heads: Table
 
 
 class Estimate(NamedTuple):
@@ -69,7 +76,20 @@ def main_scores() -> list[str]:
 
 def measured(outcomes: Sequence[Outcome]) -> list[str]:
     metrics = (*main_scores(), *LOCALITY_TITLES)
-    return [metric for metric in metrics if any(outcome.values(metric) for outcome in outcomes)]
+    return [metric for metric in metrics if _is_measured(outcomes, metric)]
+
+
+def _is_measured(outcomes: Sequence[Outcome], metric: str) -> bool:
+    return any(outcome.values(metric) for outcome in outcomes)
+
+
+def _columns(metrics: Sequence[str]) -> list[str]:
+    return [f"{metric}_{part}" for metric in metrics for part in Estimate._fields]
+
+
+def _lowest_heads(outcomes: Sequence[Outcome]) -> Table:
+    rows = [[each.condition.name, *(each.estimate(name).text() for name in LOWEST_HEAD_FIGURES)] for each in outcomes]
+    return [["Condition", *LOWEST_HEAD_TITLES], *rows]
 
 
 def main_effects(outcomes: Sequence[Outcome], metric: str) -> dict[tuple[str, str, str], tuple[Estimate, int]]:
@@ -95,14 +115,14 @@ def main_effects(outcomes: Sequence[Outcome], metric: str) -> dict[tuple[str, st
     return effects
 
 
-def write_tables(outcomes: Sequence[Outcome], root: Path) -> tuple[Table, Table]:
-    """Write `summary.csv`, `effects.csv` and `summary.md`, and return the two tables as text."""
+def write_tables(outcomes: Sequence[Outcome], root: Path) -> Tables:
+    """Write `summary.csv`, `effects.csv` and `summary.md`, and return the tables as text."""
     metrics = measured(outcomes)
-    columns = [f"{metric}_{part}" for metric in metrics for part in Estimate._fields]
+    details = [name for name in LOWEST_HEAD_FIGURES if name not in metrics and _is_measured(outcomes, name)]
     factors = list(dict.fromkeys(factor for outcome in outcomes for factor in outcome.condition.levels))
     write_csv(
         root / SUMMARY_CSV_FILE,
-        ("condition", *factors, "seeds", *columns, "published"),
+        ("condition", *factors, "seeds", *_columns(metrics), "published", *_columns(details)),
         (
             (
                 outcome.condition.name,
@@ -110,6 +130,7 @@ def write_tables(outcomes: Sequence[Outcome], root: Path) -> tuple[Table, Table]
                 len(outcome.results),
                 *(part for metric in metrics for part in outcome.estimate(metric)),
                 outcome.condition.published,
+                *(part for metric in details for part in outcome.estimate(metric)),
             )
             for outcome in outcomes
         ),
@@ -125,12 +146,13 @@ def write_tables(outcomes: Sequence[Outcome], root: Path) -> tuple[Table, Table]
         for change in next(iter(by_metric), ())
     ]
     rows = ((*change, seeds, *(part for estimate in found for part in estimate)) for change, seeds, found in changes)
-    write_csv(root / EFFECTS_FILE, ("factor", "from", "to", "seeds", *columns), rows)
+    write_csv(root / EFFECTS_FILE, ("factor", "from", "to", "seeds", *_columns(metrics)), rows)
     effects = [
         ["{}: {} to {}".format(*change), str(seeds), *(each.text("+") for each in found)]
         for change, seeds, found in changes
     ]
     effects = [["Main effect", "Seeds", *metrics], *effects] if effects else []
 
-    write_text(root / SUMMARY_MARKDOWN_FILE, "\n".join(markdown_table(table) for table in (summary, effects) if table))
-    return summary, effects
+    tables = Tables(summary, effects, _lowest_heads(outcomes) if details else [])
+    write_text(root / SUMMARY_MARKDOWN_FILE, "\n".join(markdown_table(table) for table in tables if table))
+    return tables

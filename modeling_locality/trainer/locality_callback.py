@@ -15,15 +15,19 @@ from ..core.output_folder import OutputFolder
 from ..core.storage import read_record
 from ..data.decoding.photos import Intensity
 from ..data.inputs import ImageInput, Images, find_images
+from ..metrics.locality_accumulator import LOWEST_HEAD_FIGURES
 from ..reports.analysis_result import AnalysisResult
 from .checkpoints import restored_step
 from .sharding import whole_model
 
-_KEPT = ("min_mad", "max_outlier_fraction", "mad", "entropy", "outlier_fraction")
+_KEPT = (*LOWEST_HEAD_FIGURES, "max_outlier_fraction", "mad", "entropy", "outlier_fraction")
 
 
 class LocalityCallback(TrainerCallback):
     """Adds `min_mad`, `mean_mad`, `mean_entropy` and `max_outlier_fraction` to each evaluation's metrics.
+
+    `min_raw_mad` is `min_mad` without renormalising. Each comes with its head's `self_attention` and
+    `prefix_attention`, as in `min_mad_self_attention`.
 
     It makes its own pass over a fixed sample, the same on every process, and keeps the per-head figures in `history`
     and in `locality_history.json`.
@@ -76,7 +80,7 @@ class LocalityCallback(TrainerCallback):
         summary = self.result.summary
         heads = [value for layer in summary["mad"] for value in layer]
         figures = {
-            "min_mad": summary["min_mad"],
+            **{name: summary[name] for name in LOWEST_HEAD_FIGURES},
             "mean_mad": sum(heads) / len(heads),
             "mean_entropy": self.result.mean_entropy,
             "max_outlier_fraction": summary["max_outlier_fraction"],

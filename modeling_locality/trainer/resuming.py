@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.trainer_utils import TrainOutput
 
 from ..core.attributes import replaced
-from ..core.errors import Interrupted, RunError
+from ..core.errors import Interrupted, Paused, RunError
 from ..core.files import CHECKPOINT_PREFIX, STAGING_FOLDER, TRAINER_STATE_FILE
 from ..core.output_folder import OutputFolder
 from ..core.storage import write_failure
@@ -49,6 +50,7 @@ class _StepGuard(TrainerCallback):
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         state.compute_steps(args, state.max_steps)  # a checkpoint's own intervals would win over new ones
+        self.trainer.stop_request.first_step = state.global_step
         self.trainer.find_best_checkpoint(Path(args.output_dir))
         if args.save_strategy != "no" and not state.is_hyper_param_search:
             require_free_checkpoints(OutputFolder(args.output_dir), state.global_step)
@@ -110,11 +112,12 @@ class ResumableTrainer(OpenTrainer):
         return values.tolist()
 
     def stop_if_needed(self, check_weights: bool = False) -> None:
-        """Raise on every process if the run has diverged, or save and raise if a signal has come."""
+        """Raise on every process if the run has diverged, or save and raise at a signal or the deadline."""
         if check_weights:  # a finite loss can still have had infinite gradients
             are_finite = [local_part(parameter).isfinite().all() for parameter in self.model.parameters()]
             self._diverged |= ~torch.stack(are_finite).all()
-        number, diverged = self._on_any_process(self.stop_request.number, self._diverged)
+        is_late = time.monotonic() >= self.stop_request.deadline
+        number, diverged, must_pause = self._on_any_process(self.stop_request.number, self._diverged, is_late)
         step = self.state.global_step
         if diverged:
             raise RunError(
@@ -127,6 +130,11 @@ class ResumableTrainer(OpenTrainer):
                 f"Stopped by {signal.Signals(number).name} and saved step {step}. Run the same command to resume.",
                 number,
             )
+        if (
+            must_pause and self.stop_request.first_step < step < self.state.max_steps
+        ):  # every piece gets further, however short
+            self.save_checkpoint(Path(self.args.output_dir))
+            raise Paused(f"{self.args.output_dir} is saved at step {step} of {self.state.max_steps}.")
 
     def _what_is_kept(self) -> str:
         checkpoint = last_complete_checkpoint(Path(self.args.output_dir))

@@ -1,5 +1,6 @@
-"""Noting SIGTERM and Ctrl-C, so that training can save before it stops."""
+"""Noting SIGTERM, Ctrl-C and a deadline, so that training can save before it stops."""
 
+import math
 import signal
 import threading
 import time
@@ -11,9 +12,13 @@ _ECHO_SECONDS = 1.0  # launchers pass on a signal that the terminal has already 
 
 
 class StopRequest:
-    """`number` is the signal that arrived, or 0. A second Ctrl-C stops at once."""
+    """`number` is the signal that arrived, or 0. A second Ctrl-C stops at once.
+
+    The `deadline` is by `time.monotonic`, and counts only once training has gone past its `first_step`.
+    """
 
     def __init__(self) -> None:
+        self.deadline, self.first_step = math.inf, 0
         self.number = 0
         self._since = 0.0
 

@@ -104,7 +104,7 @@ def test_several_models_get_their_differences_from_the_first(cli, classifier, tm
     run = ml.train(write_recipe(tmp_path), data=data, output_dir=tmp_path / "run", num_train_epochs=5)
     first, second = ml.evaluate([classifier, run.folder], data)["models"]
     assert second["accuracy"] == 1 and second["difference"]["accuracy"] == 1 - first["accuracy"] > 0
-    assert f"(+{1 - first['accuracy']:.4f})" in cli("evaluate", classifier, run.folder, "--data", data)
+    assert f"+{100 * (1 - first['accuracy']):.1f} (" in cli("evaluate", classifier, run.folder, "--data", data)
 
 
 def test_names_stay_text_in_a_notebook(segmenter, tmp_path):
@@ -152,3 +152,13 @@ def test_our_own_bugs_are_not_blamed_on_the_user(classifier, monkeypatch, target
     with pytest.raises(ValueError, match="our bug") as caught:
         call(classifier)
     assert not isinstance(caught.value, ml.UserError)
+
+
+def test_check_and_study_are_functions_too(tmp_path, blank_plots):
+    data = class_folders(tmp_path / "data", train=6, test=3)
+    checked = ml.check(data)
+    assert checked["splits"] == {"train": 6, "test": 3} and checked["problems"] == [] and checked.samples.width > 0
+    write_recipe(tmp_path)
+    (tmp_path / "study.yaml").write_text("recipe: tiny.yaml\ngrid: {pooling: [mean]}")
+    result = ml.study(tmp_path / "study.yaml", output_dir=tmp_path / "out", data=data, max_steps=1, seeds=[3])
+    assert result.tables[0][1][:2] == ["pooling=mean", "1"] and result.report.exists() and not result.num_unfinished

@@ -11,6 +11,7 @@ import pytest
 from modeling_locality import LocalityTrainer
 from modeling_locality.studies.plan import Study
 from tests.support.files import class_folders, noise, write_parquet, write_recipe
+from tests.support.models import assert_same_weights
 
 GRID = """\
 recipe: tiny.yaml
@@ -44,7 +45,7 @@ def test_interrupted_sharded_and_rebuilt_studies_give_the_same_table(blank_plots
     study("whole")
     expected = (tmp_path / "whole/summary.csv").read_text()
     assert [row["seeds"] for row in table(tmp_path / "whole/summary.csv")] == ["2", "2"]
-    assert (tmp_path / "whole/report.html").read_text().count("data:image/png") == 3
+    assert (tmp_path / "whole/report.html").read_text().count('src="data:image/png') == 3
 
     original, steps = LocalityTrainer.training_step, []
 
@@ -177,3 +178,25 @@ def test_the_shipped_studies_run(blank_plots, cli, tmp_path, monkeypatch, name, 
     rows = table(tmp_path / "out/summary.csv")
     assert len(rows) == count and all(row["min_mad_mean"] for row in rows)
     assert all(row["seeds"] == "1" for row in table(tmp_path / "out/effects.csv"))
+
+
+def test_a_study_in_pieces_ends_with_the_weights_of_one_that_never_paused(study, tmp_path, blank_plots):
+    text = "recipe: tiny.yaml\nset: {max_steps: 3, locality_images: 4}\ngrid: {pooling: [mean]}"
+    study("whole", text=text)
+    for step in (1, 2):
+        shown = study("pieces", "--pause_after_minutes", 1e-6, text=text)
+        assert f"saved at step {step} of 3" in shown and "1 of the runs unfinished" in shown
+    assert "Paused" not in study("pieces", "--pause_after_minutes", 1e-6, text=text)
+    assert_same_weights(*(tmp_path / name / "pooling=mean/seed-0" for name in ("whole", "pieces")))
+    [row] = table(tmp_path / "pieces/summary.csv")
+    assert 0 < float(row["min_raw_mad_mean"]) < float(row["min_mad_mean"])
+    assert "| min_raw_mad | on itself | on prefix |" in (tmp_path / "pieces/summary.md").read_text()
+
+
+@pytest.mark.slow
+def test_runs_side_by_side_equal_runs_in_turn(study, tmp_path, blank_plots):
+    text = "recipe: tiny.yaml\nset: {max_steps: 2}\ngrid: {pooling: [mean, cls]}"
+    study("in-turn", text=text)
+    study("together", "--parallel", 2, text=text)
+    for run in ("pooling=mean/seed-0", "pooling=cls/seed-0"):
+        assert_same_weights(tmp_path / "in-turn" / run, tmp_path / "together" / run, atol=1e-5)
