@@ -7,18 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..metrics.intervals import bootstrap_interval
 from ..metrics.layout import TokenLayout
 from ..metrics.locality_accumulator import PerImage, late_layers, summarize
 from .recorders import Sample
 from .snapshots import BlockSnapshot
 
-_RESAMPLES = 1000
-
 
 def _interval(layers: list[np.ndarray], over_heads: Callable[[np.ndarray], float]) -> list[float] | None:
     """The interval of a figure that is a mean over images, and then reduced `over_heads` of all layers."""
-    from scipy.stats import bootstrap  # slow to import
-
     values = np.concatenate(layers, axis=1).astype(np.float64)
     count = len(values)
     if count < 2:
@@ -27,8 +24,7 @@ def _interval(layers: list[np.ndarray], over_heads: Callable[[np.ndarray], float
     def figure(drawn: np.ndarray) -> float:
         return over_heads(np.bincount(drawn, minlength=count) @ values) / count
 
-    result = bootstrap((np.arange(count),), figure, n_resamples=_RESAMPLES, batch=10, method="percentile", rng=0)
-    return [float(end) for end in result.confidence_interval]
+    return bootstrap_interval(figure, count)
 
 
 class Origin(NamedTuple):

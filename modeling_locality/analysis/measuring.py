@@ -84,7 +84,7 @@ def measure_locality(pretrained: Pretrained, backbone: Backbone, images: Images,
         origin=Origin(
             model=pretrained.name,
             data=None if images.place == DEMO_PHOTOS else images.place,
-            converts=family.converts,
+            converts=family.converts(pretrained.model),
             gains_from_readout=family.gains_from_readout,
             has_test_time_register=bool(getattr(getattr(backbone.encoder, "config", None), "register_neurons", None)),
         ),

@@ -13,7 +13,7 @@ from ..data.decoding.photos import read_photo
 from ..data.sources.demo import read_demo
 from ..models import LocalityImageProcessor
 from ..models.configuration_base import as_pair
-from ..models.modeling_base import ClassificationModel
+from ..models.modeling_base import ClassificationModel, SegmentationModel
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,11 @@ def _outputs(model: PreTrainedModel, pixel_values: Tensor) -> tuple[Tensor, Tens
     return outputs.last_hidden_state[:, model.config.num_prefix_tokens :], outputs.pooler_output, logits
 
 
+def _mask_logits(model: PreTrainedModel, pixel_values: Tensor) -> Tensor:
+    with evaluating(model):
+        return model(to_model(pixel_values, model), upsample_logits=False, return_dict=True).logits
+
+
 def _change_if_comparable(before: Tensor | None, after: Tensor | None) -> float | None:
     if before is None or after is None or before.shape != after.shape:
         return None
@@ -67,6 +72,8 @@ def _change_if_comparable(before: Tensor | None, after: Tensor | None) -> float 
 def measure_drift(before: PreTrainedModel, after: PreTrainedModel, pixel_values: Tensor) -> Drift:
     old_patches, old_pooled, old_logits = _outputs(before, pixel_values)
     new_patches, new_pooled, new_logits = _outputs(after, pixel_values)
+    if isinstance(before, SegmentationModel) and isinstance(after, SegmentationModel):
+        old_logits, new_logits = _mask_logits(before, pixel_values), _mask_logits(after, pixel_values)
     return Drift(
         relative_change(old_patches, new_patches),
         _change_if_comparable(old_pooled, new_pooled),

@@ -19,8 +19,8 @@ class Family:
     name: str  # for messages
     gains_from_readout = False  # whether a pretrained model of it did, in docs/convert.md
 
-    @property
-    def converts(self) -> bool:
+    def converts(self, model: nn.Module) -> bool:
+        """Say whether `convert` takes this kind of model. It may still find a variation that ours lacks."""
         return type(self).spec is not Family.spec
 
     def load(self, location: str, config: Json) -> nn.Module | None:

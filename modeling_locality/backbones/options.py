@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 
 from ..core.errors import UserError, suggest
 from ..models.embeddings import resize_position_table
+from ..models.pooling import JOINING_POOLINGS
 from .spec import ModelSpec
 
 _FIXED_BY_WEIGHTS = (
@@ -36,6 +37,10 @@ def with_options(spec: ModelSpec, options: Mapping[str, Any]) -> ModelSpec:
     fields = spec.fields | dict(options)
     if fields.get("use_gaussian_bias") and not old.use_gaussian_bias:
         fields["gaussian_bias_gate"] = options.get("gaussian_bias_gate", True)
+    if fields.get("projection_dim") and (fields.get("pooling") in JOINING_POOLINGS) != (
+        old.pooling in JOINING_POOLINGS
+    ):
+        fields["projection_dim"] = None  # it was trained on a vector of another width
     changed = dataclasses.replace(spec, fields=fields, tensors=dict(spec.tensors), notes=list(spec.notes))
     new = changed.make_config()
     if old.use_gaussian_bias and new.gaussian_bias_gate and not old.gaussian_bias_gate:

@@ -113,6 +113,13 @@ def rename(tensors: Mapping[str, Tensor], rules: Sequence[tuple[str, str]]) -> d
     return renamed
 
 
+def split_packed(tensors: dict[str, Tensor], packed: str, parts: tuple[str, ...]) -> None:
+    """Cut each tensor of a fused linear layer into those of its parts."""
+    for name in [name for name in tensors if f".{packed}." in name]:
+        for part, tensor in zip(parts, tensors.pop(name).chunk(len(parts)), strict=True):
+            tensors[name.replace(f".{packed}.", f".{part}.")] = tensor
+
+
 def label_fields(names: Sequence[str]) -> dict[str, Any]:
     if not names:
         return {"id2label": None, "label2id": None}

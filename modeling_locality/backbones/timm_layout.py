@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .spec import ModelSpec, rename, square_side
+from .spec import ModelSpec, rename, split_packed, square_side
 
 TIMM_BLOCK_RULES = [
     (r"\.norm1", ".layernorm_before"),
@@ -34,13 +34,6 @@ _RULES = [
     (r"^head\.", "classifier."),
     *TIMM_BLOCK_RULES,
 ]
-
-
-def split_packed(tensors: dict[str, Tensor], packed: str, parts: tuple[str, ...]) -> None:
-    """Cut each tensor of a fused linear layer into those of its parts."""
-    for name in [name for name in tensors if f".{packed}." in name]:
-        for part, tensor in zip(parts, tensors.pop(name).chunk(len(parts)), strict=True):
-            tensors[name.replace(f".{packed}.", f".{part}.")] = tensor
 
 
 def timm_class_names(pretrained_cfg: Mapping[str, Any], count: int) -> list[str]:

@@ -2,14 +2,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..analysis.findings import headline
-from ..core.storage import Json
-from ..data.inputs import DEMO_PHOTOS
+from ..core.files import REPORT_FILE
 from ..data.options import DataOptions
-from ..jobs.analyze import compare
+from ..jobs.analyze import NOT_FOR_ANALYSING, analyze
 from .flags import Parser, flags_for
 from .printing import print_table
 
-_SETTINGS = ("image_size", "batch_size", "renormalize", "outlier_ratio", "outlier_threshold", "probes", "device")
+_SETTINGS = (
+    *("output_dir", "max_images", "image_size", "batch_size", "device"),
+    *("renormalize", "outlier_ratio", "outlier_threshold", "probes"),
+)
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -24,17 +26,15 @@ def run(arguments: Sequence[str]) -> None:
     parser.flag("outlier_threshold", float, "An absolute norm to use instead.")
     parser.flag("probes", bool, "Also test what the outlier tokens hold.", False)
     parser.flag("device", str, "By default the accelerator, if there is one.")
-    parser.flags_of(DataOptions, omit=("train_split", "max_train_samples", "holdout_fraction", "class_names"))
+    parser.flags_of(DataOptions, omit=NOT_FOR_ANALYSING)
     parsed = parser.parse(arguments)
 
-    limit = parsed.max_images if parsed.max_images is not None else parsed.max_eval_samples
-    data: Json = flags_for(parsed, DataOptions) | {"data": parsed.data or DEMO_PHOTOS, "max_eval_samples": limit}
     settings = {name: getattr(parsed, name) for name in _SETTINGS}
-    results, report = compare(parsed.models, DataOptions(**data), Path(parsed.output_dir), **settings)
+    results = analyze(parsed.models, **flags_for(parsed, DataOptions), **settings)
     for result in results:
         for title, text, command in result.verdict:
             print(f"{result.name}: {title}. {text}" + (f"\n  {command}" if command else ""))
         for note in result.probes["notes"] if result.probes else ():
             print(f"{result.name}: {note}")
     print_table(("Model", *headline(results[0])), ((result.name, *headline(result).values()) for result in results))
-    print(f"Report: {report}")
+    print(f"Report: {Path(parsed.output_dir, REPORT_FILE)}")

@@ -4,8 +4,9 @@ from pathlib import Path
 from transformers import CONFIG_MAPPING
 
 from ..backbones.options import option_types
-from ..jobs.convert import convert_to_folder
+from ..jobs.convert import convert_and_cure
 from ..jobs.cures import OPTION_CLASSES, Cures
+from ..jobs.proof import proof_command
 from ..models import MODEL_TYPES
 from ..recipes.keys import keys_of
 from ..recipes.values import coerce
@@ -31,7 +32,7 @@ def run(arguments: Sequence[str]) -> None:
         }
 
     cures, folder = Cures(options), Path(parsed.output_dir)
-    model = convert_to_folder(parsed.source, folder, cures)
+    model = convert_and_cure(parsed.source, cures, folder)
     if cures.register_outcome:
         print(cures.register_outcome)
     if cures.readout_choice:
@@ -42,4 +43,4 @@ def run(arguments: Sequence[str]) -> None:
         if cures.readout_choice.winner is None:
             print("None wins by more than the noise, so the default stays.")
     print(f"Saved a {type(model).__name__} in {folder}")
-    print(f"To compare it with its source on labelled data:\n{cures.proof(parsed.source, parsed.output_dir)}")
+    print(f"To compare it with its source on labelled data:\n{proof_command(parsed.source, parsed.output_dir, cures)}")

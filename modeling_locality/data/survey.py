@@ -102,6 +102,8 @@ class Surveyor:
                 f"{record.name} is {size[0]}x{size[1]} but its mask is {values.shape[1]}x{values.shape[0]}"
                 + (hint if is_turned and size == values.shape else "")
             )
+        if size is None:  # the photo was not decoded
+            survey.sizes[values.shape[1], values.shape[0]] += 1
         counts, name = count_values(values), mask_name(record)
         survey.pixels.update(counts)
         survey.first_file = dict.fromkeys(counts, name) | survey.first_file

@@ -44,7 +44,7 @@ _BATCH_SIZE = 4
 @dataclasses.dataclass
 class _Pass:
     outliers: Tensor  # (layers, images, patches) booleans
-    cls: Tensor
+    vectors: Tensor  # (images, width): CLS, or without one the pooled vector
     scores: Tensor  # (layers, neurons): mean |activation| at outliers, less that at the other patches
 
     @property
@@ -62,7 +62,7 @@ class _Pass:
         return layer
 
     def cosine(self, other: "_Pass") -> float:
-        return float(F.cosine_similarity(self.cls, other.cls).mean())
+        return float(F.cosine_similarity(self.vectors, other.vectors).mean())
 
 
 class _Trial(NamedTuple):
@@ -84,7 +84,7 @@ def _run(model: PreTrainedModel, pixel_values: Tensor) -> _Pass:
     def keep(layer: int, module: nn.Module, inputs: tuple) -> None:
         activations[layer] = inputs[0][:, mlp_prefix:].abs().flatten(0, 1).float()
 
-    outliers, cls, sums = [], [], torch.zeros(len(encoder.layers), 2, model.config.intermediate_size)
+    outliers, vectors, sums = [], [], torch.zeros(len(encoder.layers), 2, model.config.intermediate_size)
     with evaluating(model), ExitStack() as hooks:
         for index, layer in enumerate(encoder.layers):
             hooks.enter_context(layer.mlp.fc2.register_forward_pre_hook(partial(keep, index)))
@@ -96,12 +96,12 @@ def _run(model: PreTrainedModel, pixel_values: Tensor) -> _Pass:
             late = _late_outliers(found).flatten()
             sums += torch.stack([torch.stack([late, ~late]).float() @ values for values in activations.values()]).cpu()
             outliers.append(found.cpu())
-            vectors = outputs.last_hidden_state[:, 0] if model.config.use_cls_token else outputs.pooler_output
-            cls.append(vectors.float().cpu())
+            vector = outputs.last_hidden_state[:, 0] if model.config.use_cls_token else outputs.pooler_output
+            vectors.append(vector.float().cpu())
     every = torch.cat(outliers, dim=1)
     late = _late_outliers(every)
     scores = sums[:, 0] / late.sum().clamp_min(1) - sums[:, 1] / (~late).sum().clamp_min(1)
-    return _Pass(every, torch.cat(cls), scores)
+    return _Pass(every, torch.cat(vectors), scores)
 
 
 def _set_neurons(model: PreTrainedModel, neurons: list[list[int]]) -> None:
@@ -168,7 +168,7 @@ def _advice(trials: list[_Trial], chosen: _Trial | None) -> str:
 
 def _calibration_pixels(model: PreTrainedModel, images: ImageInput) -> Tensor:
     processor = with_fixed_size(model.image_processor, model.config.image_size)
-    found = dataclasses.replace(find_images(images, MAX_IMAGES, trained=Intensity.of(processor)), limit=MAX_IMAGES)
+    found = dataclasses.replace(find_images(images, MAX_IMAGES, "train", Intensity.of(processor)), limit=MAX_IMAGES)
     batches = [batch.pixel_values for batch in found.for_model(processor).batches(lambda: processor, _BATCH_SIZE)]
     if sum(map(len, batches)) < 2:
         raise UserError("Give at least two photos: half calibrate, and half check the result. 16 or more do well.")
@@ -195,8 +195,9 @@ def calibrate(model: PreTrainedModel, images: ImageInput, min_cosine: float) -> 
     if not allowed:
         fault = f"no neurons lower the outliers ({original.fraction:.2%}) within `min_cosine`"
         return model, f"This fell short: {fault}. Nothing was changed. {_advice(trials, None)}"
-    few_enough = original.fraction * MAX_SHARE_LEFT / 2  # below it, the closer copy is the better
-    chosen = min(allowed, key=lambda trial: (max(trial.fraction, few_enough), -trial.cosine))
+    few_enough = max(original.fraction * MAX_SHARE_LEFT / 2, min(trial.fraction for trial in allowed))
+    cleanest = [trial for trial in allowed if trial.fraction <= few_enough]
+    chosen = max(cleanest, key=lambda trial: trial.cosine)
 
     changed = _with_registers(model, chosen.neurons, chosen.registers)
     before, after = _run(model, unseen), _run(changed, unseen)

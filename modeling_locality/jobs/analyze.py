@@ -1,6 +1,6 @@
 """`analyze`."""
 
-import dataclasses
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, overload
@@ -18,13 +18,16 @@ from ..data.inputs import ImageInput, Images, find_images
 from ..data.options import DataOptions
 from ..metrics.tokens import OutlierRule
 from ..reports.analysis_result import AnalysisResult, AnalysisResults
+from .options import require_known, values_of
+
+NOT_FOR_ANALYSING = ("train_split", "max_train_samples", "holdout_fraction", "class_names")
 
 
 @overload
 def analyze(model: ModelSource, data: ImageInput = None, **options: Any) -> AnalysisResult: ...
 @overload
 def analyze(model: Sequence[ModelSource], data: ImageInput = None, **options: Any) -> AnalysisResults: ...
-def analyze(  # type: ignore[misc]
+def analyze(
     model: ModelSource | Sequence[ModelSource],
     data: ImageInput = None,
     *,
@@ -37,6 +40,8 @@ def analyze(  # type: ignore[misc]
     outlier_threshold: float | None = None,
     probes: bool = False,
     device: str | None = None,
+    output_dir: str | os.PathLike | None = None,
+    **reading: Any,
 ) -> AnalysisResult | AnalysisResults:
     """Measure attention distance, entropy and outlier tokens, one layer of one batch at a time.
 
@@ -53,7 +58,12 @@ def analyze(  # type: ignore[misc]
         outlier_threshold: An absolute norm to use instead.
         probes: Also test what the outlier tokens hold, in a second pass.
         device: Where to run a model given by name. By default the accelerator, if there is one.
+        output_dir: Also write the report here, as the result's `save` does.
+        reading: The command's data flags, such as `eval_split` or `bands`.
     """
+    require_known(reading, DataOptions, omit=("data", *NOT_FOR_ANALYSING))
+    if output_dir is not None:
+        OutputFolder(output_dir).require_free(*ANALYSIS_FILES)
     sources = as_sources(model)
     options = AnalysisOptions(
         image_size=image_size,
@@ -64,10 +74,13 @@ def analyze(  # type: ignore[misc]
         explorer_bytes=EXPLORER_BYTES // len(sources),
     )
     announce(sources[0], None if isinstance(sources[0], nn.Module) else device)
-    images = find_images(data, max_images, trained=stored_intensity(sources[0], image_processor))
+    trained = stored_intensity(sources[0], image_processor)
+    images = find_images(data, max_images, trained=trained, **values_of(DataOptions, reading))
     if probes or len(sources) > 1:
         images = images.replayable()
     results = AnalysisResults(_analyze_one(source, images, options, image_processor, device) for source in sources)
+    if output_dir is not None:
+        results.save(output_dir)
     return results if is_list_of_models(model) else results[0]
 
 
@@ -85,14 +98,3 @@ def _analyze_one(
     if not isinstance(model, nn.Module) and history.is_file():
         result.history = read_record(history)["evaluations"]
     return result
-
-
-def compare(
-    models: Sequence[ModelSource], data: DataOptions, output_dir: Path, **options: Any
-) -> tuple[AnalysisResults, Path]:
-    """Analyse each model on the same images, with the options of `analyze`, and write one report."""
-    OutputFolder(output_dir).require_free(*ANALYSIS_FILES)
-    results = analyze(
-        list(models), find_images(trained=stored_intensity(models[0]), **dataclasses.asdict(data)), **options
-    )
-    return results, results.save(output_dir)

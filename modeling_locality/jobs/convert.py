@@ -2,7 +2,6 @@
 
 import logging
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,37 +35,27 @@ def convert(source: ModelSource, *, output_dir: str | os.PathLike | None = None,
     Args:
         source: A Hub id, a folder or a model: transformers' ViT, DeiT, MAE, DINOv2, DINOv3, CLIP, SigLIP or Swin, a
             timm ViT, the LocAt authors' checkpoints, or ours.
-        output_dir: Also save the model here.
+        output_dir: Also save the model here, with its card.
         options: Config fields to change, such as `use_gaussian_bias` or `readout_blocks`; and the command's other
             flags, such as `readout="auto"` or `test_time_registers=True`, with `data`.
 
     Returns:
         The model. Its preprocessing is `model.image_processor`, which `save_pretrained` saves too.
     """
-    output = None if output_dir is None else _folder_for_a_model(output_dir)
     cures = Cures(options)
-    model = _cured(source, cures)
+    model = convert_and_cure(source, cures, output_dir)
     if cures.register_outcome:
         logger.warning(cures.register_outcome)
     if cures.readout_choice:
         header, rows = readout_table(cures.readout_choice)
         logger.warning(markdown_table([header, *([str(cell) for cell in row] for row in rows)]))
-    if output is not None:
-        with output.writing("the model") as stage:
-            model.save_pretrained(stage)
     return model
-
-
-def _cured(source: ModelSource, cures: Cures) -> PreTrainedModel:
-    device = choose_device(cures.settings.device) if cures.are_wanted else torch.device("cpu")
-    announce_device(device, "float32")
-    return cures.apply(convert_checkpoint(source, cures.config_fields).model.to(device)).cpu()
 
 
 def add_test_time_registers(
     model: ModelSource, images: ImageInput, *, min_cosine: float = MIN_COSINE
 ) -> PreTrainedModel:
-    """Return a converted copy of `model` whose high-norm outliers move to one extra token.
+    """Return a converted copy of `model` whose high-norm outliers move to a few extra tokens.
 
     The blocks and neurons are chosen on half of `images`, and the effect on the other half is logged. A model without
     outliers is converted and nothing more.
@@ -84,13 +73,16 @@ def add_test_time_registers(
     return calibrated
 
 
-def convert_to_folder(source: str, folder: Path, cures: Cures) -> PreTrainedModel:
-    """Convert, cure and save a model with its card."""
-    output = _folder_for_a_model(folder)
-    model = _cured(source, cures)
-    with output.writing("the model") as stage:
-        model.save_pretrained(stage)
-        stage_card(output, stage, saved_card_section(stage), base_model=None if is_local_path(source) else source)
+def convert_and_cure(source: ModelSource, cures: Cures, output_dir: str | os.PathLike | None) -> PreTrainedModel:
+    output = None if output_dir is None else _folder_for_a_model(output_dir)
+    device = choose_device(cures.settings.device) if cures.are_wanted else torch.device("cpu")
+    announce_device(device, "float32")
+    model = cures.apply(convert_checkpoint(source, cures.config_fields).model.to(device)).cpu()
+    if output is not None:
+        base_model = source if isinstance(source, str) and not is_local_path(source) else None
+        with output.writing("the model") as stage:
+            model.save_pretrained(stage)
+            stage_card(output, stage, saved_card_section(stage), base_model=base_model)
     return model
 
 

@@ -1,7 +1,6 @@
-"""The cures that `convert` can apply without training, and the command that proves them."""
+"""The cures that `convert` can apply without training."""
 
 import dataclasses
-import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,20 +8,16 @@ from transformers import PreTrainedModel
 
 from ..backbones.loading import open_backbone
 from ..core.errors import UserError, some
-from ..core.locations import shell_word
 from ..core.validation import checked_size, require_choice
 from ..data.decoding.photos import Intensity
 from ..data.inputs import find_images
 from ..data.options import DataOptions, MaskOptions
-from ..data.sources.finding import find_source
 from ..features.registers import MAX_IMAGES, MIN_COSINE, calibrate
+from ..models.modeling_base import SegmentationModel
 from ..protocols.readout_choice import ReadoutChoice, choose_readout
 from ..recipes.keys import keys_of
 from .in_memory import data_location
 from .options import values_of
-
-# Of `evaluate`'s flags, these say nothing about how to read the data.
-_SUBSETS = ("max_train_samples",)
 
 
 @dataclasses.dataclass(kw_only=True, frozen=True)
@@ -86,6 +81,8 @@ class Cures:
         unused = [f"`{name}`" for name in (*self.reading, *self.masks)]
         if unused and not self.are_wanted:
             raise UserError(f"{some(unused)} would have no effect without `--data`.")
+        if self.settings.input_size is not None and not self.settings.readout:
+            raise UserError("`input_size` is for `--readout auto`. To build the model for a size, give `image_size`.")
         if self.settings.readout and self.config_fields.keys() & {"readout_blocks", "readout_smoothing"}:
             raise UserError("`--readout auto` chooses `readout_blocks` and `readout_smoothing`. Leave those out.")
 
@@ -94,6 +91,8 @@ class Cures:
         settings = self.settings
         if settings.readout and not hasattr(model.config, "readout_blocks"):
             raise UserError("A readout averages blocks on one grid, and each stage of Swin has its own.")
+        if settings.readout and isinstance(model, SegmentationModel):
+            raise UserError("This segmenter's head was trained on its present readout. Choose one for its backbone.")
         if settings.test_time_registers:
             reading = {name: value for name, value in self.reading.items() if name != "data"}
             trained = Intensity.of(model.image_processor)
@@ -106,34 +105,3 @@ class Cures:
             model.config.readout_blocks = list(winner.blocks) if winner else None
             model.config.readout_smoothing = winner.smoothing if winner else 0.0
         return model
-
-    def proof(self, source: str, folder: str) -> str:
-        """Return the `evaluate` command that compares the saved model with its source."""
-        flags = {name: value for name, value in self.reading.items() if name not in _SUBSETS}
-        protocol = self._protocol()
-        if protocol is None:
-            protocol, flags = "hummingbird", {"data": "my-masks/"}
-        elif protocol == "hummingbird":
-            flags |= self.masks
-        if self.settings.input_size is not None:
-            flags["input_size"] = self.settings.input_size
-        words = ["locality evaluate", shell_word(source), shell_word(folder), "--protocol", protocol]
-        for name, value in flags.items():
-            quote = shell_word if name == "data" else shlex.quote
-            values = value if isinstance(value, list | tuple) else [value]
-            words += [f"--{name}", *(quote(str(each)) for each in values)]
-        return " ".join(words)
-
-    def _protocol(self) -> str | None:
-        """Return what the data can be scored with, if it has labels."""
-        if self.settings.readout:
-            return "hummingbird"
-        if not self.reading:
-            return None
-        try:
-            found = find_source(DataOptions(**self.reading))
-        except UserError:  # its photos served, whatever is wrong with its labels
-            return None
-        if found.has_masks:
-            return "hummingbird"
-        return "knn" if len(found.class_names or ()) > 1 else None

@@ -76,25 +76,23 @@ def evaluate(
 
     if protocol is not None and settings.average_flips:
         raise UserError("`average_flips` applies to a segmenter's own head, not to a `protocol`.")
-    reviews: list[tuple[str, Review]] = []
-
-    def scored(source: ModelSource) -> Scored:
-        result = _score(protocol, source, sources, data_options, masks, settings)
-        if "review" in result.record:
-            reviews.append((shown_name(source_name(source)), _with_curves(result.record.pop("review"), source)))
-        details = {"model": source_name(source), "data": data_options.data, "bf16": settings.bf16}
-        return result._replace(record=details | result.record)
 
     is_comparison = is_list_of_models(model)
 
     output = None if output_dir is None else OutputFolder(output_dir)
     if output is not None:
-        output.require_free(
-            SCORES_FILE, *(() if protocol and not is_comparison else (report_path(output.path).name, CURVES_FILES))
-        )
+        output.require_free(SCORES_FILE)
+        if protocol is None or is_comparison:
+            output.require_free(report_path(output.path).name, CURVES_FILES)
     sources = as_sources(model)
     announce(sources[0], settings.device, settings.bf16)
-    results = [scored(source) for source in sources]
+    results, reviews = [], []
+    for source in sources:
+        result = _score(protocol, source, sources, data_options, masks, settings)
+        if "review" in result.record:
+            reviews.append((shown_name(source_name(source)), _with_curves(result.record.pop("review"), source)))
+        details = {"model": source_name(source), "data": data_options.data, "bf16": settings.bf16}
+        results.append(result._replace(record=details | result.record))
     record = {"models": compared(results)} if is_comparison else results[0].record
     if output is not None:
         with output.writing("the results") as stage:
@@ -127,10 +125,10 @@ def _run_of(model: ModelSource) -> Json:
     return read_record(run_file) if is_local_path(str(run_file)) else {}
 
 
-def _holdout_version(source: ModelSource, others: Sequence[ModelSource]) -> int:
-    """Return the data version whose holdout a model must be scored on. One without a run follows the others."""
-    runs = [run for run in ([_run_of(source)] if _run_of(source) else map(_run_of, others)) if run]
-    return min((run.get("data_version", 1) for run in runs), default=DATA_VERSION)
+def _deciding_runs(source: ModelSource, others: Sequence[ModelSource]) -> list[Json]:
+    """Return the runs whose holdout a model is scored on: its own, or without one those of the other models."""
+    own = _run_of(source)
+    return [own] if own else [run for run in map(_run_of, others) if run]
 
 
 def _score(
@@ -142,19 +140,23 @@ def _score(
     options: EvaluationOptions,
 ) -> Scored:
     """A run that held images out is scored on those again, and not on the ones that it trained on."""
-    holdout = None if data.eval_split or data.holdout_fraction else _run_of(source).get("holdout")
+    runs = _deciding_runs(source, others)
+    holdout = None
+    if not data.eval_split and not data.holdout_fraction:
+        holdout = next((run["holdout"] for run in runs if run.get("holdout")), None)
     if holdout and holdout["data"] == resolved_name(data.data):
         data, holdout = dataclasses.replace(data, holdout_fraction=holdout["fraction"]), None
     if data.holdout_fraction:
-        data = dataclasses.replace(data, data_version=_holdout_version(source, others))
+        version = min((run.get("data_version", 1) for run in runs), default=DATA_VERSION)
+        data = dataclasses.replace(data, data_version=version)
     if protocol is not None:
         return PROTOCOLS[protocol](source, data, masks, options)
     task, model, processor = open_task_model(source, options.device)
     # Away from its run's folder, a model's processor tells its data version: version 1 saved no `intensity`.
-    if data.holdout_fraction and not any(map(_run_of, others)) and getattr(processor, "intensity", None) is None:
+    if data.holdout_fraction and not runs and getattr(processor, "intensity", None) is None:
         data = dataclasses.replace(data, data_version=1)
     scores = task.evaluate(model, processor, data, masks, options)
-    if holdout and split_role(scores["split"]) not in ("validation", "test"):
+    if holdout and _run_of(source) and split_role(scores["split"]) not in ("validation", "test"):
         logger.warning(
             f"The model trained on {holdout['data']}. If this is a copy of that data, the score includes its training "
             f"images: give `--holdout_fraction {holdout['fraction']}` to score only the ones that it held out."

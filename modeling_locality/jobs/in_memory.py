@@ -6,6 +6,7 @@ from torch import nn
 
 from ..backbones.conversion import convert_checkpoint
 from ..core.cache import cached_folder
+from ..core.storage import Json
 
 
 def model_location(model: object) -> object:
@@ -26,3 +27,9 @@ def data_location(data: object) -> object:
     from datasets.fingerprint import Hasher
 
     return str(cached_folder("datasets", Hasher.hash(data), data.save_to_disk))
+
+
+def with_locations(keys: Json) -> Json:
+    """Return recipe keys whose `model` and `data` are names."""
+    locators = {"model": model_location, "data": data_location}
+    return keys | {name: locate(keys[name]) for name, locate in locators.items() if name in keys}

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import UserError
-from ..core.files import REPORT_FILE, STUDY_FILES
+from ..core.files import REPORT_FILE, RUN_RESULTS_FILE, STUDY_FILES
 from ..core.output_folder import OutputFolder
-from ..runs.folder import RunFolder
 from ..studies.page import write_study_report
 from ..studies.plan import Study
 from ..studies.processes import run_side_by_side
 from ..studies.running import parse_shard, run_all
 from ..studies.tables import Table, read_outcomes, write_tables
+from .in_memory import with_locations
 
 
 @dataclass
@@ -57,15 +57,17 @@ def study(
     if parallel < 1 or (pause_after_minutes is not None and not pause_after_minutes > 0):
         raise UserError("`parallel` and `pause_after_minutes` must be above 0.")
     deadline = time.monotonic() + 60 * (pause_after_minutes or math.inf)
-    plan = Study.load(os.fspath(name), keys)
+    plan = Study.load(os.fspath(name), with_locations(keys))
     output = OutputFolder(output_dir or f"runs/{plan.name}")
     output.require_free(*STUDY_FILES)
     root, result = output.path, StudyResult()
     if not report_only:
         index, count = parse_shard(shard)
         recipes = plan.recipes(root)[index::count]
+        if pause_after_minutes and any(recipe["overwrite"] for recipe in recipes):
+            raise UserError("With `overwrite`, every piece would train the finished runs again. Use a new folder.")
         result.failures = run_all(recipes, deadline) if parallel == 1 else run_side_by_side(recipes, deadline, parallel)
-        result.num_unfinished = sum(not RunFolder(recipe).is_finished for recipe in recipes)
+        result.num_unfinished = sum(not Path(recipe["output_dir"], RUN_RESULTS_FILE).exists() for recipe in recipes)
     if os.environ.get("RANK", "0") != "0":
         return result
     with output.locked(wait=True):  # shards may end together

@@ -12,7 +12,7 @@ from ..recipes.values import coerce
 from ..reports.cells import cell_text
 from ..reports.notebook import html_table
 from ..runs.running import run_recipe
-from .in_memory import data_location, model_location
+from .in_memory import with_locations
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,7 @@ def train(recipe: str | os.PathLike, **keys: Any) -> Run:
     Returns:
         The run, with its `folder` and its `results`.
     """
-    for name, locate_object in (("model", model_location), ("data", data_location)):
-        if name in keys:
-            keys[name] = locate_object(keys[name])
-    loaded = Recipe.load(coerce("recipe", recipe, str), keys)
+    loaded = Recipe.load(coerce("recipe", recipe, str), with_locations(keys))
     results = run_recipe(loaded) or {}
     shown = (*loaded.task.card.scores, "samples", "min_mad", "mean_entropy", "max_outlier_fraction")
     names = [*(f"eval_{name}" for name in shown), "train_samples_per_second"]

@@ -1,9 +1,8 @@
-"""Bootstrap intervals over images, for scores that are a mean over classes of hits / total: mIoU and accuracy."""
+"""Bootstrap intervals over images. A score here is a mean over classes of hits / total, as mIoU and accuracy are."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy.stats import bootstrap
 
 # For each image, rows of (class, hits, total). Accuracy is one class with a total of 1.
 ImageCounts = Sequence[np.ndarray]
@@ -27,7 +26,10 @@ def _scorer(counts: ImageCounts) -> Callable[[np.ndarray], float]:
     return score
 
 
-def _interval(statistic: Callable[[np.ndarray], float], count: int, level: float) -> list[float]:
+def bootstrap_interval(statistic: Callable[[np.ndarray], float], count: int, level: float = 0.95) -> list[float]:
+    """Return the percentile interval of a `statistic` of some of `count` images, which it gets as their indices."""
+    from scipy.stats import bootstrap  # slow to import
+
     batch = max(1, _MAX_RESAMPLED_VALUES // count)
     options = {"n_resamples": _RESAMPLES, "batch": batch, "method": "percentile", "rng": 0}
     result = bootstrap((np.arange(count),), statistic, confidence_level=level, **options)
@@ -40,7 +42,7 @@ def score_of(counts: ImageCounts) -> float:
 
 def score_interval(counts: ImageCounts) -> list[float] | None:
     """Return the score's 95% percentile interval. One image gives none."""
-    return _interval(_scorer(counts), len(counts), 0.95) if len(counts) > 1 else None
+    return bootstrap_interval(_scorer(counts), len(counts)) if len(counts) > 1 else None
 
 
 def difference_interval(first: ImageCounts, other: ImageCounts, level: float = 0.95) -> list[float] | None:
@@ -51,4 +53,4 @@ def difference_interval(first: ImageCounts, other: ImageCounts, level: float = 0
     if len(first) < 2:
         return None
     first_score, other_score = _scorer(first), _scorer(other)
-    return _interval(lambda chosen: other_score(chosen) - first_score(chosen), len(first), level)
+    return bootstrap_interval(lambda chosen: other_score(chosen) - first_score(chosen), len(first), level)

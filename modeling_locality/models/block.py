@@ -42,7 +42,7 @@ class LocalityViTMLP(nn.Module):
         self.activation = ACT2FN["silu" if config.use_swiglu_ffn else config.hidden_act]
         self.fc2 = nn.Linear(config.intermediate_size, config.hidden_size)
         self.register_neurons = sorted({neuron for block, neuron in config.register_neurons or () if block == index})
-        self.num_fed = config.num_test_time_registers
+        self.num_test_time_registers = config.num_test_time_registers
         self.num_prefix = config.num_prefix_tokens - config.num_jumbo_tokens  # Jumbo tokens have their own MLP
 
     def forward(self, hidden_states: Tensor) -> Tensor:
@@ -51,7 +51,9 @@ class LocalityViTMLP(nn.Module):
         else:
             activations = self.activation(self.gate(hidden_states)) * self.fc1(hidden_states)
         if self.register_neurons:
-            activations = move_peaks_to_register(activations, self.register_neurons, self.num_prefix, self.num_fed)
+            activations = move_peaks_to_register(
+                activations, self.register_neurons, self.num_prefix, self.num_test_time_registers
+            )
         return self.fc2(activations)
 
 

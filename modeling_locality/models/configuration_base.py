@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from transformers.backbone_utils import BackboneConfigMixin
 
 FORMAT_VERSION = 1
+NEWEST_FORMAT = 2  # written only for models that a reader of format 1 would load and then compute wrongly
 SEGMENTATION_HEADS = ("linear", "mlp", "multiscale", "guided")
 
 
@@ -65,7 +66,7 @@ class LocalityConfig(BackboneConfigMixin, PreTrainedConfig):
                 raise ValueError(f"`{name}` must be at least {least}; got {getattr(self, name)}.")
 
     def _check_shared_fields(self) -> None:
-        if self.format_version > FORMAT_VERSION:
+        if self.format_version > NEWEST_FORMAT:
             raise ValueError(
                 f"This checkpoint has format version {self.format_version}, from a newer release. "
                 "Upgrade modeling-locality to load it."

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from huggingface_hub.dataclasses import strict
 from transformers.activations import ACT2CLS
 
-from .configuration_base import FORMAT_VERSION, LocalityConfig, as_pair
+from .configuration_base import FORMAT_VERSION, NEWEST_FORMAT, LocalityConfig, as_pair
 
 if TYPE_CHECKING:  # from a local folder, older transformers copies only the files that this one names
     from .requirements import MIN_TRANSFORMERS  # noqa: F401
@@ -132,6 +132,12 @@ class LocalityViTConfig(LocalityConfig):
         """How many tokens come before the patches."""
         return self.num_class_tokens + self.num_register_tokens
 
+    def to_dict(self) -> dict[str, Any]:
+        fields = super().to_dict()
+        if self.has_readout or self.num_test_time_registers > 1 or self.use_qk_norm or self.normalize_after_pooling:
+            fields["format_version"] = NEWEST_FORMAT
+        return fields
+
     def validate_options(self) -> None:
         self._check_shared_fields()
         self._require_at_least(1, "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
@@ -168,7 +174,9 @@ class LocalityViTConfig(LocalityConfig):
 
     def validate_readout(self) -> None:
         blocks, depth = self.readout_blocks, self.num_hidden_layers
-        if blocks is not None and (not blocks or len(set(blocks) & set(range(1, depth + 1))) < len(blocks)):
+        are_distinct = len(set(self.blocks_read)) == len(self.blocks_read)
+        are_in_range = all(1 <= block <= depth for block in self.blocks_read)
+        if blocks == [] or not are_distinct or not are_in_range:
             raise ValueError(f"`readout_blocks` must list different blocks from 1 to {depth}; got {blocks}.")
         if not 0 <= self.readout_smoothing < float("inf"):
             raise ValueError(f"`readout_smoothing` must be a number of at least 0; got {self.readout_smoothing}.")

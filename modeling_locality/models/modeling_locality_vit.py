@@ -38,6 +38,10 @@ if TYPE_CHECKING:  # from a local folder, older transformers copies only the fil
 class ProjectedOutput(BaseModelOutputWithPooling):
     image_embeds: Tensor | None = None
 
+    def to_tuple(self) -> tuple[Any, ...]:
+        """Return what an encoder without a projection would, so that unpacking works for both."""
+        return tuple(value for name, value in self.items() if name != "image_embeds")
+
 
 class LocalityViTPreTrainedModel(LocalityPreTrainedModel):
     config: LocalityViTConfig

@@ -12,14 +12,20 @@ _COMPARED = (*SCORE_TITLES, "top5_accuracy")
 
 
 def _require_comparable(first: Scored, other: Scored) -> None:
-    names = other.record["model"], first.record["model"]
+    def differs(*names: str) -> bool:
+        return any(first.record.get(name) != other.record.get(name) for name in names)
+
+    name, first_name = other.record["model"], first.record["model"]
     if other.main_score != first.main_score:
-        raise UserError("{} has another task than {}. Compare their features with `--protocol`.".format(*names))
-    images = [(each.record.get("split"), each.record["samples"], len(each.counts)) for each in (first, other)]
-    if images[0] != images[1]:
+        raise UserError(f"{name} has another task than {first_name}. Compare their features with `--protocol`.")
+    if differs("split", "samples"):
         raise UserError(
-            "{} was scored on other images than {}, as they held out or ignore different ones. Name a split with "
-            "`--eval_split`.".format(*names)
+            f"{name} was scored on other images than {first_name}, as they held out different ones. Give data that "
+            "neither trained on."
+        )
+    if differs("num_pixels") or len(first.counts) != len(other.counts):
+        raise UserError(
+            f"{name} ignores other pixels than {first_name}. Give the `--ignore_index` that both should use."
         )
 
 

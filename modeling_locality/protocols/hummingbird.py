@@ -6,7 +6,7 @@ pixels stay out of the histograms and classes are not Hungarian-matched. The fea
 without one the last block's output before the final LayerNorm.
 """
 
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 
 import numpy as np
 import torch
@@ -47,6 +47,12 @@ def retrieve(keys: Tensor, histograms: Tensor, queries: Tensor) -> Tensor:
     return F.embedding_bag(indices, histograms, per_sample_weights=(cosines / TEMPERATURE).softmax(1), mode="sum")
 
 
+def retrieve_mask(keys: Tensor, histograms: Tensor, patches: Tensor, size: Sequence[int]) -> Tensor:
+    """Return the class ids, at `size`, of one image's (rows, columns, width) features."""
+    scores = retrieve(keys, histograms, F.normalize(patches.flatten(0, 1)))
+    return resized_argmax(scores.T.unflatten(1, patches.shape[:2]), size)
+
+
 class Hummingbird:
     """Remembers `num_images` training images, and then scores others. Each is (rows, columns, width) and its mask.
 
@@ -79,8 +85,7 @@ class Hummingbird:
 
     def score(self, patches: Tensor, mask: Tensor) -> None:
         keys, histograms = self._keys[: self._filled], self._histograms[: self._filled]
-        scores = retrieve(keys, histograms, F.normalize(patches.flatten(0, 1))).T.unflatten(1, patches.shape[:2])
-        own = self.matrix.add_image(resized_argmax(scores, mask.shape), mask)
+        own = self.matrix.add_image(retrieve_mask(keys, histograms, patches, mask.shape), mask)
         if own.counts.any():
             self._image_counts.append(own.class_counts())
         self._scored += 1

@@ -24,11 +24,10 @@ from ..features.readout import BlockPatches
 from ..features.whole_photos import WholePhotos
 from ..metrics.intervals import ImageCounts, difference_interval, score_of
 from ..metrics.iou import ConfusionMatrix
-from ..models.image_processing_locality import resized_argmax
 from ..models.losses import IGNORE
 from ..models.readout import read_out
 from ..transforms.crops import resize_mask
-from .hummingbird import patch_histograms, retrieve
+from .hummingbird import patch_histograms, retrieve_mask
 
 DEFAULT_IMAGES, MIN_IMAGES = 48, 8
 MAX_PATCHES = 40_000  # past `MIN_IMAGES`, no more are kept: 0.9 GB for a base-sized model
@@ -76,7 +75,7 @@ class ReadoutChoice:
 def block_candidates(depth: int) -> list[tuple[int, ...]]:
     """Return sets of later blocks. Of 12, they are 12, 11, 10, 9, 11-12, 9-11 and 7-12."""
     step = max(depth // 12, 1)
-    singles = [(depth - back * step,) * 2 for back in range(4)]
+    singles = [(block, block) for block in range(depth, depth - 4 * step, -step)]
     spans = [*singles, (depth - step, depth), (depth - 3 * step, depth - step), (depth // 2 + 1, depth)]
     return list(dict.fromkeys(tuple(range(first, last + 1)) for first, last in spans if first >= 1))
 
@@ -109,8 +108,8 @@ def _cross_validate(samples: Sequence[_Sample], readout: Readout | None, matrix:
     counts = []
     for index, (sample, queries) in enumerate(zip(samples, features.split(sizes), strict=True)):
         others = remembered[owners[remembered] != index]
-        scores = retrieve(features[others], histograms[others], queries).T.unflatten(1, sample.last.shape[1:3])
-        counts.append(matrix.add_image(resized_argmax(scores, sample.mask.shape), sample.mask).class_counts())
+        mask = retrieve_mask(features[others], histograms[others], queries.view_as(sample.last[0]), sample.mask.shape)
+        counts.append(matrix.add_image(mask, sample.mask).class_counts())
     return counts
 
 
@@ -128,7 +127,10 @@ def choose_readout(
     matrix = ConfusionMatrix(len(loaded.class_names), loaded.mask_format.ignored_class)
     samples = _observe(backbone, WholePhotos(pretrained, backbone, input_size), loaded.rows["train"], matrix.num_labels)
     if len(samples) < MIN_IMAGES:
-        raise UserError(f"Choosing a readout takes at least {MIN_IMAGES} labelled training images; got {len(samples)}.")
+        raise UserError(
+            f"Choosing a readout takes at least {MIN_IMAGES} labelled training images; got {len(samples)}, "
+            "besides those that `evaluate` scores."
+        )
     default = _cross_validate(samples, None, matrix)
 
     def scored(readout: Readout) -> Candidate:
@@ -138,6 +140,6 @@ def choose_readout(
     depth = len(backbone.blocks)
     by_blocks = {blocks: scored(Readout(blocks, SMOOTHINGS[0])) for blocks in block_candidates(depth)}
     best = max(by_blocks, key=lambda blocks: by_blocks[blocks].mean_iou)
-    # The last block unsmoothed is the default.
-    smoothed = [scored(Readout(best, each)) for each in SMOOTHINGS[1:] if each or best != (depth,)]
+    others = [Readout(best, smoothing) for smoothing in SMOOTHINGS[1:]]
+    smoothed = [scored(readout) for readout in others if readout != Readout((depth,))]  # that is the default
     return ReadoutChoice([Candidate(None, score_of(default), [0.0, 0.0]), *by_blocks.values(), *smoothed], len(samples))

@@ -25,6 +25,9 @@ def overridden(base: Mapping[str, Any], *layers: Mapping[str, Any]) -> Json:
             values.pop("num_train_epochs", None)
         if _is_set(layer, "max_steps") or _is_set(layer, "num_train_epochs"):
             values.pop("max_minutes", None)
+        steps = str(values.get("max_steps"))
+        if _is_set(layer, "num_train_epochs") and "max_steps" not in layer and steps.isdigit():
+            logger.warning(f"`num_train_epochs` has no effect beside `max_steps: {steps}`. Add `--max_steps -1`.")
         values |= layer
         for kind in ("eval", "save", "logging"):
             interval, strategy = f"{kind}_steps", f"{kind}_strategy"

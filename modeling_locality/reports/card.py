@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 _OPTIONS = (
     *("num_hidden_layers", "hidden_size", "image_size", "patch_size", "use_gaussian_bias", "gaussian_bias_gate"),
     *("pooling", "num_register_tokens", "position_embedding_type", "num_jumbo_tokens", "window_size"),
+    *("readout_blocks", "readout_smoothing"),
 )
 _RUN_KEYS = ("base_model", "datasets", "license")
 _GENERATED_KEYS = ("library_name", "pipeline_tag", "model-index")

@@ -16,11 +16,12 @@ LOCAT = ("Locality-Attending Vision Transformer", "2603.04892")
 
 def model_citations(config: Json) -> list[Citation]:
     has_test_time_register = bool(config.get("register_neurons"))
+    untrained_registers = config.get("num_test_time_registers", 1) if has_test_time_register else 0
     uses = [
         (config.get("use_gaussian_bias"), Citation("Gaussian attention bias", *LOCAT)),
         (config.get("pooling") == "prr", Citation("PRR pooling", *LOCAT)),
         (
-            config.get("num_register_tokens", 0) > has_test_time_register,
+            config.get("num_register_tokens", 0) > untrained_registers,
             Citation("Registers", "Vision Transformers Need Registers", "2309.16588"),
         ),
         (

@@ -4,8 +4,10 @@ import logging
 import multiprocessing
 import os
 import signal
+import tempfile
 from collections.abc import Sequence
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 
 import torch
 
@@ -13,6 +15,7 @@ from ..core.allocator import keep_freed_memory
 from ..core.devices import usable_cores
 from ..core.errors import Interrupted, UserError
 from ..core.messages import show_messages
+from ..core.storage import read_record, write_record
 from ..recipes.recipe import Recipe
 from ..trainer.stopping import StopRequest
 from .running import run_all, unfinished
@@ -22,17 +25,18 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.2
 
 
-def _run_share(recipes: Sequence[Recipe], deadline: float, threads: int, start_method: str, name: str) -> None:
+def _run_share(recipes: Sequence[Recipe], deadline: float, threads: int, start_method: str, report: Path) -> None:
+    """Run some recipes, and write the failures into `report`."""
     multiprocessing.set_start_method(start_method, force=True)  # for the data loaders' workers
     torch.set_num_threads(threads)
     keep_freed_memory()
-    show_messages(f"[{name}] ")
+    show_messages(f"[{report.stem}] ")
     try:
         failures = run_all(recipes, deadline)
     except KeyboardInterrupt as interruption:
         logger.warning(str(interruption) or "Interrupted.")
         return
-    raise SystemExit(bool(failures))
+    write_record(report, {"failures": failures})
 
 
 def _wait(processes: Sequence[BaseProcess]) -> None:
@@ -57,12 +61,18 @@ def run_side_by_side(recipes: Sequence[Recipe], deadline: float, count: int) -> 
         raise UserError("`parallel` starts its own processes, so it cannot run under a launcher.")
     pending = unfinished(recipes)
     count = min(count, len(pending))
-    processes = []
-    for index in range(count):
-        threads, start_method = max(usable_cores() // count, 1), multiprocessing.get_start_method()
-        arguments = (pending[index::count], deadline, threads, start_method, str(index + 1))
-        processes.append(multiprocessing.get_context("spawn").Process(target=_run_share, args=arguments))
-        processes[-1].start()
-    _wait(processes)
-    failed = [number for number, process in enumerate(processes, 1) if process.exitcode]
-    return [f"Process {number} failed; its lines above start with [{number}]." for number in failed]
+    threads, start_method = max(usable_cores() // max(count, 1), 1), multiprocessing.get_start_method()
+    processes, failures = [], []
+    with tempfile.TemporaryDirectory() as scratch:
+        reports = [Path(scratch, f"{index + 1}.json") for index in range(count)]
+        for index, report in enumerate(reports):
+            arguments = (pending[index::count], deadline, threads, start_method, report)
+            processes.append(multiprocessing.get_context("spawn").Process(target=_run_share, args=arguments))
+            processes[-1].start()
+        _wait(processes)
+        for process, report in zip(processes, reports, strict=True):
+            if report.exists():
+                failures += read_record(report)["failures"]
+            else:
+                failures.append(f"Process {report.stem} ended with status {process.exitcode} before its runs did.")
+    return failures

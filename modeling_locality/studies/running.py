@@ -3,6 +3,7 @@
 import gc
 import logging
 import re
+import time
 from collections.abc import Sequence
 
 import torch.distributed as dist
@@ -38,6 +39,9 @@ def run_all(recipes: Sequence[Recipe], deadline: float) -> list[str]:
     """Finish every run, whatever happens to the others, and return the failures. A signal or the deadline stops all."""
     pending, failures = unfinished(recipes), []
     for number, recipe in enumerate(pending, 1):
+        # Under a launcher only training can stop, since all processes must agree on it.
+        if number > 1 and time.monotonic() >= deadline and not dist.is_initialized():
+            break
         logger.info(
             f"Run {number} of {len(pending)} ({len(recipes) - len(pending)} were finished): {recipe['output_dir']}"
         )

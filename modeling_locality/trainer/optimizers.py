@@ -11,7 +11,7 @@ from torch import nn
 from ..backbones.spec import is_gaussian_bias
 from ..core.errors import UserError
 
-_NOT_DECAYED = re.compile(r"token|position|frequencies")
+_NOT_DECAYED = re.compile(r"token|position|frequencies|pooler\.probe")
 _BLOCK = re.compile(r"(.*(?:layers?|blocks)\.\d+)\.")
 _HEAD = re.compile(r"(^|\.)(classifier|\w*head)\.")
 _GATE_SPEEDUP = 10  # a gate must travel from 0 to about 1, much further than a weight does

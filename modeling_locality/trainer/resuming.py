@@ -130,9 +130,8 @@ class ResumableTrainer(OpenTrainer):
                 f"Stopped by {signal.Signals(number).name} and saved step {step}. Run the same command to resume.",
                 number,
             )
-        if (
-            must_pause and self.stop_request.first_step < step < self.state.max_steps
-        ):  # every piece gets further, however short
+        has_advanced = step > self.stop_request.first_step  # so that every piece gets further, however short
+        if must_pause and has_advanced and step < self.state.max_steps:
             self.save_checkpoint(Path(self.args.output_dir))
             raise Paused(f"{self.args.output_dir} is saved at step {step} of {self.state.max_steps}.")
 

@@ -117,7 +117,6 @@ def test_swin_distances_are_true_image_distances(size):
     "make",
     [
         lambda: hf.ResNetModel(hf.ResNetConfig(depths=[1], hidden_sizes=[8])),
-        lambda: hf.ViTMAEModel(hf.ViTMAEConfig(**WIDE)),
         lambda: hf.Swinv2Model(hf.Swinv2Config(depths=[1], num_heads=[1])),
         lambda: timm.create_model("test_resnet"),
         lambda: torch.nn.Linear(2, 2),

@@ -2,13 +2,14 @@ import html
 import re
 import shlex
 
+import timm
 import torch
 
 import modeling_locality as ml
 from modeling_locality.analysis.snapshots import block_priority
 from modeling_locality.reports.explorer import explorer_data
 from modeling_locality.reports.gallery import gallery
-from tests.support.families import EXAMPLES
+from tests.support.families import EXAMPLES, TIMM
 from tests.support.files import noise, write_images
 from tests.support.models import save, tiny
 
@@ -63,3 +64,8 @@ def test_the_readout_is_recommended_for_the_families_that_gained_from_it():
     for name, gained in (("SigLIP", True), ("ViT", True), ("DINOv2", False)):
         verdict = ml.analyze(EXAMPLES[name].make(), noise()).verdict
         assert any("--readout auto" in finding.command for finding in verdict) == gained
+
+
+def test_a_timm_model_that_does_not_convert_gets_no_command():
+    eva = timm.create_model("eva02_tiny_patch14_224", **TIMM)
+    assert not any(finding.command for finding in ml.analyze(eva, noise(), outlier_ratio=1.0001).verdict)

@@ -137,3 +137,9 @@ def test_pretrained_siglip_keeps_its_outputs():
     expected, actual = hf.SiglipVisionModel.from_pretrained(name)(pixels), ml.convert(name)(pixels)
     print({key: float((actual[key] - expected[key]).abs().max()) for key in expected})
     torch.testing.assert_close(dict(actual), dict(expected), atol=1e-4, rtol=0)
+
+
+def test_clips_projection_changes_nothing_for_those_who_do_not_read_it():
+    source, pixels = scramble(SOURCES["clip"][0]()), torch.randn(1, 3, 16, 16)
+    _, pooled = ml.convert(source)(pixels, return_dict=False)
+    assert pooled.shape == (1, 16) and ml.convert(source, pooling="cls_mean")(pixels).pooler_output.shape == (1, 32)

@@ -5,8 +5,8 @@ import torch
 
 import modeling_locality as ml
 from tests.support.families import EXAMPLES
-from tests.support.files import class_folders, mask_folders, read_json, write_images
-from tests.support.models import save, tiny
+from tests.support.files import class_folders, mask_folders, read_json, write_images, write_recipe
+from tests.support.models import SEGMENTER, save, tiny
 
 
 @torch.no_grad()
@@ -94,3 +94,16 @@ def test_mistakes_are_named_and_nothing_is_saved(options, message, tmp_path):
 def test_swin_has_no_readout(tmp_path):
     with pytest.raises(ml.UserError, match="each stage of Swin"):
         ml.convert(EXAMPLES["Swin"].make(), readout="auto", data=mask_folders(tmp_path))
+
+
+def test_segmenters_that_ignore_other_pixels_are_not_compared(tmp_path):
+    models = [tiny(SEGMENTER), tiny(SEGMENTER, semantic_loss_ignore_index=0)]
+    with pytest.raises(ml.UserError, match="ignores other pixels"):
+        ml.evaluate([save(model, tmp_path / str(id(model))) for model in models], mask_folders(tmp_path / "data"))
+
+
+def test_a_model_without_a_run_is_scored_on_the_others_holdout(tmp_path, blank_plots):
+    data = class_folders(tmp_path / "data", train=30) / "train"
+    run = ml.train(write_recipe(tmp_path), data=data, output_dir=tmp_path / "run", max_steps=1)
+    records = ml.evaluate([ml.convert(run.folder), run.folder], data)["models"]
+    assert [record["samples"] for record in records] == [3, 3]

@@ -162,3 +162,12 @@ def test_check_and_study_are_functions_too(tmp_path, blank_plots):
     (tmp_path / "study.yaml").write_text("recipe: tiny.yaml\ngrid: {pooling: [mean]}")
     result = ml.study(tmp_path / "study.yaml", output_dir=tmp_path / "out", data=data, max_steps=1, seeds=[3])
     assert result.tables[0][1][:2] == ["pooling=mean", "1"] and result.report.exists() and not result.num_unfinished
+
+
+def test_unchecked_photos_still_choose_a_working_size(tmp_path, blank_plots, caplog):
+    caplog.set_level("INFO", "modeling_locality")
+    keys = {"model": tiny(patch_size=16, image_size=32), "data": mask_folders(tmp_path / "data"), "locality_images": 0}
+    ml.train(
+        "segmentation/probe", input_size="auto", check_data=False, max_steps=1, output_dir=tmp_path / "run", **keys
+    )
+    assert "A typical photo is" in caplog.text

@@ -1,7 +1,10 @@
 import evaluate
 import pytest
 import torch
-from hypothesis import given
+
+from modeling_locality.metrics.attention import logits_of
+from modeling_locality.metrics.layout import TokenLayout
+from modeling_locality.metrics.locality_accumulator import LOWEST_HEAD_FIGURES, LocalityAccumulator, summarizefrom hypothesis import given
 from hypothesis import strategies as st
 
 from modeling_locality import metric_path
@@ -82,3 +85,14 @@ def test_a_wrong_layout_or_empty_attentions_are_refused(metric):
         measure(metric, torch.ones(1, 1, 17, 17), (4, 4), 0)
     with pytest.raises(UserError, match="eager"):
         metric.add_batch(attentions=(), grid=(4, 4), num_prefix_tokens=1, patch_size=4)
+
+
+def test_a_head_on_cls_and_a_head_on_itself_are_each_the_lowest_under_one_convention():
+    attention = torch.zeros(1, 1, 2, 5, 5)  # one image, one window, two heads, CLS and 2x2 patches
+    attention[0, 0, 0] = torch.tensor([0.96, 0.01, 0.01, 0.01, 0.01])
+    attention[0, 0, 1] = 0.8 * torch.eye(5) + 0.05 * torch.tensor([0, 1, 1, 1, 1])
+    accumulator, layout = LocalityAccumulator(), TokenLayout(grid=(2, 2), patch_size=(1, 1), num_prefix=1)
+    accumulator.add_attention(0, lambda images, queries: logits_of(attention[images, :, :, queries]), 1, 2, layout)
+    summary, all_distances = summarize(accumulator.per_image()), (2 + 2**0.5) / 2**0.5
+    expected = [0.05 * all_distances, 0.85, 0, 0.01 * all_distances, 0.01, 0.96]
+    assert [summary[name] for name in LOWEST_HEAD_FIGURES] == pytest.approx(expected, abs=1e-6)

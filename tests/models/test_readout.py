@@ -4,7 +4,7 @@ from huggingface_hub.errors import StrictDataclassError
 
 import modeling_locality as ml
 from modeling_locality.models.readout import read_out
-from tests.support.files import mask_folders
+from tests.support.files import mask_folders, read_json
 from tests.support.models import SEGMENTER, save, tiny, tiny_config
 
 READOUT = {"readout_blocks": [1, 3], "readout_smoothing": 0.8}
@@ -74,3 +74,17 @@ def test_impossible_readouts_are_refused(value):
     name = "readout_blocks" if isinstance(value, list) else "readout_smoothing"
     with pytest.raises(StrictDataclassError, match=name):
         tiny_config(**{name: value})
+
+
+def test_a_reader_of_format_1_is_kept_from_a_model_that_it_would_misread(tmp_path):
+    for name, fields, version in (("plain", {}, 1), ("read", {"readout_smoothing": 1}, 2)):
+        model = tiny(**fields)
+        assert read_json(save(model, tmp_path / name) / "config.json")["format_version"] == version
+        assert type(model).from_pretrained(tmp_path / name).config.has_readout == bool(fields)
+
+
+def test_a_trained_segmenter_keeps_its_readout_or_says_how_far_it_moved(tmp_path, caplog):
+    with pytest.raises(ml.UserError, match="trained on its present readout"):
+        ml.convert(tiny(SEGMENTER), readout="auto", data=mask_folders(tmp_path))
+    ml.convert(tiny(SEGMENTER), readout_blocks=[1])
+    assert "pooled vector 0, logits 0." in caplog.text

@@ -138,3 +138,10 @@ def test_only_keys_that_decide_the_result_count_as_differences():
         "quickstart", {"dataloader_num_workers": "2", "logging_steps": "1", "seed": "42"}
     ).differences(old)
     assert Recipe.load("quickstart", {"seed": "1"}).differences(old) == ["seed: 42 -> 1"]
+
+
+def test_epochs_that_lose_to_a_recipes_steps_are_pointed_out(caplog):
+    assert Recipe.load("segmentation/probe", {"num_train_epochs": "1", "max_steps": "-1"})["max_steps"] == -1
+    assert not caplog.text
+    Recipe.load("segmentation/probe", {"num_train_epochs": "1"})
+    assert "no effect beside `max_steps: 400`" in caplog.text

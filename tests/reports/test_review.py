@@ -7,6 +7,7 @@ from PIL import Image
 
 import modeling_locality as ml
 from modeling_locality.metrics.image_log import ImageLog
+from modeling_locality.metrics.intervals import score_interval
 from modeling_locality.reports.advice import advice
 from modeling_locality.reports.review import Curves, Review
 from modeling_locality.tasks.segmentation.predictions import MaskPrediction
@@ -57,8 +58,7 @@ def test_advice_follows_from_the_figures(options, start):
 def test_the_interval_covers_the_true_score_about_95_times_in_100():
     rng, covered = np.random.default_rng(0), 0
     for _ in range(60):
-        log = ImageLog(counts=[np.array([[0, rng.binomial(20, rng.beta(6, 2)), 20]]) for _ in range(50)])
-        low, high = log.interval()
+        low, high = score_interval([np.array([[0, rng.binomial(20, rng.beta(6, 2)), 20]]) for _ in range(50)])
         covered += low < 0.75 < high
     assert 52 <= covered < 60
 

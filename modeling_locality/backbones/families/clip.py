@@ -19,6 +19,9 @@ class CLIPFamily(TransformersFamily):
     model_types = ("clip_vision_model",)
     forward_flags = {"interpolate_pos_encoding": True}
 
+    def converts(self, model: nn.Module) -> bool:
+        return not hasattr(model, "classifier")
+
     def spec(self, model: nn.Module) -> ModelSpec:
         spec = transformers_spec(model, _RULES, TEXT_TOWER)
         if spec.has_head:

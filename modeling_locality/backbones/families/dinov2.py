@@ -2,8 +2,7 @@
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..spec import ModelSpec
-from ..timm_layout import split_packed
+from ..spec import ModelSpec, split_packed
 from ..transformers_family import TransformersFamily
 from ..transformers_layout import DINO_RULES, transformers_spec
 

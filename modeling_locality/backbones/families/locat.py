@@ -19,8 +19,8 @@ from ...transforms.processors import from_timm_config
 from ..compat import optional_file
 from ..family import Family
 from ..reading import LOAD_ERRORS
-from ..spec import ModelSpec, rename, square_side
-from ..timm_layout import TIMM_BLOCK_RULES, split_packed, timm_class_names, timm_spec
+from ..spec import ModelSpec, rename, split_packed, square_side
+from ..timm_layout import TIMM_BLOCK_RULES, timm_class_names, timm_spec
 
 _NUM_HEADS = {"tiny": 3, "small": 6, "base": 12}
 _JUMBO_RULES = [

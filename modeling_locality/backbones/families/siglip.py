@@ -6,8 +6,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from ..backbone import Backbone
-from ..spec import ModelSpec
-from ..timm_layout import split_packed
+from ..spec import ModelSpec, split_packed
 from ..transformers_family import TransformersFamily
 from ..transformers_layout import TEXT_TOWER, TOWER_RULES, transformers_spec
 

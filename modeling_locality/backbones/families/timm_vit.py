@@ -122,9 +122,14 @@ class TimmFamily(Family):
             needs_whole_patches=not inner.patch_embed.dynamic_img_pad,
         )
 
+    def converts(self, model: nn.Module) -> bool:
+        return _obstacle(_timm_model(model)) is None
+
     def spec(self, model: PreTrainedModel) -> ModelSpec:
         inner, cfg = _timm_model(model), _pretrained_cfg(model)
-        _require_plain_vit(inner)
+        obstacle = _obstacle(inner)
+        if obstacle:
+            raise UserError(f"Cannot convert {obstacle}.")
         if inner is not model and inner.num_classes == model.config.num_labels:
             names = label_names(model.config)
             if names[:1] != ["LABEL_0"]:
@@ -153,13 +158,15 @@ class TimmFamily(Family):
         return super().pooled_outputs(model, pixel_values)
 
 
-def _require_plain_vit(model: Any) -> None:
+def _obstacle(model: Any) -> str | None:
+    """Name what keeps a timm model from being converted."""
     from timm.layers import PatchEmbed
     from timm.models.deit import VisionTransformerDistilled
     from timm.models.vision_transformer import Block, VisionTransformer
 
     is_vit = type(model) in (VisionTransformer, VisionTransformerDistilled)
     if not is_vit or type(model.blocks[0]) is not Block or type(model.patch_embed) is not PatchEmbed:
-        raise UserError(f"Cannot convert timm's {type(model).__name__} with these blocks; only its plain ViT.")
+        return f"timm's {type(model).__name__} with these blocks; only its plain ViT"
     if model.global_pool and model.global_pool not in _POOLINGS:
-        raise UserError(f"Cannot convert a timm ViT with `{model.global_pool}` pooling.")
+        return f"a timm ViT with `{model.global_pool}` pooling"
+    return None
