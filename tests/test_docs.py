@@ -4,13 +4,19 @@ import pytest
 from transformers import TrainingArguments
 
 import modeling_locality
+from docs.rebuild import generated_files
+from docs.result_tables import transfer_table
 from modeling_locality.core.storage import write_record
+from modeling_locality.jobs.cures import CureOptions
 from modeling_locality.models import MODEL_TYPES
-from modeling_locality.recipes.keys import recipe_keys
+from modeling_locality.protocols.options import EvaluationOptions
+from modeling_locality.recipes.keys import keys_of, recipe_keys
 from modeling_locality.studies.plan import Study
 from modeling_locality.tasks.registry import TASKS
-from results.rebuild import PAGE, rebuilt_page, transfer_table
+from modeling_locality.tasks.task import PredictionOptions
+from tests.support.files import read_json
 from tests.support.processes import ROOT
+from tests.support.tutorial import tutorial_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -31,8 +37,37 @@ def test_links_lead_somewhere(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_results_page_shows_what_the_result_files_hold(tmp_path):
-    assert rebuilt_page(tmp_path) == PAGE.read_text()
+def test_the_tables_the_signatures_and_the_notebook_are_up_to_date(tmp_path):
+    stale = [path.name for path, text in generated_files(tmp_path).items() if text != path.read_text()]
+    assert not stale, "Run `python -m docs.rebuild`."
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_flag_in_the_manual_exists(page):
+    source = "".join(path.read_text() for path in (ROOT / "modeling_locality/cli").glob("*.py"))
+    owners = (CureOptions, EvaluationOptions, PredictionOptions)
+    known = {name for task in TASKS for name in recipe_keys(task)} | {name for each in owners for name in keys_of(each)}
+    known |= {*re.findall(r'flag\(\s*"(\w+)"', source), "seeds", "help"}
+    others = {
+        "config_file",
+        "num_processes",
+        "cpu",
+        "sizes",
+        "also",
+        "minutes",
+        "sides",
+        "registers",
+    }  # not `locality`'s
+    assert set(re.findall(r"(?<![-\w])--([a-z]\w+)", page.read_text())) - known - others == set()
+
+
+@pytest.mark.slow
+def test_the_tutorials_notebook_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(tutorial_script(tmp_path), names)
+    assert names["checked"]["splits"] == {"train": 8, "val": 5} and names["run"].report.exists()
+    assert len(read_json(tmp_path / "exported/export.json")["class_names"]) == 3
 
 
 def test_transfer_scores_count_only_runs_that_have_both(tmp_path):
@@ -49,6 +84,7 @@ def test_the_python_snippets_run(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cli("train", "quickstart", "--num_train_epochs", 1)
     snippets = {page: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
+    del snippets[ROOT / "docs/tutorial.md"]  # it needs data
     for page, blocks in snippets.items():
         exec(compile("\n".join(blocks), page.name, "exec"), {})
     assert (tmp_path / "runs/python/model.safetensors").exists() and (

@@ -1,0 +1,56 @@
+"""Write the generated parts of the manual: `python -m docs.rebuild`.
+
+Those are the text between each `<!-- NAME -->` and its `<!-- end -->`, the tutorial's notebook, and the studies' plots.
+"""
+
+import json
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from modeling_locality.core.storage import Json, read_text, write_text
+from modeling_locality.studies.page import write_study_report
+from modeling_locality.studies.tables import read_outcomes, write_tables
+
+from .result_tables import result_tables, studies
+from .signatures import signatures
+
+DOCS = Path(__file__).parent
+_BLOCK = re.compile(r"<!-- (.+?) -->\n.*?<!-- end -->", re.DOTALL)
+
+
+def notebook(markdown: str) -> str:
+    cells: list[Json] = []
+    for index, text in enumerate(re.split(r"```python\n(.*?)```", markdown, flags=re.DOTALL)):
+        kind: Json = {"cell_type": "markdown"}
+        if index % 2:
+            kind = {"cell_type": "code", "execution_count": None, "outputs": []}
+        cells.append({**kind, "id": f"cell-{index}", "metadata": {}, "source": text.strip().splitlines(keepends=True)})
+    kernel = {"display_name": "Python 3", "language": "python", "name": "python3"}
+    content = {"cells": cells, "metadata": {"kernelspec": kernel}, "nbformat": 4, "nbformat_minor": 5}
+    return json.dumps(content, indent=1) + "\n"
+
+
+def generated_files(scratch: Path) -> dict[Path, str]:
+    blocks = result_tables(scratch) | {"signatures": signatures()}
+    files = {DOCS / "tutorial.ipynb": notebook(read_text(DOCS / "tutorial.md"))}
+    for page in DOCS.glob("*.md"):
+        files[page] = _BLOCK.sub(lambda found: f"<!-- {found[1]} -->\n{blocks[found[1]]}<!-- end -->", read_text(page))
+    return files
+
+
+def redraw_plots(scratch: Path) -> None:
+    """Replace the plots that `results.md` shows with those of the studies' reports."""
+    for study, root in studies():
+        outcomes = read_outcomes(study, root)
+        write_study_report(study, outcomes, write_tables(outcomes, scratch), scratch)
+        for plot in re.findall(rf"\(images/{root.name}/(\w+\.png)\)", read_text(DOCS / "results.md")):
+            shutil.copyfile(scratch / plot, DOCS / "images" / root.name / plot)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        for path, text in generated_files(Path(folder)).items():
+            write_text(path, text)
+        redraw_plots(Path(folder))
