@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 from transformers import AutoModelForImageClassification, AutoModelForSemanticSegmentation
 
@@ -40,3 +41,12 @@ def test_an_interrupted_run_resumes(cli, tmp_path):
     cli("train", "interrupted/recipe.yaml")
     after = read_json(tmp_path / "interrupted/trainer_state.json")
     assert after["global_step"] == 4 and after["log_history"][: len(before)] == before
+
+
+def test_an_interrupted_run_resumes_though_its_recipe_has_gained_the_mimetic_start(cli, tmp_path):
+    keys = yaml.safe_load((tmp_path / "interrupted/recipe.yaml").read_text())
+    pooling = keys.pop("pooling")
+    (tmp_path / "retuned.yaml").write_text(yaml.safe_dump(keys | {"mimetic_init": True}))
+    cli("train", "retuned.yaml")
+    config = read_json(tmp_path / "interrupted/config.json")
+    assert config["pooling"] == pooling != "cls" and not config["mimetic_init"]

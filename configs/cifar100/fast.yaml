@@ -1,7 +1,7 @@
 # locality train cifar100/fast
-# The small ViT, sized for ten minutes on two cores. docs/performance.md has its accuracy.
+# The small ViT, sized for ten minutes on two cores. docs/results.md has its accuracy.
 extends: cifar100/small
-pooling: mean
+mimetic_init: true
 crop_padding: 2 # a run this short hardly overfits
 label_smoothing_factor: 0.1
 

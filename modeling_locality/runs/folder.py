@@ -38,7 +38,7 @@ class RunFolder:
         self.recipe = self._as_started(recipe)
 
     def _as_started(self, recipe: Recipe) -> Recipe:
-        """Return the recipe as the same run in this folder started: on its data version, without later `auto` keys."""
+        """Return the recipe as the same run in this folder started: on its data version, without keys gained since."""
         if not self._holds_run or not (self.path / RECIPE_FILE).is_file() or not self.holds_work:
             return recipe
         if recipe["overwrite"] and (self.path / RUN_RESULTS_FILE).exists():
@@ -46,7 +46,11 @@ class RunFolder:
         earlier = read_recipe_file(self.path / RECIPE_FILE)
         gained = [name for name in AUTO_KEYS if recipe[name] == "auto" and name not in earlier]
         values = {name: value for name, value in recipe.values.items() if name not in gained}
-        started = Recipe(values, read_record(self.path / RUN_FILE).get("data_version", 1))
+        data_version = read_record(self.path / RUN_FILE).get("data_version", 1)
+        # `cifar100/fast` of format version 1 had the plain start, and mean pooling.
+        if data_version == 1 and values.pop("mimetic_init", False) and "pooling" in earlier:
+            values.setdefault("pooling", earlier["pooling"])
+        started = Recipe(values, data_version)
         return recipe if started.differences(Recipe.of(earlier)) else started
 
     @property
