@@ -37,7 +37,7 @@ def without_and_with_readout(model: PreTrainedModel, data: Data, names: tuple[st
         for row in data.rows[split]:
             observer(photos(row["image"]))
             step(plain, blocks.last[0], row["mask"])
-            step(read, blocks.read()[0] if backbone.readout else blocks.last[0], row["mask"])
+            step(read, blocks.read_or_last()[0], row["mask"])
     readout = {name: getattr(model.config, name) for name in ("readout_blocks", "readout_smoothing")}
     return [plain.result({"model": names[0]}), read.result({"model": names[1], **readout})]
 

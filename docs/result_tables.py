@@ -42,7 +42,7 @@ def _cure_cell(record: Json | None) -> str:
         return "Not needed"
     if record["outcome"] is None:
         return with_interval(record["mean_iou"], record["mean_iou_interval"])
-    if "readout_blocks" in record and record["readout_blocks"] is None and record["model"] == "readout":
+    if record["model"] == "readout" and record["readout_blocks"] is None:
         return "Default kept"
     return with_interval(record["difference"]["mean_iou"], record["difference_interval"]["mean_iou"], "+")
 

@@ -13,13 +13,12 @@ from ..data.records import distinct_names
 from ..models import LocalityImageProcessor
 from ..models.configuration_base import as_pair
 from ..models.modeling_base import ClassificationModel
-from ..models.pooling import JOINING_POOLINGS
 from ..transforms.processors import at_size, with_fixed_size
 from .drift import Drift, measure_drift, relative_change, sample_pixels
 from .families.locality import is_ours
 from .family import Family
 from .loading import ModelSource, Pretrained, load_pretrained
-from .options import with_options
+from .options import changes_pooled_width, with_options
 from .registry import require_family
 from .spec import ModelSpec, is_gaussian_bias, is_head, label_fields, label_names
 
@@ -114,7 +113,7 @@ def _replace_head(spec: ModelSpec, head: Head, classes: Sequence[str], options: 
 
 
 def _require_same_pooled_width(old: str, new: str) -> None:
-    if (old in JOINING_POOLINGS) != (new in JOINING_POOLINGS):
+    if changes_pooled_width(old, new):
         raise UserError(
             f"The classifier was trained on `{old}` pooling, and `{new}` gives it a vector of another width. To "
             f"train a new head, use `locality train classification/finetune --model SOURCE --pooling {new}`."

@@ -26,6 +26,10 @@ def option_types(config_class: type) -> dict[str, Any]:
     return {name: kind for name, kind in own.items() if not name.startswith("_")} | {"out_indices": list[int] | None}
 
 
+def changes_pooled_width(old: str, new: str) -> bool:
+    return (old in JOINING_POOLINGS) != (new in JOINING_POOLINGS)
+
+
 def with_options(spec: ModelSpec, options: Mapping[str, Any]) -> ModelSpec:
     old = spec.make_config()
     known = [*option_types(type(old)), "problem_type"]
@@ -37,9 +41,7 @@ def with_options(spec: ModelSpec, options: Mapping[str, Any]) -> ModelSpec:
     fields = spec.fields | dict(options)
     if fields.get("use_gaussian_bias") and not old.use_gaussian_bias:
         fields["gaussian_bias_gate"] = options.get("gaussian_bias_gate", True)
-    if fields.get("projection_dim") and (fields.get("pooling") in JOINING_POOLINGS) != (
-        old.pooling in JOINING_POOLINGS
-    ):
+    if fields.get("projection_dim") and changes_pooled_width(old.pooling, fields.get("pooling", old.pooling)):
         fields["projection_dim"] = None  # it was trained on a vector of another width
     changed = dataclasses.replace(spec, fields=fields, tensors=dict(spec.tensors), notes=list(spec.notes))
     new = changed.make_config()

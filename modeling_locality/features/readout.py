@@ -29,3 +29,7 @@ class BlockPatches(Watcher):
 
     def read(self) -> Tensor:
         return read_out([self.normalized[block] for block in self.readout.blocks], self.readout.smoothing)
+
+    def read_or_last(self) -> Tensor:
+        """Return the model's readout, or without one its last block before the final norm."""
+        return self.read() if self.backbone.readout else self.last.float()

@@ -160,9 +160,9 @@ def _with_crops(pixel_values: Tensor) -> Tensor:
 
 def _advice(trials: list[_Trial], chosen: _Trial | None) -> str:
     cleaner = [trial for trial in trials if chosen is None or trial.fraction < chosen.fraction / 2]
-    if cleaner and min(trial.fraction for trial in cleaner) < FEW_OUTLIERS:
-        cosine = max(trial.cosine for trial in cleaner if trial.fraction < FEW_OUTLIERS)
-        return f"`--min_cosine {math.floor(100 * cosine) / 100}` would remove them, and move the outputs further."
+    cosines = [trial.cosine for trial in cleaner if trial.fraction < FEW_OUTLIERS]
+    if cosines:
+        return f"`--min_cosine {math.floor(100 * max(cosines)) / 100}` would remove them, and move the outputs further."
     return "Try more photos, like those that it will see, or a model that was trained with registers."
 
 

@@ -14,7 +14,7 @@ from ..core.output_folder import OutputFolder
 from ..studies.page import write_study_report
 from ..studies.plan import Study
 from ..studies.processes import run_side_by_side
-from ..studies.running import parse_shard, run_all
+from ..studies.running import run_all, shard_of
 from ..studies.tables import Table, read_outcomes, write_tables
 from .in_memory import with_locations
 
@@ -62,8 +62,7 @@ def study(
     output.require_free(*STUDY_FILES)
     root, result = output.path, StudyResult()
     if not report_only:
-        index, count = parse_shard(shard)
-        recipes = plan.recipes(root)[index::count]
+        recipes = shard_of(plan.recipes(root), shard)
         if pause_after_minutes and any(recipe["overwrite"] for recipe in recipes):
             raise UserError("With `overwrite`, every piece would train the finished runs again. Use a new folder.")
         result.failures = run_all(recipes, deadline) if parallel == 1 else run_side_by_side(recipes, deadline, parallel)

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .gaussian_bias import MIN_EXPONENT
+
 
 def _smoothing_weights(length: int, deviation: float, like: Tensor) -> Tensor:
     """(length, length) Gaussian weights. Each row sums to 1, at the border too."""
     places = torch.arange(length, device=like.device, dtype=torch.float32)
     exponents = -0.5 * ((places[:, None] - places) / deviation) ** 2
-    return exponents.clamp_min(-30).softmax(1).to(like.dtype)  # the floor keeps slow denormal floats out
+    return exponents.clamp_min(MIN_EXPONENT).softmax(1).to(like.dtype)
 
 
 def read_out(blocks: Sequence[Tensor], smoothing: float) -> Tensor:

@@ -109,7 +109,7 @@ def score_hummingbird(source: ModelSource, data: DataOptions, masks: MaskOptions
     def features(image: Tensor) -> Tensor:
         with precision(backbone.encoder, options.bf16):
             observer(photos(image))
-        return blocks.read()[0] if backbone.readout else blocks.last[0].float()
+        return blocks.read_or_last()[0]
 
     for row in progress(train, "Filling the memory"):
         hummingbird.remember(features(row["image"]), row["mask"])

@@ -16,11 +16,11 @@ from ..runs.running import run_recipe
 logger = logging.getLogger(__name__)
 
 
-def parse_shard(shard: str) -> tuple[int, int]:
+def shard_of(recipes: Sequence[Recipe], shard: str) -> Sequence[Recipe]:
     match = re.fullmatch(r"(\d+)/(\d+)", shard)
     if match is None or int(match[1]) >= int(match[2]):
         raise UserError(f"`shard` must be I/N with I from 0 to N-1, such as 0/2; got {shard!r}.")
-    return int(match[1]), int(match[2])
+    return recipes[int(match[1]) :: int(match[2])]
 
 
 def unfinished(recipes: Sequence[Recipe]) -> list[Recipe]:
