@@ -10,8 +10,8 @@ import tempfile
 from pathlib import Path
 
 from modeling_locality.core.storage import Json, read_text, write_text
-from modeling_locality.studies.page import write_study_report
-from modeling_locality.studies.tables import read_outcomes, write_tables
+from modeling_locality.jobs.studies.page import write_study_report
+from modeling_locality.jobs.studies.tables import read_outcomes, write_tables
 
 from .result_tables import result_tables, studies
 from .signatures import signatures

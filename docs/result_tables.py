@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from modeling_locality.core.storage import Json, read_record, read_text
+from modeling_locality.jobs.studies.plan import Study
+from modeling_locality.jobs.studies.tables import Estimate, Table, read_outcomes, write_tables
 from modeling_locality.metrics.locality_accumulator import LOWEST_HEAD_FIGURES
 from modeling_locality.metrics.titles import LOWEST_HEAD_TITLES
 from modeling_locality.reports.markdown import markdown_table
 from modeling_locality.reports.scores import with_interval
-from modeling_locality.studies.plan import Study
-from modeling_locality.studies.tables import Estimate, Table, read_outcomes, write_tables
 
 RESULTS = Path(__file__).parents[1] / "results"
 # A column of the transfer table -> its file in a run's folder, and the key of its mIoU.

@@ -8,10 +8,10 @@ from docs.rebuild import generated_files
 from docs.result_tables import transfer_table
 from modeling_locality.core.storage import write_record
 from modeling_locality.jobs.cures import CureOptions
+from modeling_locality.jobs.studies.plan import Study
 from modeling_locality.models import MODEL_TYPES
 from modeling_locality.protocols.options import EvaluationOptions
 from modeling_locality.recipes.keys import keys_of, recipe_keys
-from modeling_locality.studies.plan import Study
 from modeling_locality.tasks.registry import TASKS
 from modeling_locality.tasks.task import PredictionOptions
 from tests.support.files import read_json

@@ -20,11 +20,12 @@ from modeling_locality.backbones.registry import FAMILIES
 from modeling_locality.backbones.spec import ModelSpec, rename
 from modeling_locality.core.storage import write_csv
 from modeling_locality.data.loading import load_labelled
+from modeling_locality.metrics.scorer import Scorer
 from modeling_locality.reports.card import CardSection
 from modeling_locality.tasks.building import build_model
 from modeling_locality.tasks.registry import TASKS
 from modeling_locality.tasks.task import Setup, SupervisedTask
-from modeling_locality.trainer.collator import Scorer, TaskCollator
+from modeling_locality.transforms.collator import TaskCollator
 from tests.support.files import class_folders, noise, read_json
 from tests.support.models import scramble, tiny_processor
 

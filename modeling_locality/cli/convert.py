@@ -4,12 +4,11 @@ from pathlib import Path
 from transformers import CONFIG_MAPPING
 
 from ..backbones.options import option_types
+from ..core.parsing import coerce, keys_of
 from ..jobs.convert import convert_and_cure
 from ..jobs.cures import OPTION_CLASSES, Cures
 from ..jobs.proof import proof_command
 from ..models import MODEL_TYPES
-from ..recipes.keys import keys_of
-from ..recipes.values import coerce
 from ..reports.scores import readout_table
 from .flags import Parser
 from .printing import print_table

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from ..core.errors import UserError, suggest
+from ..core.parsing import coerce
 from ..core.validation import NOT_A_RECIPE_KEY
-from ..recipes.values import coerce
 from .commands import COMMANDS
 
 

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from ..backbones.loading import open_backbone
 from ..core.errors import UserError, some
+from ..core.parsing import keys_of
 from ..core.validation import checked_size, require_choice
 from ..data.decoding.photos import Intensity
 from ..data.inputs import find_images
@@ -15,7 +16,6 @@ from ..data.options import DataOptions, MaskOptions
 from ..features.registers import MAX_IMAGES, MIN_COSINE, calibrate
 from ..models.modeling_base import SegmentationModel
 from ..protocols.readout_choice import ReadoutChoice, choose_readout
-from ..recipes.keys import keys_of
 from .in_memory import data_location
 from .options import values_of
 

@@ -3,9 +3,8 @@
 from collections.abc import Collection, Mapping
 
 from ..core.errors import UserError, suggest
+from ..core.parsing import coerce, keys_of
 from ..core.storage import Json
-from ..recipes.keys import keys_of
-from ..recipes.values import coerce
 
 NOT_FOR_PREDICTING = ("data", "train_split", "holdout_fraction", "label_column", "class_names", "max_train_samples")
 

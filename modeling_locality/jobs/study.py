@@ -11,12 +11,12 @@ from typing import Any
 from ..core.errors import UserError
 from ..core.files import REPORT_FILE, RUN_RESULTS_FILE, STUDY_FILES
 from ..core.output_folder import OutputFolder
-from ..studies.page import write_study_report
-from ..studies.plan import Study
-from ..studies.processes import run_side_by_side
-from ..studies.running import run_all, shard_of
-from ..studies.tables import Table, read_outcomes, write_tables
 from .in_memory import with_locations
+from .studies.page import write_study_report
+from .studies.plan import Study
+from .studies.processes import run_side_by_side
+from .studies.running import run_all, shard_of
+from .studies.tables import Table, read_outcomes, write_tables
 
 
 @dataclass

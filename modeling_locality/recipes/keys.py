@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from transformers import CONFIG_MAPPING, TrainingArguments
 
 from ..backbones.options import option_types
 from ..core.errors import UserError
-from ..core.validation import NOT_A_RECIPE_KEY, require_between, require_choice
+from ..core.parsing import Key, keys_of
+from ..core.validation import require_between, require_choice
 from ..data.options import DataOptions
 from ..tasks.registry import TASKS
 from ..trainer.lora import require_peft
@@ -95,24 +96,10 @@ _HARMLESS = {
 }
 
 
-class Key(NamedTuple):
-    owner: type | str  # a dataclass, or "config"
-    annotation: object
-    default: object
-
-
 def is_harmless(key: str, streaming: bool = False) -> bool:
     if key == "dataloader_drop_last" or (streaming and key == "dataloader_num_workers"):
         return False  # a stream's order depends on how many workers share it
     return key in _HARMLESS or key.startswith(_HARMLESS_PREFIXES)
-
-
-def keys_of(owner: type) -> dict[str, Key]:
-    return {
-        field.name: Key(owner, field.type, None if field.default is dataclasses.MISSING else field.default)
-        for field in dataclasses.fields(owner)
-        if field.init and not field.name.startswith("_") and field.metadata != NOT_A_RECIPE_KEY
-    }
 
 
 def keys_by_owner(task: str, model_type: str = "locality_vit") -> list[dict[str, Key]]:

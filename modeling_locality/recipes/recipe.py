@@ -11,6 +11,7 @@ import yaml
 from ..backbones.spec import ModelSpec
 from ..core.errors import UserError, suggest
 from ..core.locations import is_local_path
+from ..core.parsing import coerce
 from ..core.validation import require_choice
 from ..data.options import DATA_VERSION, DataOptions
 from ..models import MODEL_TYPES
@@ -20,7 +21,6 @@ from ..trainer.optimizers import OptimizerOptions
 from .files import RECIPE_VERSION, locate, read_recipe_file
 from .keys import WITHHELD, Key, RunOptions, is_harmless, keys_of, recipe_keys
 from .layers import overridden
-from .values import coerce
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,14 @@ class Recipe:
     @property
     def task(self) -> Task:
         return TASKS[self["task"]]
+
+    @property
+    def output_dir(self) -> Path:
+        return Path(self["output_dir"]).expanduser()
+
+    @property
+    def overwrite(self) -> bool:
+        return self["overwrite"]
 
     def __getitem__(self, name: str) -> Any:
         return self.values.get(name, self.keys[name].default)

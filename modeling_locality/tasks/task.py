@@ -21,8 +21,8 @@ from ..protocols.options import EvaluationOptions
 from ..reports.card import CardSection
 from ..reports.cells import cell_text
 from ..reports.section import Section
-from ..trainer.collator import TaskCollator
 from ..trainer.trainer import LocalityTrainer
+from ..transforms.collator import TaskCollator
 
 
 class Settings(Protocol):

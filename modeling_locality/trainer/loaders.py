@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from transformers import TrainingArguments
 
 from ..data.rows import ImageStream, share_of_stream
+from ..transforms.collator import TaskCollator
 from ..transforms.randomness import sample_seeds
-from .collator import TaskCollator
 from .compat import stop_workers
 
 

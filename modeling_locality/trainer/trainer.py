@@ -21,8 +21,9 @@ from ..core.devices import evaluating
 from ..core.errors import UserError
 from ..core.files import LORA_STATE_FILE
 from ..core.storage import Json
+from ..metrics.scorer import Scorer
 from ..models import LocalityImageProcessor
-from .collator import Scorer, TaskCollator
+from ..transforms.collator import TaskCollator
 from .loaders import Loader, TrainLoader, evaluation_loader, is_shareable_stream
 from .locality_callback import LocalityCallback
 from .lora import has_lora, merged

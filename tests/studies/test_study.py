@@ -9,7 +9,7 @@ import datasets
 import pytest
 
 from modeling_locality import LocalityTrainer
-from modeling_locality.studies.plan import Study
+from modeling_locality.jobs.studies.plan import Study
 from tests.support.files import class_folders, noise, write_parquet, write_recipe
 from tests.support.models import assert_same_weights
 

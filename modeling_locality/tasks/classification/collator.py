@@ -11,8 +11,9 @@ from transformers import PreTrainedModel
 
 from ...core.errors import UserError
 from ...core.validation import checked_size, require_between, require_choice, require_range
+from ...metrics.scorer import Scorer
 from ...models import LocalityImageProcessor
-from ...trainer.collator import RowBatch, Scorer, TaskCollator, row_image, with_pixel_values
+from ...transforms.collator import RowBatch, TaskCollator, row_image, with_pixel_values
 from ...transforms.crops import resized_crops, shifted_crops
 from ...transforms.mixing import cutmix, erase, mixup
 from ...transforms.normalization import normalize

@@ -16,10 +16,10 @@ from ...core.errors import UserError
 from ...core.storage import Json
 from ...metrics.accuracy import Accuracy
 from ...metrics.intervals import hit_counts, score_interval
+from ...metrics.scorer import Scorer
 from ...models.image_processing_locality import LocalityImageProcessor
 from ...models.losses import classification_loss
 from ...reports.review import Review
-from ...trainer.collator import Scorer
 from ...transforms.normalization import as_photo
 
 

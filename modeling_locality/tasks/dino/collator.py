@@ -10,8 +10,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ...core.validation import checked_size, require_between, require_range
+from ...metrics.scorer import Scorer
 from ...models import LocalityImageProcessor
-from ...trainer.collator import RowBatch, Scorer, TaskCollator, row_image, with_pixel_values
+from ...transforms.collator import RowBatch, TaskCollator, row_image, with_pixel_values
 from ...transforms.crops import Size, resized_crops
 from ...transforms.normalization import normalize
 from ...transforms.policies import Stage, apply_operations, draw_jitter

@@ -7,8 +7,8 @@ from torch import Tensor
 from ...core.devices import to_model
 from ...core.storage import Json
 from ...metrics.accuracy import Accuracy
+from ...metrics.scorer import Scorer
 from ...protocols.neighbours import Features, knn_scores
-from ...trainer.collator import Scorer
 from .model import Dino
 
 

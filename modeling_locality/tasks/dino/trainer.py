@@ -11,7 +11,7 @@ from ...core.devices import evaluating
 from ...core.errors import UserError
 from ...core.files import DINO_STATE_FILE
 from ...data.inputs import Images
-from ...trainer.collator import Scorer
+from ...metrics.scorer import Scorer
 from ...trainer.trainer import LocalityTrainer
 from .scorer import KnnScorer, teacher_features
 from .teacher_updates import TeacherUpdates

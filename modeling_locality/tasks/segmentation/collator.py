@@ -13,10 +13,11 @@ from transformers import PreTrainedModel
 from ...core.errors import UserError
 from ...core.validation import NOT_A_RECIPE_KEY, checked_size, require_between, require_range
 from ...data.decoding.masks import COLOR, MaskFormat, as_mask_tensor, describe_value
+from ...metrics.scorer import Scorer
 from ...models import LocalityImageProcessor
 from ...models.configuration_base import as_pair
 from ...models.losses import IGNORE
-from ...trainer.collator import RowBatch, Scorer, TaskCollator, row_image
+from ...transforms.collator import RowBatch, TaskCollator, row_image
 from ...transforms.crops import resize, resize_mask
 from ...transforms.normalization import normalize
 from ...transforms.policies import apply_operations, draw_operations

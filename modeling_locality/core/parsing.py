@@ -3,6 +3,7 @@
 YAML's own guesses (`no` as False, `1e-3` as text, `007` as 7) are never used: the type of the key decides.
 """
 
+import dataclasses
 import enum
 import math
 import numbers
@@ -13,17 +14,32 @@ import types
 import typing
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import yaml
 
-from ..core.errors import UserError
+from .errors import UserError
+from .validation import NOT_A_RECIPE_KEY
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _NULLS = ("", "~", "null", "none")
 _NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
 _SEQUENCES = (list, tuple, Sequence)
+
+
+class Key(NamedTuple):
+    owner: type | str  # a dataclass, or "config"
+    annotation: object
+    default: object
+
+
+def keys_of(owner: type) -> dict[str, Key]:
+    return {
+        field.name: Key(owner, field.type, None if field.default is dataclasses.MISSING else field.default)
+        for field in dataclasses.fields(owner)
+        if field.init and not field.name.startswith("_") and field.metadata != NOT_A_RECIPE_KEY
+    }
 
 
 def _alternatives(annotation: object) -> list[object]:

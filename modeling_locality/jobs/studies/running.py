@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from ..core.errors import Paused, RunError, UserError
-from ..recipes.recipe import Recipe
-from ..runs.folder import RunFolder
-from ..runs.running import run_recipe
+from ...core.errors import Paused, RunError, UserError
+from ...recipes.recipe import Recipe
+from ..run_folder import RunFolder
+from ..train import run_recipe
 
 logger = logging.getLogger(__name__)
 

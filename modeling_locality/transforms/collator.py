@@ -2,19 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
-import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ..core.errors import UserError
-from ..core.storage import Json
 from ..data.decoding.photos import Intensity, as_rgb_tensor
-from ..metrics.image_log import ImageLog
 from ..models import LocalityImageProcessor
-from ..reports.review import Review
+
+if TYPE_CHECKING:
+    from ..metrics.scorer import Scorer
 
 RowBatch = Sequence[Mapping[str, Any]]
 
@@ -34,42 +32,6 @@ def with_pixel_values(row: Mapping[str, Any], processor: LocalityImageProcessor)
         return row
     pixel_values = processor(row_image(row, processor), return_tensors="pt").pixel_values[0]
     return {key: value for key, value in row.items() if key != "image"} | {"pixel_values": pixel_values}
-
-
-class Metric(Protocol):
-    counts: Tensor
-
-    def compute(self) -> Json: ...
-
-
-class Scorer(ABC):
-    """A metric's counts, and totals for the mean loss. Summing `tensors` over processes gives the exact whole."""
-
-    metric: Metric
-
-    def __init__(self) -> None:
-        self.totals = np.zeros(3)  # images, summed loss, how many terms that sum has
-        self.log = ImageLog()
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [torch.from_numpy(self.totals), self.metric.counts]
-
-    @abstractmethod
-    def add(self, model: PreTrainedModel, batch: Any) -> None:
-        """Score what the collator's `scoring_batch` gave."""
-
-    def count(self, images: int, loss: Tensor | float = 0.0, terms: int = 0) -> None:
-        """Count some images, whose `loss` is a mean over `terms`."""
-        self.totals += (images, float(loss) * terms, terms)
-
-    def compute(self) -> Json:
-        images, loss, terms = self.totals.tolist()
-        return ({"loss": loss / terms} if terms else {}) | self.metric.compute() | {"samples": int(images)}
-
-    def review(self, config: PreTrainedConfig, results: Json) -> Review | None:
-        """Return what a report shows of the scores that `compute` gave, if there is more than their values."""
-        return None
 
 
 class TaskCollator(ABC):
@@ -96,5 +58,5 @@ class TaskCollator(ABC):
         return self.evaluation_batch(rows)
 
     @abstractmethod
-    def scorer(self, model: PreTrainedModel) -> Scorer:
+    def scorer(self, model: PreTrainedModel) -> "Scorer":
         """Return a fresh scorer for one evaluation of `model`."""

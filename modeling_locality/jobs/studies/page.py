@@ -7,9 +7,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..reports import plots
-from ..reports.page import picture, write_page
-from ..reports.section import Section
+from ...reports import plots
+from ...reports.page import picture, write_page
+from ...reports.section import Section
 from .plan import Study
 from .tables import Outcome, Tables, main_scores, measured
 

@@ -33,7 +33,7 @@ def three_second_steps(monkeypatch):
         return original(self, *args)
 
     monkeypatch.setattr(ml.LocalityTrainer, "training_step", training_step)
-    for module in ("trainer.time_budget", "runs.running"):
+    for module in ("trainer.time_budget", "jobs.train"):
         monkeypatch.setattr(f"modeling_locality.{module}.time", clock)
 
 

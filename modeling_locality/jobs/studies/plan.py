@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import NewerFormat, UserError, suggest
-from ..core.yaml_files import read_mapping
-from ..recipes.files import locate, read_recipe_file
-from ..recipes.layers import overridden
-from ..recipes.recipe import Recipe
-from ..recipes.values import coerce
+from ...core.errors import NewerFormat, UserError, suggest
+from ...core.parsing import coerce
+from ...core.yaml_files import read_mapping
+from ...recipes.files import locate, read_recipe_file
+from ...recipes.layers import overridden
+from ...recipes.recipe import Recipe
 
 _KEYS = ("study_version", "recipe", "set", "seeds", "grid", "conditions", "published")
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..core.files import EFFECTS_FILE, HISTORY_FILE, RUN_RESULTS_FILE, SUMMARY_CSV_FILE, SUMMARY_MARKDOWN_FILE
-from ..core.storage import read_record, write_csv, write_text
-from ..metrics.locality_accumulator import LOWEST_HEAD_FIGURES
-from ..metrics.titles import LOCALITY_TITLES, LOWEST_HEAD_TITLES
-from ..reports.markdown import markdown_table
-from ..tasks.registry import TASKS
+from ...core.files import EFFECTS_FILE, HISTORY_FILE, RUN_RESULTS_FILE, SUMMARY_CSV_FILE, SUMMARY_MARKDOWN_FILE
+from ...core.storage import read_record, write_csv, write_text
+from ...metrics.locality_accumulator import LOWEST_HEAD_FIGURES
+from ...metrics.titles import LOCALITY_TITLES, LOWEST_HEAD_TITLES
+from ...reports.markdown import markdown_table
+from ...tasks.registry import TASKS
 from .plan import Condition, Study
 
 Table = list[list[str]]
