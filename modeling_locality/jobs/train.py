@@ -266,3 +266,12 @@ def finish(task: Task, trainer: LocalityTrainer, analysis: Analysis | None, resu
         output.take(stage)
         output.discard(stage)
         output.write_record(RUN_RESULTS_FILE, results)  # last, since it marks the run as finished
+
+
+def is_finished(recipe: Recipe) -> bool:
+    """Check a recipe and its folder without training, and say whether the folder holds the finished run."""
+    recipe.check()
+    folder = RunFolder(recipe)
+    if not folder.holds_only_results:
+        folder.require_usable()
+    return folder.is_finished
