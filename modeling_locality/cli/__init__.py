@@ -6,7 +6,7 @@ from importlib import import_module
 
 from .. import __version__
 from ..core.errors import Interrupted, RunError, UserError, suggest
-from ..core.messages import show_messages
+from ..core.progress import show_messages
 from .commands import COMMANDS
 
 

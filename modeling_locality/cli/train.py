@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from ..core.allocator import keep_freed_memory
+from ..core.devices import keep_freed_memory
 from ..recipes.files import shipped_names
 from .flags import Parser
 from .printing import print_figures

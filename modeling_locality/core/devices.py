@@ -1,7 +1,9 @@
 """Where and in what precision a model runs."""
 
+import ctypes
 import logging
 import os
+import platform
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +16,10 @@ from .compat import cpu_computes_bfloat16
 from .errors import RunError, blaming_input
 
 logger = logging.getLogger(__name__)
+
+# Parameters of glibc's `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 def choose_device(name: str | None = None) -> torch.device:
@@ -66,6 +72,18 @@ def announce_device(device: torch.device, precision: str, count: int = 1) -> Non
 def usable_cores() -> int:
     """Count the cores that a scheduler or a container has left this process."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def keep_freed_memory() -> None:
+    """Make glibc keep freed memory for reuse, which speeds up training on the CPU.
+
+    By default each large tensor goes back to the kernel when it is freed, and the next step page-faults it in again.
+    The setting affects the whole process, so only the command line and a study's worker processes call this.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def has_fast_bf16(device: torch.device) -> bool:

@@ -5,7 +5,7 @@ import hashlib
 from torch import nn
 
 from ..backbones.conversion import convert_checkpoint
-from ..core.cache import cached_folder
+from ..core.locations import cached_folder
 from ..core.storage import Json
 
 

@@ -11,10 +11,9 @@ from pathlib import Path
 
 import torch
 
-from ...core.allocator import keep_freed_memory
-from ...core.devices import usable_cores
+from ...core.devices import keep_freed_memory, usable_cores
 from ...core.errors import Interrupted, UserError
-from ...core.messages import show_messages
+from ...core.progress import show_messages
 from ...core.storage import read_record, write_record
 from ...recipes.recipe import Recipe
 from ...trainer.stopping import StopRequest
