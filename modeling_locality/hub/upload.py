@@ -11,7 +11,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx, validate_repo_id
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from ..core.errors import RunError, UserError, blaming_input
+from ..core.errors import RunError, UserError, blaming_input, suggest
 from ..core.files import (
     CARD_FILE,
     CARD_PLOT_FILE,
@@ -29,11 +29,31 @@ from ..core.files import (
 from ..core.storage import Json, read_json, read_record
 from ..models import MODEL_TYPES
 from ..reports.card import CardSection, render_card
-from .licenses import require_license
 from .retrying import MAX_WAIT_SECONDS, retried
 
 _MODEL_FILES = (CONFIG_FILE, PROCESSOR_FILE, *WEIGHTS_PATTERNS)
 _RUN_FILES = (CARD_PLOT_FILE, RUN_RESULTS_FILE, HISTORY_FILE)
+
+
+_IDS = """
+afl-3.0 agpl-3.0 apache-2.0 apple-amlr apple-ascl artistic-2.0 bigcode-openrail-m bigscience-bloom-rail-1.0
+bigscience-openrail-m bsd bsd-2-clause bsd-3-clause bsd-3-clause-clear bsl-1.0 c-uda cc cc-by-2.0 cc-by-2.5 cc-by-3.0
+cc-by-4.0 cc-by-nc-2.0 cc-by-nc-3.0 cc-by-nc-4.0 cc-by-nc-nd-3.0 cc-by-nc-nd-4.0 cc-by-nc-sa-2.0 cc-by-nc-sa-3.0
+cc-by-nc-sa-4.0 cc-by-nd-4.0 cc-by-sa-3.0 cc-by-sa-4.0 cc0-1.0 cdla-permissive-1.0 cdla-permissive-2.0 cdla-sharing-1.0
+creativeml-openrail-m deepfloyd-if-license ecl-2.0 epl-1.0 epl-2.0 etalab-2.0 eupl-1.1 eupl-1.2
+fair-noncommercial-research-license gemma gfdl gpl gpl-2.0 gpl-3.0 grok2-community h-research intel-research isc lgpl
+lgpl-2.1 lgpl-3.0 lgpl-lr llama2 llama3 llama3.1 llama3.2 llama3.3 llama4 lppl-1.3c mit mpl-2.0 ms-pl ncsa odbl odc-by
+ofl-1.1 openmdw-1.0 openrail openrail++ osl-3.0 other pddl postgresql unknown unlicense wtfpl zlib
+"""
+LICENSES = _IDS.split()
+
+
+def require_license(name: str) -> None:
+    if name not in LICENSES:
+        raise UserError(
+            f"`license` must be one of the Hub's ids, such as apache-2.0, mit or other; got {name!r}."
+            f"{suggest(name, LICENSES)} For an id that is newer than this release, write it into the card's metadata."
+        )
 
 
 @contextmanager

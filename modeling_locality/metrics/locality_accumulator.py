@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import UserError
-from .attention import HEAD_METRICS, attention_sums
+from .attention_distance import HEAD_METRICS, attention_sums
 from .layout import TokenLayout
 from .tokens import OutlierRule, token_statistics
 
@@ -24,6 +24,8 @@ LOWEST_HEAD_FIGURES = (
     *("min_mad", "min_mad_self_attention", "min_mad_prefix_attention"),
     *("min_raw_mad", "min_raw_mad_self_attention", "min_raw_mad_prefix_attention"),
 )
+LOCALITY_TITLES = {"min_mad": "Lowest MAD", "max_outlier_fraction": "Share of outlier patches"}
+LOWEST_HEAD_TITLES = ("min_mad", "on itself", "on prefix", "min_raw_mad", "on itself", "on prefix")
 
 PerImage = dict[str, list[np.ndarray]]  # metric -> layer -> (images, heads or 1)
 # Given slices of images and of query tokens, fresh float32 logits of shape (images, windows, heads, queries, keys).

@@ -1,7 +1,7 @@
 """The base class of each task's scorer."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -10,15 +10,28 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..core.storage import Json
 from .image_log import ImageLog
-
-if TYPE_CHECKING:
-    from ..reports.review import Review
+from .review import Review
 
 
 class Metric(Protocol):
     counts: Tensor
 
     def compute(self) -> Json: ...
+
+
+class Accuracy:
+    def __init__(self) -> None:
+        self.counts = torch.zeros(3, dtype=torch.long)  # images, top-1 hits, top-5 hits
+
+    def add(self, logits: Tensor, labels: Tensor) -> list[bool]:
+        """Count some images, and return which of them are right."""
+        hits = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None].to(logits.device)).cpu()
+        self.counts += torch.tensor([len(hits), int(hits[:, 0].sum()), int(hits.sum())])
+        return hits[:, 0].tolist()
+
+    def compute(self) -> dict[str, Any]:
+        images, top1, top5 = self.counts.tolist()
+        return {"accuracy": top1 / max(images, 1), "top5_accuracy": top5 / max(images, 1)}
 
 
 class Scorer(ABC):

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..core.errors import some
-from ..metrics.titles import SCORE_TITLES
-from .review import Review
+from ..metrics.review import SCORE_TITLES, Review
 
 RISE, FALL, LOSS_RISE = 0.01, 0.02, 1.15
 RARE, WEAK = 0.02, 0.6  # a rare class has under 2% of the labels, and a weak one under 0.6 of the mean score

@@ -12,12 +12,12 @@ from ..analysis.findings import findings, headline
 from ..analysis.verdict import verdict
 from ..core.files import HEADS_FILE, HEADS_PLOT_FILE, METRICS_FILE
 from ..core.storage import write_csv, write_record
-from ..metrics.attention import HEAD_METRICS
+from ..metrics.attention_distance import HEAD_METRICS
 from . import plots
 from .explorer import explorer_data
 from .gallery import gallery
-from .page import picture, write_page
-from .section import Section
+from .page import Section, write_page
+from .plots import picture
 
 _PROBE_ROWS = {
     "neighbour_cosine": "Cosine with the 4 neighbours, after the patch embedding",

@@ -11,7 +11,7 @@ from ..analysis.findings import headline
 from ..analysis.verdict import Finding, verdict
 from ..core.files import REPORT_FILE
 from ..core.output_folder import OutputFolder
-from .notebook import html_table
+from .formatting import html_table
 
 
 class AnalysisResult(Analysis):

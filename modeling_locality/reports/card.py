@@ -15,11 +15,12 @@ from ..core.files import CARD_FILE, CARD_PLOT_FILE, CONFIG_FILE, RUN_FILE, RUN_R
 from ..core.output_folder import OutputFolder
 from ..core.resources import shipped
 from ..core.storage import Json, read_json, read_record, read_text, write_text
-from ..metrics.titles import LOCALITY_TITLES, SCORE_TITLES
+from ..metrics.locality_accumulator import LOCALITY_TITLES
+from ..metrics.review import SCORE_TITLES
 from ..models.requirements import MIN_TRANSFORMERS
 from .card_edits import BEGIN, END, claims_note, merge_edits, pushed_note, read_edits, without_generated
 from .citations import Citation, model_citations
-from .markdown import fenced_yaml, markdown_text
+from .formatting import fenced_yaml, markdown_text
 
 logger = logging.getLogger(__name__)
 

@@ -32,7 +32,7 @@ class Drawable(ABC):
         """Return a new matplotlib figure."""
 
     def _write(self, file: Path | io.BytesIO, kind: str) -> None:
-        from .page import drawing  # matplotlib is slow to import
+        from .plots import drawing  # matplotlib is slow to import
 
         with drawing():
             self.figure().savefig(file, format=kind, dpi=110)

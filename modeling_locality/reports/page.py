@@ -3,29 +3,33 @@
 import base64
 import io
 import re
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import jinja2
-import matplotlib
 from markupsafe import Markup, escape
-from matplotlib.figure import Figure
 from PIL import Image
 
 from ..analysis.verdict import Finding
 from ..core.files import REPORT_FILE
 from ..core.storage import Json, write_text
-from . import plots
-from .section import Section
 
 
-@contextmanager
-def drawing() -> Iterator[None]:
-    with matplotlib.rc_context(plots.STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from font")  # the HTML gives such names in full
-        yield
+@dataclass
+class Section:
+    """A part of the page: a title, a caption, and pictures (by their captions), a table or a list of points.
+
+    `shades` tints some cells of the table, by (row, column), from 0 to 1.
+    """
+
+    title: str
+    text: str = ""
+    pictures: list[tuple[str, str]] = field(default_factory=list)
+    table: Sequence[Sequence[str]] = ()
+    shades: Mapping[tuple[int, int], float] = field(default_factory=dict)
+    points: Sequence[str] = ()
+    is_folded: bool = False
 
 
 def data_url(image: Image.Image) -> str:
@@ -35,21 +39,10 @@ def data_url(image: Image.Image) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def picture(
-    folder: Path, name: str, draw: Callable[[], Figure | None], caption: str = "", has_photos: bool = False
-) -> list[tuple[str, str]]:
-    """Save a figure as `name.png`, and return it ready for embedding. Nothing, if there is nothing to draw."""
-    path = folder / f"{name}.png"
-    with drawing():
-        figure = draw()
-        if figure is None:
-            return []
-        folder.mkdir(parents=True, exist_ok=True)
-        plots.save_figure(figure, path)
-    if has_photos:
-        with Image.open(path) as image:
-            return [(caption, data_url(image))]
-    return [(caption, f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}")]
+def picture(*args, **kwargs):  # noqa: ANN  # MOVED
+    from .plots import picture
+
+    return picture(*args, **kwargs)
 
 
 def _with_code(text: str) -> Markup:

@@ -1,6 +1,9 @@
 """The report's charts. Each takes the results of one or more models, and draws them on shared axes."""
 
-from collections.abc import Sequence
+import base64
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +14,12 @@ from matplotlib.axis import Axis
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from PIL import Image
 
 from ..analysis.figures import Analysis
 from ..analysis.recorders import NORM_EDGES
 from ..core.storage import Json
+from .page import data_url
 
 Results = Sequence[Analysis]
 STYLE: dict[Any, Any] = {
@@ -181,3 +186,27 @@ def history(results: Results) -> Figure | None:
             axis.set(xlabel="Training step", ylabel=f"Lowest {'MAD' if metric == 'mad' else metric} of a block")
         column[0].legend()
     return figure
+
+
+@contextmanager
+def drawing() -> Iterator[None]:
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")  # the HTML gives such names in full
+        yield
+
+
+def picture(
+    folder: Path, name: str, draw: Callable[[], Figure | None], caption: str = "", has_photos: bool = False
+) -> list[tuple[str, str]]:
+    """Save a figure as `name.png`, and return it ready for embedding. Nothing, if there is nothing to draw."""
+    path = folder / f"{name}.png"
+    with drawing():
+        figure = draw()
+        if figure is None:
+            return []
+        folder.mkdir(parents=True, exist_ok=True)
+        save_figure(figure, path)
+    if has_photos:
+        with Image.open(path) as image:
+            return [(caption, data_url(image))]
+    return [(caption, f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}")]

@@ -11,13 +11,12 @@ from PIL import Image, ImageOps
 
 from ..core.errors import some
 from ..metrics.image_log import THUMBNAIL_SIDE, Example
-from ..metrics.titles import SCORE_TITLES
+from ..metrics.review import SCORE_TITLES, Review
 from . import plots
 from .advice import advice
 from .overlays import overlay, with_legend
-from .page import data_url, picture, write_page
-from .review import Review
-from .section import Section
+from .page import Section, data_url, write_page
+from .plots import picture
 
 MAX_CONFUSED_CLASSES = 20
 MAX_LISTED_CLASSES = 200

@@ -5,11 +5,10 @@ from typing import Any
 
 from ..core.locations import shown_name
 from ..core.storage import Json
-from ..metrics.titles import SCORE_TITLES
+from ..metrics.review import SCORE_TITLES
 from ..protocols.readout_choice import LEVEL, ReadoutChoice
-from .cells import single_figures
-from .notebook import html_table
-from .section import Section
+from .formatting import html_table, single_figures
+from .page import Section
 
 ScoreTable = tuple[Sequence[str], list[Sequence[object]]]  # a header and its rows
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from modeling_locality import metric_path
 from modeling_locality.core.errors import UserError
 from modeling_locality.metrics import locality_accumulator
-from modeling_locality.metrics.attention import logits_of
+from modeling_locality.metrics.attention_distance import logits_of
 from modeling_locality.metrics.layout import TokenLayout
 from modeling_locality.metrics.locality_accumulator import LOWEST_HEAD_FIGURES, LocalityAccumulator, summarize
 from tests.support.formulas import assert_metrics, naive_metrics

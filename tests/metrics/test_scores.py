@@ -8,8 +8,8 @@ from sklearn.metrics import accuracy_score, jaccard_score
 
 from modeling_locality import metric_path
 from modeling_locality.core.errors import UserError
-from modeling_locality.metrics.accuracy import Accuracy
 from modeling_locality.metrics.iou import ConfusionMatrix
+from modeling_locality.metrics.scorer import Accuracy
 
 
 @pytest.fixture(scope="module")

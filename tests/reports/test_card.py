@@ -8,7 +8,7 @@ from modeling_locality.core.storage import write_record
 from modeling_locality.models.requirements import MIN_TRANSFORMERS
 from modeling_locality.reports.card import render_card, write_card
 from modeling_locality.reports.card_edits import BEGIN, END
-from modeling_locality.reports.markdown import markdown_text
+from modeling_locality.reports.formatting import markdown_text
 from modeling_locality.tasks.registry import TASKS
 from tests.support.files import class_folders, read_json, write_recipe
 from tests.support.models import save, tiny

@@ -8,8 +8,8 @@ from PIL import Image
 import modeling_locality as ml
 from modeling_locality.metrics.image_log import ImageLog
 from modeling_locality.metrics.intervals import score_interval
+from modeling_locality.metrics.review import Curves, Review
 from modeling_locality.reports.advice import advice
-from modeling_locality.reports.review import Curves, Review
 from modeling_locality.tasks.segmentation.predictions import MaskPrediction
 from tests.support.files import class_folders, mask_folders, write_image, write_recipe
 

@@ -11,7 +11,7 @@ import torch
 
 from ...core.errors import UserError
 from ...models.configuration_base import as_pair
-from ..attention import logits_of
+from ..attention_distance import logits_of
 from ..layout import TokenLayout
 from ..locality_accumulator import LocalityAccumulator, summarize
 from ..tokens import OutlierRule

@@ -14,7 +14,7 @@ from ...core.storage import write_csv
 from ...data.inputs import Images
 from ...data.rows import Row
 from ...models import LocalityImageProcessor
-from ...reports.notebook import html_table
+from ...reports.formatting import html_table
 from ...transforms.processors import with_fixed_size
 from ..framing import require_patches
 from ..task import PredictionOptions

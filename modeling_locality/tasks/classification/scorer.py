@@ -14,13 +14,12 @@ from ...backbones.spec import label_names
 from ...core.devices import to_model
 from ...core.errors import UserError
 from ...core.storage import Json
-from ...metrics.accuracy import Accuracy
 from ...metrics.intervals import hit_counts, score_interval
-from ...metrics.scorer import Scorer
+from ...metrics.review import Review
+from ...metrics.scorer import Accuracy, Scorer
 from ...models.image_processing_locality import LocalityImageProcessor
 from ...models.losses import classification_loss
-from ...reports.review import Review
-from ...transforms.normalization import as_photo
+from ...transforms.processors import as_photo
 
 
 def is_regressor(config: PreTrainedConfig) -> bool:

@@ -6,8 +6,7 @@ from torch import Tensor
 
 from ...core.devices import to_model
 from ...core.storage import Json
-from ...metrics.accuracy import Accuracy
-from ...metrics.scorer import Scorer
+from ...metrics.scorer import Accuracy, Scorer
 from ...protocols.neighbours import Features, knn_scores
 from .model import Dino
 

@@ -18,9 +18,9 @@ from ...core.storage import write_csv
 from ...data.rows import Row
 from ...models import LocalityImageProcessor
 from ...models.configuration_base import as_pair
-from ...reports.notebook import png_bytes
+from ...reports.formatting import png_bytes
 from ...reports.overlays import class_color, draw_legend_inside, mask_image, overlay
-from ...transforms.normalization import as_photo
+from ...transforms.processors import as_photo
 from ..framing import require_patches
 from ..task import PredictionOptions
 from .tiling import segment

@@ -16,14 +16,14 @@ from ...core.storage import Json
 from ...metrics.image_log import THUMBNAIL_SIDE
 from ...metrics.intervals import score_interval
 from ...metrics.iou import ConfusionMatrix
+from ...metrics.review import Review
 from ...metrics.scorer import Scorer
 from ...models import LocalityImageProcessor
 from ...models.image_processing_locality import resized_argmax
 from ...models.losses import IGNORE, cross_entropy
-from ...reports.review import Review
 from ...transforms.collator import RowBatch
 from ...transforms.crops import resize, resize_mask
-from ...transforms.normalization import as_photo
+from ...transforms.processors import as_photo
 from .tiling import segment
 
 
