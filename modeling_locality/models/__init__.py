@@ -6,9 +6,15 @@ The other files here are copied into every saved checkpoint as remote code. They
 
 import transformers
 
+from .block import move_peaks_to_register
+from .configuration_base import LocalityConfig, as_pair
 from .configuration_locality_swin import LocalitySwinConfig
 from .configuration_locality_vit import LocalityViTConfig
+from .embeddings import resize_position_table
+from .gaussian_bias import Gaussian, GaussianBias
 from .image_processing_locality import LocalityImageProcessor
+from .losses import IGNORE, classification_loss, cross_entropy, share_of_step
+from .modeling_base import HEAD_PREFIXES, BackboneModel, ClassificationModel, SegmentationModel
 from .modeling_locality_swin import (
     LocalitySwinBackbone,
     LocalitySwinForImageClassification,
@@ -21,8 +27,22 @@ from .modeling_locality_vit import (
     LocalityViTForSemanticSegmentation,
     LocalityViTModel,
 )
+from .pooling import JOINING_POOLINGS
+from .readout import read_out
+from .requirements import MIN_TRANSFORMERS
+from .segmentation_heads import resize
 
 __all__ = [
+    "HEAD_PREFIXES",
+    "IGNORE",
+    "JOINING_POOLINGS",
+    "MIN_TRANSFORMERS",
+    "MODEL_TYPES",
+    "BackboneModel",
+    "ClassificationModel",
+    "Gaussian",
+    "GaussianBias",
+    "LocalityConfig",
     "LocalityImageProcessor",
     "LocalitySwinBackbone",
     "LocalitySwinConfig",
@@ -34,6 +54,15 @@ __all__ = [
     "LocalityViTForImageClassification",
     "LocalityViTForSemanticSegmentation",
     "LocalityViTModel",
+    "SegmentationModel",
+    "as_pair",
+    "classification_loss",
+    "cross_entropy",
+    "move_peaks_to_register",
+    "read_out",
+    "resize",
+    "resize_position_table",
+    "share_of_step",
 ]
 
 

@@ -1,0 +1,1 @@
+"""What the package adds to the code that checkpoints carry."""
