@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..metrics.tokens import FEW_OUTLIERS
-from .figures import Analysis
+from .result import Analysis
 
 # Between the two groups of the CutMix study (arXiv 2605.16390): at most 0.024 with it, at least 0.210 without.
 LOCAL_MAD = 0.1

@@ -8,18 +8,18 @@ import torch
 from tqdm.auto import tqdm
 
 from ..backbones.backbone import Backbone
+from ..backbones.hooks import HookedModel
 from ..backbones.loading import Pretrained
 from ..backbones.registry import require_family
 from ..core.errors import UserError
 from ..core.locations import shown_name
 from ..core.validation import require_between
 from ..data.inputs import DEMO_PHOTOS, Images
-from ..features.observer import Observer
 from ..metrics.locality_accumulator import LocalityAccumulator
 from ..metrics.tokens import OutlierRule
-from .figures import Analysis, Origin
-from .recorders import GaussianRecorder, MetricsRecorder, NormRecorder, SampleRecorder
-from .snapshots import SnapshotRecorder
+from .hooks import GaussianHook, MetricsHook, NormHook, SampleHook
+from .result import Analysis, Origin
+from .snapshots import SnapshotHook
 
 NUM_SAMPLES = 3
 
@@ -42,9 +42,9 @@ class AnalysisOptions:
 def measure_locality(pretrained: Pretrained, backbone: Backbone, images: Images, options: AnalysisOptions) -> Analysis:
     processor, rule = pretrained.batch_processor(options.image_size), options.rule
     accumulator = LocalityAccumulator(rule, options.renormalize)
-    norms, samples, gaussians = NormRecorder(rule), SampleRecorder(NUM_SAMPLES), GaussianRecorder()
-    explorer = SnapshotRecorder(backbone, options.explorer_bytes)
-    observer = Observer(backbone, [MetricsRecorder(accumulator), norms, samples, explorer])
+    norms, samples, gaussians = NormHook(rule), SampleHook(NUM_SAMPLES), GaussianHook()
+    explorer = SnapshotHook(backbone, options.explorer_bytes)
+    observer = HookedModel(backbone, [MetricsHook(accumulator), norms, samples, explorer])
     sizes: set[tuple[int, ...]] = set()
     bar = tqdm(desc="Analysing", total=images.count, unit="image", leave=False, delay=2, disable=None)
     with gaussians.attached(backbone.encoder), bar:

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..backbones.backbone import Backbone
+from ..backbones.hooks import Hook, HookedModel
 from ..data.inputs import Batch
-from ..features.observer import Observer, Watcher
 from ..metrics.layout import TokenLayout
 from ..metrics.tokens import OutlierRule, token_norms
 
@@ -37,7 +37,7 @@ def neighbour_cosine(embeddings: Tensor) -> Tensor:
     return (unit * around(unit)).sum(1) / around(torch.ones_like(unit[:, 0])).clamp_min(1)
 
 
-class _Collector(Watcher):
+class _Collector(Hook):
     """From each image, some of its outliers and equally many normal patches."""
 
     def __init__(self, layer: int, rule: OutlierRule) -> None:
@@ -110,7 +110,7 @@ def _pixel_error(model: BaseEstimator, features: list, targets: list, is_test: n
 def probe_outliers(backbone: Backbone, batches: Iterable[Batch], layer: int, rule: OutlierRule) -> dict[str, Any]:
     """Each test's score for normal and outlier tokens after `layer`, and notes in plain words."""
     collector = _Collector(layer, rule)
-    observer = Observer(backbone, [collector])
+    observer = HookedModel(backbone, [collector])
     for batch in batches:
         collector.batch = batch
         observer(batch.pixel_values)

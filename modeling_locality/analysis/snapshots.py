@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..backbones.backbone import Backbone
-from ..features.observer import AttentionCall, Watcher
+from ..backbones.hooks import AttentionCall, Hook
 from ..features.pca import Palette, PatchSample, leading_directions
 from ..metrics.layout import TokenLayout
 from ..metrics.tokens import OutlierRule, token_norms
@@ -69,7 +69,7 @@ def _packed_attention(call: AttentionCall, image: int) -> dict[str, np.ndarray]:
     return _rows_in_8_bits("queries", query * balance) | _rows_in_8_bits("keys", key / balance)
 
 
-class SnapshotRecorder(Watcher):
+class SnapshotHook(Hook):
     """Keeps as many blocks of the first photos as `budget` bytes hold."""
 
     def __init__(self, backbone: Backbone, budget: int) -> None:

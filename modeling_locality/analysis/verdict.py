@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from ..core.locations import shell_word
 from ..metrics.tokens import FEW_OUTLIERS
-from .figures import Analysis
 from .findings import LOCAL_MAD
+from .result import Analysis
 
 LIKE_CLS = 0.8  # the cosine of patches with CLS, in the last block
 _MIN_GRID = 8  # on a smaller one, even the next patch is further than `LOCAL_MAD`

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..core.errors import UserError
 
 # Called with a layer's queries, keys, additive mask and scaling, as it is about to attend.
-Listener = Callable[[Tensor, Tensor, Tensor | None, float | None], None]
+AttentionHook = Callable[[Tensor, Tensor, Tensor | None, float | None], None]
 
 
 class Readout(NamedTuple):
@@ -29,7 +29,7 @@ class Backbone:
         num_prefix: How many tokens come before the patches.
         has_cls: Whether the first of them is CLS.
         pooled: Runs the encoder and returns one vector per image.
-        listening: A context in which every attention call is shown to a listener.
+        hook_attention: A context in which every attention call is shown to a listener.
         final_norm: The LayerNorm after the last block.
         readout: What dense tasks get, if that is not the last block as it is.
         pooling_attention: For an attention-pooling head, from normalised tokens to its (images, heads, tokens) weights.
@@ -45,7 +45,8 @@ class Backbone:
     num_prefix: int
     has_cls: bool
     pooled: Callable[[Tensor], Tensor]
-    listening: Callable[[Listener], AbstractContextManager[object]]
+    hook_attention: Callable[[AttentionHook], AbstractContextManager[object]] = None  # type: ignore[assignment]  # MOVED: drop this default
+    listening: object = None  # MOVED
     final_norm: Callable[[Tensor], Tensor] = field(default_factory=nn.Identity)
     readout: Readout | None = None
     pooling_attention: Callable[[Tensor], Tensor] | None = None
@@ -53,6 +54,9 @@ class Backbone:
     window_of: Callable[[nn.Module, tuple[int, int]], tuple[int, int]] | None = None
     fixed_size: tuple[int, int] | None = None
     needs_whole_patches: bool = False
+
+    def __post_init__(self) -> None:  # MOVED
+        self.hook_attention = self.hook_attention or self.listening  # type: ignore
 
     @property
     def is_windowed(self) -> bool:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from transformers import PreTrainedConfig
 from transformers.utils import cached_file
 
-from ..core.attributes import replaced
+from ..core.compat import replaced
 
 
 def using_attention(config: PreTrainedConfig, name: str) -> AbstractContextManager[None]:

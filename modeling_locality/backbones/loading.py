@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate.utils import extract_model_from_parallel
@@ -88,6 +89,15 @@ def stored_intensity(source: ModelSource, image_processor: BaseImageProcessor | 
     return Intensity.of(processor)
 
 
+def has_readout(source: ModelSource) -> bool:
+    """Return whether a model has a readout, without loading its weights."""
+    if isinstance(source, nn.Module):
+        config = getattr(_unwrapped(source), "config", None)
+        return getattr(config, "has_readout", False)
+    stored = _read_config(_location(source))
+    return bool(stored.get("readout_blocks") or stored.get("readout_smoothing"))
+
+
 def announce(source: ModelSource, device: str | None = None, bf16: bool = False) -> None:
     """Say where `source` will run. An object stays on its device unless one is named."""
     parameter = next(source.parameters(), None) if isinstance(source, nn.Module) else None
@@ -130,13 +140,24 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     return extract_model_from_parallel(getattr(model, "module", model), keep_torch_compile=False)
 
 
-def _load(location: str) -> tuple[nn.Module, Family | None]:
+def _location(source: object) -> str:
+    if not isinstance(source, str | os.PathLike):
+        raise UserError(f"A model must be a Hub id, a folder or a torch module; got {type(source).__name__}.")
+    return os.path.expanduser(source)
+
+
+def _read_config(location: str) -> dict[str, Any]:
     if not Path(location).is_dir() and not is_hub_id(location):
         raise UserError(f"There is no model folder {location!r}. Give a folder with a {CONFIG_FILE}, or a Hub id.")
     with blaming_input(f"Cannot load the model {location!r}", OSError):
         config = read_json(Path(cached_file(location, CONFIG_FILE) or Path(location, CONFIG_FILE)))
     if not isinstance(config, dict):
         raise UserError(f"The {CONFIG_FILE} of {location} is not a model's config.")
+    return config
+
+
+def _load(location: str) -> tuple[nn.Module, Family | None]:
+    config = _read_config(location)
     for family in FAMILIES:
         model = family.load(location, config)
         if model is not None:

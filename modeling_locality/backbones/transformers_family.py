@@ -10,7 +10,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from .backbone import Backbone
 from .family import Family
-from .listening import listening_to_interface
+from .hooks import hook_transformers_attention
 
 _FINAL_NORMS = ("layernorm", "post_layernorm", "norm")
 
@@ -66,7 +66,7 @@ class TransformersFamily(Family):
             has_cls=num_prefix > 0,
             pooled=pooled,
             final_norm=next(filter(None, (getattr(encoder, name, None) for name in _FINAL_NORMS)), nn.Identity()),
-            listening=partial(listening_to_interface, encoder.config),
+            hook_attention=partial(hook_transformers_attention, encoder.config),
         )
 
     def last_hidden_state(self, model: nn.Module, pixel_values: Tensor) -> Tensor:

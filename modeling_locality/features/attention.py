@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ..backbones.backbone import Backbone
+from ..backbones.hooks import AttentionCall, Hook, HookedModel
 from ..core.errors import UserError
 from ..metrics.layout import TokenLayout
 from .frames import Frame
-from .observer import AttentionCall, Observer, Watcher
 
 _QUERIES_AT_ONCE = 256
 
@@ -27,7 +27,7 @@ def locate_patch(layout: TokenLayout, row: int, column: int) -> tuple[int, int]:
     return window, layout.num_prefix + place
 
 
-class AttentionReader(Watcher):
+class AttentionMapHook(Hook):
     """Gives (images, heads, rows, columns) probabilities.
 
     Without a `point`, the query is CLS. Where there is none it is the pooling head, and where the model pools by the
@@ -46,7 +46,7 @@ class AttentionReader(Watcher):
             raise UserError("Rollout is undefined for Swin, whose merging layers mix patches outside attention.")
         if rollout and backbone.mixes_tokens_in_mlp:
             raise UserError("Rollout is undefined with Jumbo tokens or a test-time register, which mix tokens in MLPs.")
-        self._observer = Observer(backbone, [self])
+        self._observer = HookedModel(backbone, [self])
 
     def __call__(self, pixel_values: Tensor, frames: Sequence[Frame]) -> Tensor:
         self._frames, self._steps = frames, list[Tensor]()
@@ -102,3 +102,6 @@ def _mean_over_patches(call: AttentionCall, image: slice) -> Tensor:
         sums.append((weights * is_real[:, :, start:stop]).sum(2))
     by_window = torch.stack(sums).sum(0) / layout.num_patches
     return torch.stack([spread(weights, layout, window) for window, weights in enumerate(by_window)]).sum(0)
+
+
+AttentionReader = AttentionMapHook  # MOVED

@@ -18,8 +18,7 @@ from ..core.validation import checked_size, require_between
 from ..data.inputs import Images
 from ..data.rows import Row
 from ..transforms.crops import resize
-from ..transforms.normalization import as_photo
-from ..transforms.processors import output_size
+from ..transforms.processors import as_photo, output_size
 from .whole_photos import WholePhotos
 
 SHOWN_SIDE = 448  # of the copy that is kept for drawing
@@ -73,7 +72,7 @@ class Frame(NamedTuple):
         return min(row, grid[0] - 1), min(column, grid[1] - 1)
 
 
-class Framer:
+class PhotoBatcher:
     """Turns rows into batches of `pixel_values`, with each image's frame."""
 
     def __init__(self, pretrained: Pretrained, backbone: Backbone, options: FeatureOptions) -> None:
@@ -118,3 +117,6 @@ class Framer:
                 yield torch.stack([pixels for pixels, _ in batch]), [frame for _, frame in batch]
         if index < 0:
             raise UserError("There are no images.")
+
+
+Framer = PhotoBatcher  # MOVED

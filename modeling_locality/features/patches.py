@@ -1,4 +1,4 @@
-"""A model's patch features, after its final LayerNorm and its readout."""
+"""A model's patch features, taken after its final LayerNorm and its readout."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -6,44 +6,78 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..backbones.backbone import Backbone
+from ..backbones.backbone import Backbone, Readout
+from ..backbones.hooks import Hook, HookedModel
 from ..core.devices import precision
 from ..metrics.layout import TokenLayout
 from ..metrics.locality_accumulator import late_layers
 from ..metrics.tokens import OutlierRule, token_norms
+from ..models.readout import read_out
 from .frames import Frame
-from .observer import Observer, Watcher
-from .readout import BlockPatches
 
 
 class PatchBatch(NamedTuple):
     patches: Tensor  # (images, rows, columns, width)
     pooled: Tensor  # (images, width)
-    outliers: Tensor  # (images, rows, columns): whether a patch is a high-norm outlier in a later block
+    outliers: Tensor  # (images, rows, columns), true where a patch is a high-norm outlier in a later block
     frames: list[Frame]
 
 
-class _LateOutliers(Watcher):
-    def __init__(self, backbone: Backbone) -> None:
-        self.rule = OutlierRule()
-        self.late = late_layers(list(range(len(backbone.blocks))))
+class PatchHook(Hook):
+    """Keeps the (images, rows, columns, width) patch tokens of the latest forward pass.
+
+    Attributes:
+        last: The last block's output, before the final LayerNorm.
+        normalized: The outputs of the readout's blocks and of `extra_blocks`, counted from 1, after that LayerNorm.
+    """
+
+    def __init__(self, backbone: Backbone, extra_blocks: Iterable[int] = ()) -> None:
+        self.backbone = backbone
+        self.readout = backbone.readout or Readout((len(backbone.blocks),))
+        self.blocks = {*self.readout.blocks, *extra_blocks}
+        self.normalized: dict[int, Tensor] = {}
+
+    def on_block(self, layer: int, hidden_states: Tensor, layout: TokenLayout) -> None:
+        self.last = hidden_states[:, layout.num_prefix :].unflatten(1, layout.grid)
+        if layer + 1 in self.blocks:
+            self.normalized[layer + 1] = self.backbone.final_norm(self.last).float()
+
+    def features(self) -> Tensor:
+        """Return the model's readout, which by default is the last block after the final LayerNorm."""
+        return apply_readout(self.normalized, self.readout)
+
+
+def apply_readout(normalized: dict[int, Tensor], readout: Readout) -> Tensor:
+    return read_out([normalized[block] for block in readout.blocks], readout.smoothing)
+
+
+class _OutlierHook(Hook):
+    """Marks the patches that are outliers in any block of the model's second half."""
+
+    def __init__(self, depth: int) -> None:
+        self.layers = late_layers(list(range(depth)))
         self.outliers = torch.empty(0)
 
     def on_block(self, layer: int, hidden_states: Tensor, layout: TokenLayout) -> None:
-        if layer not in self.late:
+        if layer not in self.layers:
             return
-        states = hidden_states[:, layout.num_prefix :]
-        found = self.rule(token_norms(states)).unflatten(1, layout.grid)
-        is_first = layer == self.late[0] or found.shape != self.outliers.shape  # Swin's grid shrinks
-        self.outliers = found if is_first else self.outliers | found
+        norms = token_norms(hidden_states[:, layout.num_prefix :])
+        found = OutlierRule()(norms).unflatten(1, layout.grid)
+        # Start afresh with each batch, and where a Swin stage shrinks the grid.
+        if layer == self.layers[0] or found.shape != self.outliers.shape:
+            self.outliers = found
+        else:
+            self.outliers = self.outliers | found
 
 
 def patch_batches(
     backbone: Backbone, batches: Iterable[tuple[Tensor, list[Frame]]], bf16: bool
 ) -> Iterator[PatchBatch]:
-    readout, late = BlockPatches(backbone), _LateOutliers(backbone)
-    observer = Observer(backbone, [readout, late])
+    """Run the model on each batch, and yield its features on the CPU."""
+    patch_hook = PatchHook(backbone)
+    outlier_hook = _OutlierHook(len(backbone.blocks))
+    model = HookedModel(backbone, [patch_hook, outlier_hook])
     for pixel_values, frames in batches:
         with precision(backbone.encoder, bf16):
-            pooled = observer(pixel_values)
-        yield PatchBatch(readout.read().cpu(), pooled.float().cpu().clone(), late.outliers.cpu(), frames)
+            pooled = model(pixel_values)
+        yield PatchBatch(patch_hook.features().cpu(), pooled.float().cpu().clone(), outlier_hook.outliers.cpu(), frames)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import box_convert, box_iou
 
+from ..backbones.hooks import AttentionCall, Hook, HookedModel
 from ..backbones.loading import ModelSource, open_backbone
 from ..core.devices import precision
 from ..core.errors import UserError, blaming_input, some
@@ -23,7 +24,6 @@ from ..data.options import DataOptions, MaskOptions, require_no_mask_options
 from ..data.sources.archives import unpack
 from ..data.sources.listing import Listing
 from ..data.splitting import subset_indices
-from ..features.observer import AttentionCall, Observer, Watcher
 from ..features.whole_photos import WholePhotos
 from ..metrics.intervals import hit_counts
 from .options import EvaluationOptions
@@ -47,7 +47,7 @@ def discover(similarity: Tensor, grid: tuple[int, int]) -> tuple[int, int, int, 
     return int(columns.min()), int(rows.min()), int(columns.max()) + 1, int(rows.max()) + 1
 
 
-class _Keys(Watcher):
+class _Keys(Hook):
     def __init__(self, layers: list[int]) -> None:
         self.keys: dict[int, Any] = dict.fromkeys(layers)
 
@@ -96,7 +96,7 @@ def score_lost(source: ModelSource, data: DataOptions, masks: MaskOptions, optio
     layers = list(range(depth))[::-1][:4] if options.layer is None else [options.layer % depth]
     settings = list(itertools.product(layers, OFFSETS if options.offset is None else [options.offset]))
     photos, watcher = WholePhotos(pretrained, backbone, options.input_size), _Keys(layers)
-    observer = Observer(backbone, [watcher])
+    observer = HookedModel(backbone, [watcher])
 
     hits = []
     for row in progress(loaded.rows["eval"], "Finding objects"):

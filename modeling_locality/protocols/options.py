@@ -18,6 +18,7 @@ class EvaluationOptions:
         tile_size: Segment in tiles of this size, even where a photo could be seen whole.
         average_flips: For a segmenter, average each photo's logits with its mirror image's.
         memory_size: hummingbird: the most patches to remember.
+        final_norm: hummingbird: apply the final LayerNorm, as is always done where a model has a readout.
         annotations: lost: the COCO-format file of boxes. By default the one JSON file in the data's folder.
         layer: lost: the block whose keys are used, from 0. By default the best of the last four.
         offset: lost: the constant added to the similarities. By default the best in [-1, 0].
@@ -30,6 +31,7 @@ class EvaluationOptions:
     tile_size: int | Sequence[int] | None = None
     average_flips: bool = False
     memory_size: int = 100_000
+    final_norm: bool = False
     annotations: str | None = None
     layer: int | None = None
     offset: float | None = None

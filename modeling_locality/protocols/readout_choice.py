@@ -1,10 +1,12 @@
-"""Choosing a readout by cross-validation on labelled training images, from one forward pass.
+"""Chooses a readout by cross-validation on labelled training images, from one forward pass over them.
 
-Each candidate is scored as Hummingbird would score it: every image retrieves its labels from the other images.
+Each candidate is scored as Hummingbird would score it: every image retrieves its labels from the other images. All
+candidates, the model's present readout included, are taken after the final LayerNorm, as a segmentation head gets them.
 """
 
 import dataclasses
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..backbones.backbone import Backbone, Readout
+from ..backbones.hooks import HookedModel
 from ..backbones.loading import Pretrained
 from ..core.errors import UserError
 from ..core.progress import progress
@@ -19,39 +22,32 @@ from ..data.decoding.photos import Intensity
 from ..data.loading import Trained, load_labelled
 from ..data.options import DataOptions, MaskOptions
 from ..data.rows import Row
-from ..features.observer import Observer
-from ..features.readout import BlockPatches
+from ..features.patches import PatchHook, apply_readout
 from ..features.whole_photos import WholePhotos
 from ..metrics.intervals import ImageCounts, difference_interval, score_of
 from ..metrics.iou import ConfusionMatrix
 from ..models.losses import IGNORE
-from ..models.readout import read_out
 from ..transforms.crops import resize_mask
 from .hummingbird import patch_histograms, retrieve_mask
 
-DEFAULT_IMAGES, MIN_IMAGES = 48, 8
-MAX_PATCHES = 40_000  # past `MIN_IMAGES`, no more are kept: 0.9 GB for a base-sized model
-SMOOTHINGS = (0.7, 0.0, 0.5, 0.9)  # the blocks are chosen at the first
-LEVEL = 0.99  # stricter than usual, as the best of some ten candidates is tested
-_MEMORY_PER_CHANNEL = 4  # a narrow model's pass is cheap, so its search must be too
-_CELLS_PER_PATCH = 4  # masks are scored at this resolution
+DEFAULT_IMAGES = 48
+MIN_IMAGES = 8
+MAX_PATCHES = 40_000  # The features of this many patches take 0.7 GB for a base-sized model.
+SMOOTHINGS = (0.7, 0.0, 0.5, 0.9)  # The blocks are chosen with the first of these.
+LEVEL = 0.99  # The confidence level is stricter than usual, because we test the best of some ten candidates.
+_MEMORY_PER_CHANNEL = 4  # The memory grows with the model's width, so the search costs about one forward pass.
+_CELLS_PER_PATCH = 4  # Masks are shrunk to 4x4 cells per patch before scoring.
 
 
 class _Sample(NamedTuple):
-    last: Tensor  # (1, rows, columns, width)
-    normalized: dict[int, Tensor]
+    normalized: dict[int, Tensor]  # (1, rows, columns, width) features by block
+    grid: tuple[int, int]
     histograms: Tensor  # (patches, classes)
     mask: Tensor
 
-    def features(self, readout: Readout | None) -> Tensor:
-        if readout is None:
-            return F.normalize(self.last.flatten(0, 2))
-        patches = read_out([self.normalized[block] for block in readout.blocks], readout.smoothing)
-        return F.normalize(patches.flatten(0, 2))
-
 
 class Candidate(NamedTuple):
-    """`readout` is None for the default, and `interval` is that of the gain over the default."""
+    """A readout, its score, and the interval of its gain over the first candidate. None is the plain last block."""
 
     readout: Readout | None
     mean_iou: float
@@ -60,55 +56,58 @@ class Candidate(NamedTuple):
 
 @dataclasses.dataclass
 class ReadoutChoice:
-    """The `candidates` start with the default."""
+    """The scored candidates. The first one is the readout that the model already has."""
 
     candidates: list[Candidate]
     num_images: int
 
     @property
     def winner(self) -> Readout | None:
-        """The best candidate, unless its gain could be noise."""
+        """The readout that the model should have: the best candidate if its gain is clear, or else the present one."""
         best = max(self.candidates, key=lambda candidate: candidate.mean_iou)
-        return best.readout if best.interval[0] > 0 else None
+        return best.readout if best.interval[0] > 0 else self.candidates[0].readout
 
 
 def block_candidates(depth: int) -> list[tuple[int, ...]]:
-    """Return sets of later blocks. Of 12, they are 12, 11, 10, 9, 11-12, 9-11 and 7-12."""
+    """Return the sets of blocks to try. For 12 blocks, they are 12, 11, 10, 9, 11-12, 9-11 and 7-12."""
     step = max(depth // 12, 1)
-    singles = [(block, block) for block in range(depth, depth - 4 * step, -step)]
-    spans = [*singles, (depth - step, depth), (depth - 3 * step, depth - step), (depth // 2 + 1, depth)]
-    return list(dict.fromkeys(tuple(range(first, last + 1)) for first, last in spans if first >= 1))
+    spans = [(block, block) for block in range(depth, depth - 4 * step, -step)]
+    spans += [(depth - step, depth), (depth - 3 * step, depth - step), (depth // 2 + 1, depth)]
+    return [tuple(range(first, last + 1)) for first, last in dict.fromkeys(spans) if first >= 1]
 
 
-def _observe(backbone: Backbone, photos: WholePhotos, rows: Iterable[Row], num_labels: int) -> list[_Sample]:
-    watcher = BlockPatches(backbone, {block for blocks in block_candidates(len(backbone.blocks)) for block in blocks})
-    observer, samples, num_patches = Observer(backbone, [watcher]), [], 0
-    for row in progress(rows, "Reading the blocks"):
-        observer(photos(row["image"]))
-        grid = (watcher.last.shape[1], watcher.last.shape[2])
+def _extract(backbone: Backbone, photos: WholePhotos, rows: Iterable[Row], num_labels: int) -> list[_Sample]:
+    hook = PatchHook(backbone, chain.from_iterable(block_candidates(len(backbone.blocks))))
+    model = HookedModel(backbone, [hook])
+    samples = []
+    num_patches = 0
+    for row in progress(rows, "Extracting features"):
+        model(photos(row["image"]))
+        grid = (hook.last.shape[1], hook.last.shape[2])
         mask = resize_mask(row["mask"], [_CELLS_PER_PATCH * side for side in grid])
         if (mask == IGNORE).all():
             continue
-        histograms = F.normalize(patch_histograms(mask, grid, num_labels), p=1).to(watcher.last.device)
-        samples.append(_Sample(watcher.last.float(), dict(watcher.normalized), histograms, mask))
+        histograms = F.normalize(patch_histograms(mask, grid, num_labels), p=1).to(hook.last.device)
+        samples.append(_Sample(dict(hook.normalized), grid, histograms, mask))
         num_patches += len(histograms)
         if num_patches >= MAX_PATCHES and len(samples) >= MIN_IMAGES:
             break
     return samples
 
 
-def _cross_validate(samples: Sequence[_Sample], readout: Readout | None, matrix: ConfusionMatrix) -> ImageCounts:
+def _cross_validate(samples: Sequence[_Sample], readout: Readout, matrix: ConfusionMatrix) -> ImageCounts:
+    """Segment each image from a memory of the other images' patches, and return each image's class counts."""
     histograms = torch.cat([sample.histograms for sample in samples])
     sizes = [len(sample.histograms) for sample in samples]
-    features = torch.cat([sample.features(readout) for sample in samples])
-    owners = torch.arange(len(samples)).repeat_interleave(torch.tensor(sizes))
+    features = F.normalize(torch.cat([apply_readout(sample.normalized, readout).flatten(0, 2) for sample in samples]))
+    image_of_patch = torch.arange(len(samples)).repeat_interleave(torch.tensor(sizes))
     labelled = histograms.sum(1).nonzero().squeeze(1).cpu()
     order = torch.randperm(len(labelled), generator=torch.Generator().manual_seed(0))
-    remembered = labelled[order[: _MEMORY_PER_CHANNEL * features.shape[1]]]
+    memory = labelled[order[: _MEMORY_PER_CHANNEL * features.shape[1]]]
     counts = []
     for index, (sample, queries) in enumerate(zip(samples, features.split(sizes), strict=True)):
-        others = remembered[owners[remembered] != index]
-        mask = retrieve_mask(features[others], histograms[others], queries.view_as(sample.last[0]), sample.mask.shape)
+        others = memory[image_of_patch[memory] != index]
+        mask = retrieve_mask(features[others], histograms[others], queries.unflatten(0, sample.grid), sample.mask.shape)
         counts.append(matrix.add_image(mask, sample.mask).class_counts())
     return counts
 
@@ -120,26 +119,31 @@ def choose_readout(
     masks: MaskOptions,
     input_size: int | Sequence[int] | None,
 ) -> ReadoutChoice:
-    """Score the sets of blocks at one smoothing, and then the other smoothings of the best set."""
+    """Score the model's present readout, each set of blocks at one smoothing, and the best set at the others."""
     data = dataclasses.replace(data, max_train_samples=data.max_train_samples or DEFAULT_IMAGES)
     loaded = load_labelled(data, masks, trained=Trained(intensity=Intensity.of(pretrained.stored_processor)))
     assert loaded.mask_format is not None
     matrix = ConfusionMatrix(len(loaded.class_names), loaded.mask_format.ignored_class)
-    samples = _observe(backbone, WholePhotos(pretrained, backbone, input_size), loaded.rows["train"], matrix.num_labels)
+    samples = _extract(backbone, WholePhotos(pretrained, backbone, input_size), loaded.rows["train"], matrix.num_labels)
     if len(samples) < MIN_IMAGES:
         raise UserError(
             f"Choosing a readout takes at least {MIN_IMAGES} labelled training images; got {len(samples)}, "
             "besides those that `evaluate` scores."
         )
-    default = _cross_validate(samples, None, matrix)
-
-    def scored(readout: Readout) -> Candidate:
-        counts = _cross_validate(samples, readout, matrix)
-        return Candidate(readout, score_of(counts), difference_interval(default, counts, LEVEL) or [0.0, 0.0])
-
     depth = len(backbone.blocks)
-    by_blocks = {blocks: scored(Readout(blocks, SMOOTHINGS[0])) for blocks in block_candidates(depth)}
-    best = max(by_blocks, key=lambda blocks: by_blocks[blocks].mean_iou)
-    others = [Readout(best, smoothing) for smoothing in SMOOTHINGS[1:]]
-    smoothed = [scored(readout) for readout in others if readout != Readout((depth,))]  # that is the default
-    return ReadoutChoice([Candidate(None, score_of(default), [0.0, 0.0]), *by_blocks.values(), *smoothed], len(samples))
+    present = backbone.readout or Readout((depth,))
+    baseline = _cross_validate(samples, present, matrix)
+    candidates = {present: Candidate(backbone.readout, score_of(baseline), [0.0, 0.0])}
+
+    def score(blocks: tuple[int, ...], smoothing: float = SMOOTHINGS[0]) -> float:
+        readout = Readout(blocks, smoothing)
+        if readout not in candidates:
+            counts = _cross_validate(samples, readout, matrix)
+            interval = difference_interval(baseline, counts, LEVEL) or [0.0, 0.0]
+            candidates[readout] = Candidate(readout, score_of(counts), interval)
+        return candidates[readout].mean_iou
+
+    best_blocks = max(block_candidates(depth), key=score)
+    for smoothing in SMOOTHINGS[1:]:
+        score(best_blocks, smoothing)
+    return ReadoutChoice(list(candidates.values()), len(samples))

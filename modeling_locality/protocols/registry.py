@@ -1,19 +1,18 @@
-"""The protocols by name."""
+"""The protocols by name."""  # MOVED
 
 from collections.abc import Callable
-from functools import partial
 
 from ..backbones.loading import ModelSource
 from ..data.options import DataOptions, MaskOptions
 from .hummingbird import score_hummingbird
 from .lost import score_lost
 from .options import EvaluationOptions
-from .pooled import score_features
+from .pooled import score_knn, score_linear
 from .scored import Scored
 
 PROTOCOLS: dict[str, Callable[[ModelSource, DataOptions, MaskOptions, EvaluationOptions], Scored]] = {
-    "knn": partial(score_features, "knn"),
-    "linear": partial(score_features, "linear"),
+    "knn": score_knn,
+    "linear": score_linear,
     "hummingbird": score_hummingbird,
     "lost": score_lost,
 }

@@ -9,8 +9,8 @@ import transformers as hf
 from PIL import Image
 
 from modeling_locality import LocalityImageProcessor, LocalityViTModel, analyze
+from modeling_locality.backbones import hooks
 from modeling_locality.core.errors import UserError
-from modeling_locality.features import observer
 from modeling_locality.reports.gallery import map_extent
 from tests.support.families import TEXT, TIMM, WIDE
 from tests.support.files import noise, write_images
@@ -207,7 +207,7 @@ def test_intervals_bracket_the_figure_and_shrink_with_more_images():
 
 
 def test_too_many_tokens_are_refused_before_any_attention(monkeypatch):
-    monkeypatch.setattr(observer, "MAX_TOKENS", 15)
+    monkeypatch.setattr(hooks, "MAX_TOKENS", 15)
     with pytest.raises(UserError, match="16 patches"):
         analyze(tiny(), torch.randn(1, 3, 16, 16))
 

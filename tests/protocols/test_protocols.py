@@ -8,7 +8,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from modeling_locality import LocalityViTModel
 from modeling_locality.protocols.hummingbird import patch_histograms, retrieve
 from modeling_locality.protocols.lost import discover
-from modeling_locality.protocols.neighbours import knn_scores
+from modeling_locality.protocols.pooled import knn_scores
 from tests.support.files import class_folders, mask_folders, read_json, write_image
 from tests.support.models import save, scramble, tiny_config
 

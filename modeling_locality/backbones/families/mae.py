@@ -5,7 +5,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ...core.attributes import replaced
+from ...core.compat import replaced
 from ...models.configuration_base import as_pair
 from ..spec import ModelSpec
 from ..transformers_family import TransformersFamily

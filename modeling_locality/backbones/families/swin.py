@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ...core.attributes import replaced
+from ...core.compat import replaced
 from ...core.errors import UserError
 from ..backbone import Backbone
 from ..spec import ModelSpec, label_names, named_tensors, square_side

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import PreTrainedModel
 
-from ...core.attributes import replaced
+from ...core.compat import replaced
 from ...core.errors import UserError, blaming_input
 from ...core.storage import Json
 from ...models import LocalityImageProcessor
 from ...transforms.processors import from_timm_config
-from ..backbone import Backbone, Listener
+from ..backbone import AttentionHook, Backbone
 from ..family import Family
-from ..listening import ListeningToSdpa
+from ..hooks import SdpaHook
 from ..reading import LOAD_ERRORS
 from ..spec import ModelSpec, label_names
 from ..timm_layout import timm_spec
@@ -59,7 +59,7 @@ def _pooling_attention(head: nn.Module, tokens: Tensor) -> Tensor:
     def listen(query: Tensor, key: Tensor, mask: Tensor | None, scaling: float | None) -> None:
         weights.append((query @ key.mT * (scaling or query.shape[-1] ** -0.5)).softmax(-1))
 
-    with replaced(head, "fused_attn", True), ListeningToSdpa(listen):
+    with replaced(head, "fused_attn", True), SdpaHook(listen):
         head(tokens)
     return weights[0][:, :, 0]
 
@@ -102,8 +102,8 @@ class TimmFamily(Family):
             return features[:, inner.num_prefix_tokens :].mean(1) if inner.cls_token is None else features[:, 0]
 
         @contextmanager
-        def listening(listener: Listener) -> Iterator[None]:
-            with ExitStack() as stack, ListeningToSdpa(listener):
+        def hook_attention(listener: AttentionHook) -> Iterator[None]:
+            with ExitStack() as stack, SdpaHook(listener):
                 for block in blocks:
                     stack.enter_context(replaced(block.attn, "fused_attn", True))
                 yield
@@ -115,7 +115,7 @@ class TimmFamily(Family):
             num_prefix=inner.num_prefix_tokens,
             has_cls=getattr(inner, "cls_token", None) is not None,
             pooled=pooled,
-            listening=listening,
+            hook_attention=hook_attention,
             final_norm=_final_norm(inner),
             pooling_attention=getattr(inner, "attn_pool", None) and partial(_pooling_attention, inner.attn_pool),
             fixed_size=_fixed_size(model),
