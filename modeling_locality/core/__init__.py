@@ -1,1 +1,1 @@
-"""Errors, stored records and their file names, devices, progress bars and shipped resources."""
+"""What every other subpackage builds on: errors, option parsing, stored files, devices and progress bars."""

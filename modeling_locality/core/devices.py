@@ -1,4 +1,4 @@
-"""Where and in what precision a model runs."""
+"""Chooses the device and the precision that a model runs in."""
 
 import ctypes
 import logging
@@ -36,16 +36,16 @@ def _has_nvidia_gpu() -> bool:
 
 
 def _best_device() -> tuple[torch.device, str | None]:
-    """Return the device, and why it is the CPU if the machine has a GPU."""
+    """Return the best device that works. If a GPU is there but unusable, also return the reason."""
     cpu = torch.device("cpu")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is not None:
-        # Each launched process tries its own GPU, so that none takes memory on another's.
+        # Under a launcher each process tests its own GPU, so that it allocates no memory on another process's GPU.
         index = int(os.environ.get("LOCAL_RANK", 0)) % max(torch.accelerator.device_count(), 1)
         try:
             torch.ones(1, device=torch.device(accelerator.type, index)).add(1).item()
         except RuntimeError as error:
-            if "LOCAL_RANK" in os.environ:  # the other processes would wait on their GPUs for this one
+            if "LOCAL_RANK" in os.environ:  # falling back to the CPU would leave the other processes waiting
                 raise RunError(f"GPU {index} cannot run torch: {error}") from error
             return cpu, str(error).partition("\n")[0]
         return accelerator, None
@@ -57,20 +57,23 @@ def _best_device() -> tuple[torch.device, str | None]:
 
 
 def announce_device(device: torch.device, precision: str, count: int = 1) -> None:
-    """Say where a job runs, and warn if that is the CPU beside a GPU that torch cannot use."""
+    """Log where a job runs. Warn if it runs on the CPU because torch cannot use the machine's GPU."""
     name = device.type
     if device.type == "cuda":
         name = f"{device} ({torch.cuda.get_device_name(device)})"
     elif device.type == "cpu":
-        name = f"the CPU ({torch.get_num_threads()} thread{'s' if torch.get_num_threads() > 1 else ''})"
-    logger.info(f"Running on {name}{f' and {count - 1} more' if count > 1 else ''} in {precision}.")
+        threads = torch.get_num_threads()
+        name = "the CPU (1 thread)" if threads == 1 else f"the CPU ({threads} threads)"
+    if count > 1:
+        name += f" and {count - 1} more"
+    logger.info(f"Running on {name} in {precision}.")
     obstacle = _best_device()[1] if device.type == "cpu" else None
     if obstacle:
         logger.warning(f"This machine has a GPU that cannot be used: {obstacle}.")
 
 
 def usable_cores() -> int:
-    """Count the cores that a scheduler or a container has left this process."""
+    """Count the cores that this process may use, which a job scheduler or a container can limit."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -104,7 +107,7 @@ def to_model(pixel_values: Tensor, model: nn.Module) -> Tensor:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode and no gradients. Afterwards each module is back in the mode that it had."""
+    """Put a model in evaluation mode and turn gradients off. Afterwards, restore each module's own mode."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

@@ -8,7 +8,7 @@ from huggingface_hub.errors import StrictDataclassError
 
 
 class UserError(ValueError):
-    """A mistake in what the user gave. The message names the cause and the cure. Exit status 2."""
+    """A mistake in what the user gave. The message names the cause and the fix. The exit status is 2."""
 
 
 class NewerFormat(UserError):
@@ -19,11 +19,11 @@ class NewerFormat(UserError):
 
 
 class RunError(RuntimeError):
-    """A failure that is nobody's mistake, such as a full disk or a diverged loss. Exit status 1."""
+    """A failure that is nobody's mistake, such as a full disk or a diverged loss. The exit status is 1."""
 
 
 class Interrupted(KeyboardInterrupt):
-    """Training stopped on a signal, after saving. Exit status 128 + the signal's number."""
+    """Training saved a checkpoint and stopped on a signal. The exit status is 128 plus the signal's number."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
@@ -31,14 +31,14 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Paused(Exception):
-    """Training stopped at its deadline, after saving. Nothing is wrong."""
+    """Training saved a checkpoint and stopped because its deadline passed. This is not a failure."""
 
 
 @contextmanager
 def blaming_input(context: str, kind: type[Exception], *more_kinds: type[Exception]) -> Iterator[None]:
-    """Report another library's refusal of the user's input as a `UserError`.
+    """Turn the given exceptions, with which another library rejects the user's input, into a `UserError`.
 
-    Name the narrowest kinds, and enclose that library's call alone, so that our own bugs keep their traceback.
+    Catch the narrowest types, and wrap only that library's call, so that our own bugs keep their traceback.
     """
     try:
         yield
@@ -50,12 +50,12 @@ def blaming_input(context: str, kind: type[Exception], *more_kinds: type[Excepti
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """Return a sentence that offers the nearest of `choices`, or nothing when none is near."""
+    """Return a "Did you mean" sentence with the choice closest to `word`, or an empty string if none is close."""
     nearest = get_close_matches(word.lower(), list(choices), n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
 def some(items: Sequence[object], limit: int = 5, separator: str = ", ") -> str:
-    """List the first few items, and how many more there are."""
+    """Join the first few items for a message, and say how many more there are."""
     shown = separator.join(str(item) for item in items[:limit])
     return shown if len(items) <= limit else f"{shown}{separator}and {len(items) - limit} more"

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 # Any output folder
-RECORD_FILE = ".locality-files.jsonl"
+RECORD_FILE = ".locality-files.jsonl"  # lists the files that we wrote in the folder
 STAGING_FOLDER = ".saving"
 LOCK_FILE = ".lock"
 
@@ -13,6 +13,13 @@ PROCESSOR_FILE = "preprocessor_config.json"
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_PATTERNS = ("model*.safetensors", "model.safetensors.index.json")  # a large model is saved in shards
 CODE_FILES = tuple(sorted(path.name for path in (Path(__file__).parents[1] / "models").glob("[!_]*.py")))
+# Checkpoints of formats 1 and 2 carried these modules too. They are deleted when such a run is overwritten.
+OLD_CODE_FILES = tuple(
+    f"{name}.py"
+    for name in """attention attention_pooling block configuration_base cpu_bfloat16 embeddings gaussian_bias
+    image_files image_modes jumbo lean_attention losses mimetic modeling_base pipeline_images pooling readout
+    recomputed_attention recording requirements rope segmentation_heads swin_stage swin_windows""".split()  # noqa: SIM905
+)
 _SHARDS = ("model-*-of-*.safetensors", "model.safetensors.index.json")
 MODEL_FILES = (CONFIG_FILE, PROCESSOR_FILE, WEIGHTS_FILE, *_SHARDS, *CODE_FILES, "training_args.bin")
 CARD_FILE = "README.md"
@@ -32,14 +39,8 @@ CHECKPOINT_MANIFEST_FILE = "checkpoint.json"
 OPTIMIZER_FILES = ("optimizer.pt", "scheduler.pt", "scaler.pt")
 DINO_STATE_FILE = "dino_state.safetensors"
 LORA_STATE_FILE = "lora_state.safetensors"
-CHECKPOINT_FILES = (
-    *MODEL_FILES,
-    *OPTIMIZER_FILES,
-    TRAINER_STATE_FILE,
-    CHECKPOINT_MANIFEST_FILE,
-    DINO_STATE_FILE,
-    LORA_STATE_FILE,
-)
+_STATE_FILES = (TRAINER_STATE_FILE, DINO_STATE_FILE, LORA_STATE_FILE)
+CHECKPOINT_FILES = (*MODEL_FILES, *OPTIMIZER_FILES, *_STATE_FILES, CHECKPOINT_MANIFEST_FILE)
 
 # An analysis
 REPORT_FILE = "report.html"
@@ -53,7 +54,7 @@ ANALYSIS_FILES = (REPORT_FILE, METRICS_FILE, HEADS_FILE, HEADS_PLOT_FILE, *(f"{n
 SCORES_FILE = "results.json"
 CURVES_FILES = "curves_[0-9]*.png"
 REVIEW_FILES = (REPORT_FILE, CURVES_FILES)
-SECOND_REPORT_FILE = "scores.html"  # beside the report of an analysis or a study
+SECOND_REPORT_FILE = "scores.html"  # used where an analysis or a study already has a report.html
 LABELS_FILE = "predictions.csv"
 LEGEND_FILE = "legend.csv"
 MASKS_FOLDER = "masks"
@@ -67,19 +68,12 @@ PCA_FOLDER = "pca"
 
 # An export
 ONNX_FILE = "model.onnx"
-ONNX_WEIGHTS_FILE = "model.onnx.data"  # only beside a model of over 2 GB
+ONNX_WEIGHTS_FILE = "model.onnx.data"  # torch stores the weights of a model over 1,536 MB separately
 EXPORT_FILE = "export.json"
 
 # A study
 SUMMARY_CSV_FILE = "summary.csv"
 SUMMARY_MARKDOWN_FILE = "summary.md"
 EFFECTS_FILE = "effects.csv"
-STUDY_FILES = (
-    SUMMARY_CSV_FILE,
-    SUMMARY_MARKDOWN_FILE,
-    EFFECTS_FILE,
-    REPORT_FILE,
-    "planes.png",
-    "score.png",
-    "min_mad.png",
-)
+_STUDY_PLOTS = ("planes.png", "score.png", "min_mad.png")
+STUDY_FILES = (SUMMARY_CSV_FILE, SUMMARY_MARKDOWN_FILE, EFFECTS_FILE, REPORT_FILE, *_STUDY_PLOTS)

@@ -1,5 +1,6 @@
-"""The folder that a command writes to. It records the files that we wrote, and changes no others."""
+"""The folder that a command writes to. It keeps a record of the files that we wrote, and changes no others."""
 
+import errno
 import hashlib
 import json
 import os
@@ -7,7 +8,7 @@ import shutil
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +18,7 @@ from safetensors import SafetensorError
 
 from .errors import RunError, UserError, blaming_input, some
 from .files import CONFIG_FILE, LOCK_FILE, RECORD_FILE, STAGING_FOLDER
-from .storage import Json, write_failure, write_record, write_text
+from .storage import write_failure, write_record, write_text
 from .unrecorded_files import unrecorded_own_files
 
 _STAGE_PREFIX = "locality-stage-"
@@ -29,15 +30,12 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:24]
 
 
-def _files_in(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-
-
 class OutputFolder:
-    """A file is ours while it has the contents that we gave it, so one that the user has edited is theirs.
+    """A folder in which we replace or delete only files that we wrote and that the user has not edited since.
 
-    The record has a line of `[name, digest]` for each write. It is only added to, and before the file moves into place,
-    so a kill at any moment leaves every file of ours in it. Names are relative, so the folder can move.
+    Files are first written to a staging folder (a "stage") and then moved into place. Before each move, a line of
+    `[name, digest]` is appended to the record file, so the record is complete even if the process is killed. The names
+    are relative, so the folder can be moved.
     """
 
     def __init__(self, path: str | os.PathLike) -> None:
@@ -52,32 +50,37 @@ class OutputFolder:
                 digests[name].add(_digest(self.path / name))
             return digests
         for line in record.read_bytes().splitlines():
-            with suppress(ValueError, TypeError):  # a line that a kill or a full disk cut short
+            with suppress(ValueError, TypeError, RecursionError):  # a kill or a full disk can cut a line short
                 name, digest = json.loads(line)
                 digests[name].add(digest)
         return digests
 
-    def _record(self, entries: Iterable[tuple[str, str]]) -> None:
-        record, lines = self.path / RECORD_FILE, list(entries)
-        for name, digest in lines:
-            self._digests[name].add(digest)
+    def _record(self, new_digests: Mapping[str, str]) -> None:
+        """Append files to the record. A folder without a record first gets one of the files recognised as ours."""
+        record = self.path / RECORD_FILE
         if not record.exists():
-            known = [(name, digest) for name, digests in self._digests.items() for digest in digests]
-            write_text(record, "\n".join(map(json.dumps, known)))
-            return
+            lines = []
+            for name, digests in self._digests.items():
+                lines += [json.dumps((name, digest)) for digest in digests]
+            write_text(record, "\n".join(lines))
         with record.open("a") as file:
-            file.write("".join(f"\n{json.dumps(line)}" for line in lines))
+            for name, digest in new_digests.items():
+                self._digests[name].add(digest)
+                file.write(f"\n{json.dumps((name, digest))}")
 
     def wrote(self, name: str) -> bool:
-        """Say whether we wrote a file of this name, whatever it holds now."""
+        """Whether we wrote a file of this name, even if the user has edited it since."""
         return name in self._digests
 
     def owns(self, name: str) -> bool:
+        """Whether the file still holds what we wrote."""
         path = self.path / name
         return self.wrote(name) and path.is_file() and not path.is_symlink() and _digest(path) in self._digests[name]
 
     def _matches(self, patterns: Iterable[str]) -> list[str]:
-        found = {path for pattern in patterns for path in self.path.glob(pattern)}
+        found: set[Path] = set()
+        for pattern in patterns:
+            found.update(self.path.glob(pattern))
         return sorted(path.relative_to(self.path).as_posix() for path in found)
 
     def require_free(self, *patterns: str) -> None:
@@ -85,12 +88,14 @@ class OutputFolder:
         self._require_free([*patterns, *self._matches(patterns)])
 
     def _require_free(self, names: Iterable[str]) -> None:
-        paths = [self.path / name for name in names]
-        folders = {self.path / STAGING_FOLDER, self.path, *(folder for path in paths for folder in path.parents)}
-        taken = {folder for folder in folders if os.path.lexists(folder) and not folder.is_dir()}
-        for path in filter(os.path.lexists, paths):
-            if not self.owns(path.relative_to(self.path).as_posix()):
+        taken = set()
+        folders = {self.path, self.path / STAGING_FOLDER}
+        for name in names:
+            path = self.path / name
+            folders.update(path.parents)
+            if os.path.lexists(path) and not self.owns(path.relative_to(self.path).as_posix()):
                 taken.add(path)
+        taken |= {folder for folder in folders if os.path.lexists(folder) and not folder.is_dir()}
         if taken:
             raise UserError(
                 f"Writing in {self.path} could overwrite files that modeling-locality did not write, or that have been "
@@ -99,7 +104,7 @@ class OutputFolder:
 
     @contextmanager
     def writing(self, what: str) -> Iterator[Path]:
-        """Yield an empty folder. What it holds at the end moves into this one; after an error, nothing does."""
+        """Yield an empty stage, and move its files into this folder afterwards. After an error, nothing is moved."""
         self.require_free()
         stage = None
         try:
@@ -115,49 +120,49 @@ class OutputFolder:
                 self.discard(stage)
 
     def _clear_abandoned_stages(self) -> None:
-        """A kill leaves its stage behind. A recent one may be another command's."""
+        """Delete old stages that killed processes left behind. A recent stage may belong to a running command."""
         for stage in (self.path / STAGING_FOLDER).glob(f"{_STAGE_PREFIX}*"):
             with suppress(OSError):
                 if time.time() - stage.stat().st_mtime > _ABANDONED_SECONDS:
                     shutil.rmtree(stage)
 
     def take(self, stage: Path) -> None:
-        """Move in all that `stage` holds. A subfolder that is new here arrives at once."""
-        names = _files_in(stage)
+        """Move the contents of `stage` into this folder. A new subfolder is moved in one step, with all its files."""
+        names = sorted(path.relative_to(stage).as_posix() for path in stage.rglob("*") if path.is_file())
         self._require_free(names)
-        self._record((name, _digest(stage / name)) for name in names)
+        self._record({name: _digest(stage / name) for name in names})
         _move_contents(stage, self.path)
 
     def discard(self, stage: Path) -> None:
         shutil.rmtree(stage, ignore_errors=True)
-        with suppress(OSError):  # it is in use
+        with suppress(OSError):  # another stage is still in it
             (self.path / STAGING_FOLDER).rmdir()
 
-    def write_record(self, name: str, record: Json) -> None:
+    def write_record(self, name: str, record: Mapping[str, object]) -> None:
         with self.writing(name) as stage:
             write_record(stage / name, record)
 
     def adopt(self, name: str) -> None:
-        """Count a file as ours, for a caller that will keep the user's edits when it writes it again."""
-        self._record([(name, _digest(self.path / name))])
+        """Record a file that the user edited as ours. The caller must keep those edits when it rewrites the file."""
+        self._record({name: _digest(self.path / name)})
 
     def remove(self, *patterns: str) -> None:
-        """Delete those of our files that match, and the subfolders that this leaves empty."""
+        """Delete our files that match these glob patterns, and the subfolders that become empty."""
         names = [name for name in self._matches(patterns) if self.owns(name)]
         if names:
-            self._record([])  # without a record, a file may be known only by another that goes before it
+            self._record({})  # unrecorded files are recognised by their neighbours, so record them before any goes
         for name in names:
             (self.path / name).unlink()
-            with suppress(OSError):  # it holds more
+            with suppress(OSError):  # the subfolder is not empty
                 for folder in Path(name).parents[:-1]:
                     (self.path / folder).rmdir()
 
     @contextmanager
     def locked(self, wait: bool = False) -> Iterator[None]:
-        """Keep other processes out. The system releases the lock of a process that dies."""
+        """Lock the folder against other processes. The operating system releases the lock if this process dies."""
         self.require_free()
         path = self.path / LOCK_FILE
-        if path.is_symlink() or (path.exists() and path.stat().st_size):  # locking empties the file
+        if path.is_symlink() or (path.exists() and path.stat().st_size):  # the user's own file: locking would empty it
             self.require_free(LOCK_FILE)
         with blaming_input(f"Cannot write in {self.path}", OSError):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -166,7 +171,7 @@ class OutputFolder:
                 lock.acquire()
             except Timeout:
                 raise UserError(f"Another run is using {self.path} right now. Give another `--output_dir`.") from None
-        vars(self).pop("_digests", None)  # the last holder may have written since they were read
+        vars(self).pop("_digests", None)  # read the record again, as the lock's last holder may have added to it
         try:
             yield
         finally:
@@ -174,9 +179,21 @@ class OutputFolder:
 
 
 def _move_contents(source: Path, target: Path) -> None:
-    # The config goes last, since a folder that has one passes for a model.
+    # config.json is moved last, because a folder that has one is taken for a complete model.
     for path in sorted(source.iterdir(), key=lambda path: path.name == CONFIG_FILE):
         if path.is_dir() and (target / path.name).is_dir():
             _move_contents(path, target / path.name)
         else:
-            shutil.move(path, target / path.name)
+            _replace(path, target / path.name)
+
+
+def _replace(source: Path, target: Path) -> None:
+    """Move a file or a new folder atomically. `shutil.move` would copy over an existing file on Windows."""
+    try:
+        source.replace(target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        # The target is on another file system, as a linked subfolder can be. Copy it there first, under another name.
+        with tempfile.TemporaryDirectory(prefix=f".{_STAGE_PREFIX}", dir=target.parent) as nearby:
+            Path(shutil.move(source, nearby)).replace(target)

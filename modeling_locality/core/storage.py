@@ -1,4 +1,4 @@
-"""Reading and writing small files: atomically, with a format version, and with text kept as text."""
+"""Reads and writes text, JSON and CSV files. Writes are atomic, and our JSON records carry a format version."""
 
 import csv
 import errno
@@ -6,21 +6,22 @@ import io
 import json
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .errors import NewerFormat, UserError, blaming_input
+from .errors import NewerFormat, UserError
 
 FORMAT_VERSION = 1
 
-Json = dict[str, Any]  # an object in a JSON file
+Json = dict[str, Any]  # MOVED
 
 
 def read_text(path: Path) -> str:
     """Read UTF-8, UTF-16 or UTF-32, with or without a byte-order mark.
 
-    Code pages are not guessed: charset-normalizer 3.5 misread 11 of 18 short lists of labels in Windows-1252.
+    Other encodings are refused, because guessing one often garbles a short file such as a list of class names.
     """
     try:
         raw = path.read_bytes()
@@ -33,7 +34,7 @@ def read_text(path: Path) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write `path` whole or not at all."""
+    """Write `path` atomically, so that a crash leaves either the old file or the complete new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -46,24 +47,41 @@ def write_text(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def _parse_integer(digits: str) -> int:
+    if len(digits) > sys.float_info.max_10_exp:  # any later arithmetic with a float would overflow
+        raise ValueError(f"it holds a number of {len(digits)} digits.")
+    return int(digits)
+
+
+def parse_json(text: str, source: object) -> Any:
+    """Parse JSON text. If that fails, raise a `UserError` that names `source`."""
+    try:
+        return json.loads(text, parse_int=_parse_integer)
+    except RecursionError:
+        raise UserError(f"{source} is nested too deeply to be read as JSON.") from None
+    except ValueError as error:
+        raise UserError(f"{source} is not valid JSON: {error}") from error
+
+
 def read_json(path: Path) -> Any:
-    with blaming_input(f"{path} is not valid JSON", json.JSONDecodeError):
-        return json.loads(read_text(path))
+    return parse_json(read_text(path), path)
 
 
-def read_record(path: Path) -> dict[str, Any]:
+def read_record(path: Path) -> Any:
     """Read a file that `write_record` wrote, in this release or an earlier one."""
     record = read_json(path)
-    if record.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+    if not isinstance(record, dict) or not isinstance(record.get("format_version", 1), int):
+        raise UserError(f"{path} is not a record that modeling-locality wrote.")
+    if record.get("format_version", 1) > FORMAT_VERSION:
         raise NewerFormat(path)
     return record
 
 
-def record_text(record: Json) -> str:
+def record_text(record: Mapping[str, object]) -> str:
     return json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2, ensure_ascii=False) + "\n"
 
 
-def write_record(path: Path, record: Json) -> None:
+def write_record(path: Path, record: Mapping[str, object]) -> None:
     write_text(path, record_text(record))
 
 
@@ -81,9 +99,9 @@ def _is_formula(cell: object) -> bool:
 
 
 def write_failure(error: BaseException, folder: Path) -> str:
-    """Say why a write into `folder` failed. Call it before deleting what was written."""
+    """Return why a write into `folder` failed. It looks at the free space, so call it before cleaning up."""
     reason = " ".join(str(error).split())
-    number = getattr(error, "errno", None)
-    # torch and safetensors raise their own errors, and torch's does not give the system's reason.
-    has_no_room = number is None and folder.is_dir() and shutil.disk_usage(folder).free < 2**20
+    has_errno = getattr(error, "errno", None) is not None
+    # torch's write errors carry no errno and no reason, so a nearly full disk is taken to be the cause.
+    has_no_room = not has_errno and folder.is_dir() and shutil.disk_usage(folder).free < 2**20
     return "the disk is full" if has_no_room or os.strerror(errno.ENOSPC) in reason else reason

@@ -1,13 +1,12 @@
-"""Checks on the values of options."""
+"""Checks the values of options, and raises a `UserError` that names the option."""
 
+import math
 from collections.abc import Collection, Sequence
-
-import torch
 
 from ..models.configuration_base import as_pair
 from .errors import UserError
 
-# The metadata of an option that a run sets itself.
+# Field metadata for an option that the code sets itself, and that is therefore neither a recipe key nor a flag.
 NOT_A_RECIPE_KEY = {"recipe_key": False}
 
 
@@ -17,16 +16,18 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def checked_size(name: str, size: int | Sequence[int]) -> tuple[int, int]:
+    """Return a size, given as one number or two, as (height, width)."""
     if (not isinstance(size, int) and len(size) != 2) or min(as_pair(size)) < 1:
         raise UserError(f"`{name}` must be a positive number or (height, width); got {size}.")
     return as_pair(size)
 
 
 def require_between(options: object, low: float, high: float, *names: str) -> None:
+    """Require each of the named attributes of `options` to be None, or between `low` and `high` inclusive."""
     for name in names:
         value = getattr(options, name)
         if value is not None and not low <= value <= high:
-            limits = f"at least {low}" if high == torch.inf else f"between {low} and {high}"
+            limits = f"at least {low}" if high == math.inf else f"between {low} and {high}"
             raise UserError(f"`{name}` must be {limits}; got {value}.")
 
 

@@ -1,4 +1,4 @@
-"""Reading a YAML mapping, with every value left as text."""
+"""Reads a YAML mapping and leaves every value as text, for `parsing.coerce` to convert."""
 
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,11 @@ from .errors import UserError, blaming_input
 from .storage import read_text
 
 MAX_YAML_BYTES = 2**20
-_MAX_VALUES = 100_000  # aliases could otherwise expand a small file without bound
+_MAX_VALUES = 100_000  # YAML aliases could otherwise expand a small file without bound
 
 
 class Quoted(str):
-    """Text that was in quotes, and so is never null."""
+    """Text that was written in quotes. `"none"` in quotes is a word, whereas a bare `none` is null."""
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
@@ -30,9 +30,10 @@ def read_mapping(path: Path) -> dict[str, Any]:
             return [build(item) for item in node.value]
         mapping = {}
         for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode) or key.value in mapping:
-                fault = f"`{key.value}` is set twice" if isinstance(key, yaml.ScalarNode) else "a key must be text"
-                raise UserError(f"{path}, line {key.start_mark.line + 1}: {fault}.")
+            if not isinstance(key, yaml.ScalarNode):
+                raise UserError(f"{path}, line {key.start_mark.line + 1}: a key must be text.")
+            if key.value in mapping:
+                raise UserError(f"{path}, line {key.start_mark.line + 1}: `{key.value}` is set twice.")
             mapping[key.value] = build(value)
         return mapping
 
