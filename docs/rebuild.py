@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from modeling_locality.core.storage import Json, read_text, write_text
+from modeling_locality.core.storage import read_text, write_text
 from modeling_locality.jobs.studies.page import write_study_report
 from modeling_locality.jobs.studies.tables import read_outcomes, write_tables
 
@@ -21,9 +21,10 @@ _BLOCK = re.compile(r"<!-- (.+?) -->\n.*?<!-- end -->", re.DOTALL)
 
 
 def notebook(markdown: str) -> str:
-    cells: list[Json] = []
+    """Return a Jupyter notebook with a code cell for each Python block, and Markdown cells for the text between."""
+    cells = []
     for index, text in enumerate(re.split(r"```python\n(.*?)```", markdown, flags=re.DOTALL)):
-        kind: Json = {"cell_type": "markdown"}
+        kind: dict[str, object] = {"cell_type": "markdown"}
         if index % 2:
             kind = {"cell_type": "code", "execution_count": None, "outputs": []}
         cells.append({**kind, "id": f"cell-{index}", "metadata": {}, "source": text.strip().splitlines(keepends=True)})

@@ -1,4 +1,4 @@
-"""Every public signature, as the source has it."""
+"""Lists the signature of every public name, for the reference page."""
 
 import ast
 import dataclasses
@@ -23,7 +23,8 @@ def _wrapped(name: str, arguments: list[str], result: str = "") -> str:
 
 def _argument(argument: ast.arg, default: ast.expr | None = None, stars: str = "") -> str:
     kind = ast.unparse(argument.annotation).strip("'") if argument.annotation else ""
-    return f"{stars}{argument.arg}: {kind}" + (f" = {ast.unparse(default)}" if default else "")
+    text = f"{stars}{argument.arg}: {kind}"
+    return f"{text} = {ast.unparse(default)}" if default else text
 
 
 def _function(name: str, function: Callable) -> str:
@@ -31,10 +32,13 @@ def _function(name: str, function: Callable) -> str:
     assert isinstance(node, ast.FunctionDef) and node.returns is not None
     found = node.args
     positional = [argument for argument in (*found.posonlyargs, *found.args) if argument.arg != "self"]
-    defaults = [*[None] * (len(positional) - len(found.defaults)), *found.defaults]
+    no_defaults = [None] * (len(positional) - len(found.defaults))
+    defaults = [*no_defaults, *found.defaults]
     arguments = list(map(_argument, positional, defaults))
-    if found.vararg or found.kwonlyargs:
-        arguments.append(_argument(found.vararg, stars="*") if found.vararg else "*")
+    if found.vararg:
+        arguments.append(_argument(found.vararg, stars="*"))
+    elif found.kwonlyargs:
+        arguments.append("*")
     arguments += map(_argument, found.kwonlyargs, found.kw_defaults)
     if found.kwarg:
         arguments.append(_argument(found.kwarg, stars="**"))

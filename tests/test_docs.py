@@ -6,12 +6,13 @@ from transformers import TrainingArguments
 import modeling_locality
 from docs.rebuild import generated_files
 from docs.result_tables import transfer_table
+from modeling_locality.core.parsing import keys_of
 from modeling_locality.core.storage import write_record
-from modeling_locality.jobs.cures import CureOptions
+from modeling_locality.jobs.convert import ConvertOptions
 from modeling_locality.jobs.studies.plan import Study
 from modeling_locality.models import MODEL_TYPES
 from modeling_locality.protocols.options import EvaluationOptions
-from modeling_locality.recipes.keys import keys_of, recipe_keys
+from modeling_locality.recipes.keys import recipe_keys
 from modeling_locality.tasks.registry import TASKS
 from modeling_locality.tasks.task import PredictionOptions
 from tests.support.files import read_json
@@ -45,19 +46,11 @@ def test_the_tables_the_signatures_and_the_notebook_are_up_to_date(tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_flag_in_the_manual_exists(page):
     source = "".join(path.read_text() for path in (ROOT / "modeling_locality/cli").glob("*.py"))
-    owners = (CureOptions, EvaluationOptions, PredictionOptions)
+    owners = (ConvertOptions, EvaluationOptions, PredictionOptions)
     known = {name for task in TASKS for name in recipe_keys(task)} | {name for each in owners for name in keys_of(each)}
     known |= {*re.findall(r'flag\(\s*"(\w+)"', source), "seeds", "help"}
-    others = {
-        "config_file",
-        "num_processes",
-        "cpu",
-        "sizes",
-        "also",
-        "minutes",
-        "sides",
-        "registers",
-    }  # not `locality`'s
+    # These are flags of accelerate and of the benchmarks.
+    others = {"config_file", "num_processes", "cpu", "sizes", "also", "minutes", "sides", "registers"}
     assert set(re.findall(r"(?<![-\w])--([a-z]\w+)", page.read_text())) - known - others == set()
 
 
@@ -66,7 +59,8 @@ def test_the_tutorials_notebook_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(tutorial_script(tmp_path), names)
-    assert names["checked"]["splits"] == {"train": 8, "val": 5} and names["run"].report.exists()
+    assert names["checked"]["splits"] == {"train": 8, "val": 5}
+    assert names["run"].report.exists()
     assert len(read_json(tmp_path / "exported/export.json")["class_names"]) == 3
 
 
@@ -87,6 +81,5 @@ def test_the_python_snippets_run(cli, tmp_path, monkeypatch):
     del snippets[ROOT / "docs/tutorial.md"]  # it needs data
     for page, blocks in snippets.items():
         exec(compile("\n".join(blocks), page.name, "exec"), {})
-    assert (tmp_path / "runs/python/model.safetensors").exists() and (
-        tmp_path / "reports/quickstart/report.html"
-    ).exists()
+    assert (tmp_path / "runs/python/model.safetensors").exists()
+    assert (tmp_path / "reports/quickstart/report.html").exists()

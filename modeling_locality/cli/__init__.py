@@ -1,30 +1,32 @@
-"""The `locality` command. Each subcommand is one file that parses, calls and prints."""
+"""The `locality` command: runs a subcommand, and turns its errors into a message and an exit status."""
 
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 
 from .. import __version__
 from ..core.errors import Interrupted, RunError, UserError, suggest
 from ..core.progress import show_messages
 from .commands import COMMANDS
+from .flags import Parser
 
 
 def _usage() -> str:
-    listed = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    listed = "\n".join(f"  {name:<10}{command.__doc__}" for name, command in COMMANDS.items())
     return f"usage: locality COMMAND ...\n\n{listed}\n\n`locality COMMAND --help` gives a command's options."
 
 
-def _fail(error: BaseException, status: int) -> int:
+def _print_error(error: Exception) -> None:
     message = str(error)
-    if message.startswith("Caught "):  # a data loader worker's error arrives wrapped in its traceback
+    if message.startswith("Caught "):  # torch wraps an error from a data loader's worker in that worker's traceback
         message = message.rpartition(f"{type(error).__name__}: ")[2].strip()
-    print(message if isinstance(error, KeyboardInterrupt) else f"error: {message}", file=sys.stderr)
-    return status
+    print(f"error: {message}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    name, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    """Run `locality` with these arguments, or else with the process's own, and return the exit status."""
+    if argv is None:
+        argv = sys.argv[1:]
+    name, *arguments = argv or ["--help"]
     if name in ("-h", "--help", "--version"):
         print(__version__ if name == "--version" else _usage())
         return 0
@@ -32,13 +34,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name not in COMMANDS:
             raise UserError(f"There is no command {name!r}.{suggest(name, COMMANDS)} See `locality --help`.")
         show_messages()
-        import_module(f".{name}", __name__).run(arguments)
+        command = COMMANDS[name]
+        command(Parser(f"locality {name}", command.__doc__, arguments))
     except UserError as error:
-        return _fail(error, 2)
+        _print_error(error)
+        return 2
     except (RunError, OSError) as error:
-        return _fail(error, 1)
+        _print_error(error)
+        return 1
     except Interrupted as error:
-        return _fail(error, 128 + error.signal_number)
+        print(error, file=sys.stderr)
+        return 128 + error.signal_number
     except KeyboardInterrupt:
-        return _fail(KeyboardInterrupt("Interrupted."), 130)
+        print("Interrupted.", file=sys.stderr)
+        return 130
     return 0

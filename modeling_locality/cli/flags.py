@@ -1,87 +1,92 @@
-"""Parsing flags. They take the same spellings and values as recipe keys."""
+"""Parses a subcommand's flags. They take the same spellings and values as recipe keys."""
 
 import argparse
-import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
 from ..core.errors import UserError, suggest
-from ..core.parsing import coerce
-from ..core.validation import NOT_A_RECIPE_KEY
-from .commands import COMMANDS
-
-
-def _underscored(argument: str) -> str:
-    if not argument.startswith("--"):
-        return argument
-    name, equals, value = argument[2:].partition("=")
-    return f"--{name.replace('-', '_')}{equals}{value}"
-
-
-def _one_value(words: Sequence[str]) -> str | list[str]:
-    """A bare flag is true, and several words are a list."""
-    if not words:
-        return "true"
-    return words[0] if len(words) == 1 else list(words)
+from ..core.parsing import Key, coerce, keys_of
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, command: str, epilog: str | None = None) -> None:
-        super().__init__(f"locality {command}", description=COMMANDS[command], epilog=epilog, allow_abbrev=False)
-        self._types: dict[str, tuple[object, object]] = {}
+    """The parser of one subcommand's `arguments`. It raises a `UserError` where argparse would exit."""
+
+    def __init__(self, prog: str, description: str | None, arguments: Sequence[str]) -> None:
+        super().__init__(prog, description=description, allow_abbrev=False)
+        self._arguments = arguments
+        self._flags: dict[str, Key] = {}
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
-    def flag(self, name: str, kind: object, help: str, default: object = None, required: bool = False) -> None:
-        self._types[name] = (kind, default)
-        takes_list = any(word in str(kind) for word in ("list", "Sequence"))
-        words: dict[str, Any] = (
-            {"nargs": "?", "const": "true"} if kind is bool else {"nargs": "+" if takes_list else None}
-        )
-        shown = "" if default in (None, False) else f" Default: {default}."
-        help = (help + shown).replace("%", "%%")
-        self.add_argument(f"--{name}", help=help, required=required, metavar="BOOL" if kind is bool else "X", **words)
+    def add_flag(self, name: str, kind: object, help: str, default: object = None, required: bool = False) -> None:
+        """Add a flag of the command itself."""
+        self._add(name, Key("command", kind, default), help, required)
 
-    def flags_of(self, options: type, omit: Sequence[str] = (), required: Sequence[str] = ()) -> None:
-        """One flag per field of a dataclass, described by its docstring."""
-        described = dict(re.findall(r"^\s+(\w+): (.+)$", options.__doc__ or "", re.MULTILINE))
-        for field in dataclasses.fields(options):
-            if field.name not in omit and field.metadata != NOT_A_RECIPE_KEY:
-                default = None if field.default is dataclasses.MISSING else field.default
-                self.flag(field.name, field.type, described[field.name], default, field.name in required)
+    def add_options(self, owner: type, omit: Collection[str] = (), required: Collection[str] = ()) -> None:
+        """Add one flag for each field of a dataclass. The help texts come from the dataclass's docstring."""
+        help_texts = dict(re.findall(r"^\s+(\w+): (.+)$", owner.__doc__ or "", re.MULTILINE))
+        for name, key in keys_of(owner).items():
+            if name not in omit:
+                self._add(name, key, help_texts[name], name in required)
 
-    def parse_with_extras(self, arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
-        """The declared arguments, and any other `--key value` pairs as text."""
-        declared, extras = [], {}
-        words: list[str] | None = None
-        for argument in map(_underscored, arguments):
-            name, equals, value = argument[2:].partition("=")
-            if argument.startswith("--") and name not in (*self._types, "help"):
-                words = extras[name] = [value] if equals else []
-                words = None if equals else words
-            elif words is None or argument.startswith("--"):
-                declared.append(argument)
-                words = None
-            else:
-                words.append(argument)
-        if extras and not self.epilog:
-            name = next(iter(extras))
-            raise UserError(f"Unknown flag `--{name}`.{suggest(name, self._types)}")
-        parsed = self.parse_args(declared)
-        for name, (kind, default) in self._types.items():
-            given = getattr(parsed, name)
+    def _add(self, name: str, key: Key, help: str, required: bool) -> None:
+        self._flags[name] = key
+        if key.default:
+            help += f" Default: {key.default}."
+        action = self.add_argument(f"--{name}", help=help.replace("%", "%%"), required=required, metavar="X")
+        if key.annotation is bool:
+            action.nargs = "?"
+            action.const = "true"
+            action.metavar = "BOOL"
+        elif re.search("list|Sequence", str(key.annotation)):
+            action.nargs = "+"
+
+    def parse(self, allow_undeclared: bool = False) -> tuple[argparse.Namespace, dict[str, Any]]:
+        """Return the command's own arguments as typed values, and the other flags that were given as text.
+
+        The text goes to the command's public function, which parses it just as it parses a Python caller's options.
+        """
+        declared, options = self._split_off_undeclared()
+        if options and not allow_undeclared:
+            name = next(iter(options))
+            raise UserError(f"Unknown flag `--{name}`.{suggest(name, self._flags)}")
+        args = self.parse_args(declared)
+        for name, key in self._flags.items():
+            given = vars(args).pop(name)
             if isinstance(given, list):
-                given = _one_value(given)
-            setattr(parsed, name, default if given is None else coerce(name, given, kind))
-        return parsed, {name: _one_value(words) for name, words in extras.items()}
+                given = _flag_value(given)
+            if key.owner == "command":
+                setattr(args, name, key.default if given is None else coerce(name, given, key.annotation))
+            elif given is not None:
+                options[name] = given
+        return args, options
 
-    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
-        return self.parse_with_extras(arguments)[0]
+    def _split_off_undeclared(self) -> tuple[list[str], dict[str, Any]]:
+        """Return the arguments that argparse knows, and each other flag's value. Dashes in names become underscores."""
+        declared = []
+        undeclared: dict[str, list[str]] = {}
+        open_flag = None  # the undeclared flag that the next words belong to
+        for argument in self._arguments:
+            if not argument.startswith("--"):
+                (declared if open_flag is None else undeclared[open_flag]).append(argument)
+                continue
+            name, equals, value = argument[2:].partition("=")
+            name = name.replace("-", "_")
+            open_flag = None
+            if name in self._flags or name == "help":
+                declared.append(f"--{name}{equals}{value}")
+            elif equals:
+                undeclared[name] = [value]
+            else:
+                undeclared[name] = []
+                open_flag = name
+        return declared, {name: _flag_value(words) for name, words in undeclared.items()}
 
 
-def flags_for(parsed: argparse.Namespace, *owners: type) -> dict[str, Any]:
-    """Return the parsed flags that are fields of these dataclasses."""
-    names = {field.name for owner in owners for field in dataclasses.fields(owner)}
-    return {name: value for name, value in vars(parsed).items() if name in names}
+def _flag_value(words: list[str]) -> str | list[str]:
+    """Return the value of the words after a flag. No word means true, and several words are a list."""
+    if not words:
+        return "true"
+    return words[0] if len(words) == 1 else words

@@ -69,6 +69,9 @@ def parse_options(options: Mapping[str, object], *owners: type, omit: Collection
     for owner in owners:
         keys |= {name: key for name, key in keys_of(owner).items() if name not in omit}
     values: dict[object, dict[str, object]] = {owner: {} for owner in owners}
+    for owner in owners:  # SHIM
+        if "data" in keys_of(owner):
+            values[owner]["data"] = keys_of(owner)["data"].default
     for name, value in options.items():
         if name not in keys:
             raise UserError(f"Unknown option `{name}`.{suggest(name, keys)}")

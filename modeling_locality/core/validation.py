@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 
-from ..models.configuration_base import as_pair
+from ..models import as_pair
 from .errors import UserError
 
 # Field metadata for an option that the code sets itself, and that is therefore neither a recipe key nor a flag.

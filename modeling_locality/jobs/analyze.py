@@ -1,4 +1,4 @@
-"""`analyze`."""
+"""Measures where a model's attention goes, and finds its outlier tokens."""
 
 import os
 from collections.abc import Sequence
@@ -13,14 +13,13 @@ from ..analysis.snapshots import EXPLORER_BYTES
 from ..backbones.loading import ModelSource, announce, as_sources, is_list_of_models, open_backbone, stored_intensity
 from ..core.files import ANALYSIS_FILES, HISTORY_FILE
 from ..core.output_folder import OutputFolder
+from ..core.parsing import changed_fields, parse_options
 from ..core.storage import read_record
 from ..data.inputs import ImageInput, Images, find_images
 from ..data.options import DataOptions
 from ..metrics.tokens import OutlierRule
 from ..reports.analysis_result import AnalysisResult, AnalysisResults
-from .options import require_known, values_of
-
-NOT_FOR_ANALYSING = ("train_split", "max_train_samples", "holdout_fraction", "class_names")
+from . import NOT_FOR_ANALYSING
 
 
 @overload
@@ -53,7 +52,7 @@ def analyze(
         image_size: Run at this size instead of the processor's.
         batch_size: Images per forward pass.
         max_images: Use a fixed random subset of this size.
-        renormalize: Renormalise attention over patch keys. Without it, a head that stares at CLS looks local.
+        renormalize: Renormalise attention over patch keys. Otherwise a head that attends to CLS seems local.
         outlier_ratio: A patch is an outlier above this multiple of its image's median patch norm.
         outlier_threshold: An absolute norm to use instead.
         probes: Also test what the outlier tokens hold, in a second pass.
@@ -61,7 +60,7 @@ def analyze(
         output_dir: Also write the report here, as the result's `save` does.
         reading: The command's data flags, such as `eval_split` or `bands`.
     """
-    require_known(reading, DataOptions, omit=("data", *NOT_FOR_ANALYSING))
+    [data_options] = parse_options(reading, DataOptions, omit=NOT_FOR_ANALYSING)
     if output_dir is not None:
         OutputFolder(output_dir).require_free(*ANALYSIS_FILES)
     sources = as_sources(model)
@@ -75,7 +74,7 @@ def analyze(
     )
     announce(sources[0], None if isinstance(sources[0], nn.Module) else device)
     trained = stored_intensity(sources[0], image_processor)
-    images = find_images(data, max_images, trained=trained, **values_of(DataOptions, reading))
+    images = find_images(data, max_images, trained=trained, **changed_fields(data_options))
     if probes or len(sources) > 1:
         images = images.replayable()
     results = AnalysisResults(_analyze_one(source, images, options, image_processor, device) for source in sources)

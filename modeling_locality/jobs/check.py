@@ -1,7 +1,6 @@
-"""`check`."""
+"""Describes a data set, and lists the problems that would stop training on it."""
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
@@ -10,25 +9,25 @@ from ..core.errors import UserError
 from ..core.files import CHECK_FILE, SAMPLES_FILE
 from ..core.locations import is_local_path
 from ..core.output_folder import OutputFolder
+from ..core.parsing import parse_options
 from ..core.storage import write_record
 from ..data.checking import Check, check_data
 from ..data.options import DataOptions, MaskOptions
 from ..reports.contact_sheet import contact_sheet
+from . import NOT_FOR_CHECKING
 from .in_memory import data_location
-from .options import require_known, values_of
 
 if TYPE_CHECKING:
     import datasets
 
-NOT_FOR_CHECKING = ("data", "check_data", "max_train_samples", "max_eval_samples")
-
 
 class Checked(dict[str, Any]):
-    """What `check.json` holds. `samples` is a sheet of photos with their labels, if any could be read."""
+    """The contents of `check.json`. `samples` is a contact sheet of photos and their labels, if any could be read."""
 
     def __init__(self, details: Check, samples: Image.Image | None) -> None:
         super().__init__(details.to_dict())
-        self.details, self.samples = details, samples
+        self.details = details
+        self.samples = samples
 
 
 def check(
@@ -47,19 +46,19 @@ def check(
     Returns:
         A dict of `layout`, `splits`, `classes`, `problems` and `notices`, whose attribute `samples` is a picture.
     """
-    require_known(options, DataOptions, MaskOptions, omit=NOT_FOR_CHECKING)
-    reading = DataOptions(**values_of(DataOptions, options | {"data": data_location(data)}))
-    output = None if output_dir is None else OutputFolder(Path(output_dir))
+    options["data"] = data_location(data)
+    data_options, masks = parse_options(options, DataOptions, MaskOptions, omit=NOT_FOR_CHECKING)
+    output = None if output_dir is None else OutputFolder(output_dir)
     if output is not None:
         output.require_free(CHECK_FILE, SAMPLES_FILE)
     try:
-        found = check_data(reading, MaskOptions(**values_of(MaskOptions, options)))
+        found = check_data(data_options, masks)
     except UserError as error:
-        if output is not None and is_local_path(reading.data):
+        if output is not None and is_local_path(data_options.data):
             output.remove(SAMPLES_FILE)
             output.write_record(CHECK_FILE, {"layout": None, "splits": {}, "classes": {}, "problems": [str(error)]})
         raise
-    result = Checked(found, contact_sheet(found, reading.ignore_exif))
+    result = Checked(found, contact_sheet(found, data_options.ignore_exif))
     if output is not None:
         output.remove(SAMPLES_FILE)
         with output.writing("the check") as stage:

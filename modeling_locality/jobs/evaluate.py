@@ -1,4 +1,4 @@
-"""`evaluate`."""
+"""Scores one model or compares several, with their own heads or with a protocol on their frozen features."""
 
 import dataclasses
 import json
@@ -11,38 +11,33 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from ..backbones.loading import ModelSource, announce, as_sources, is_list_of_models, source_name
+from ..core import files
 from ..core.errors import UserError
-from ..core.files import (
-    CHECKPOINT_PREFIX,
-    CURVES_FILES,
-    METRICS_FILE,
-    REPORT_FILE,
-    RUN_FILE,
-    SCORES_FILE,
-    SECOND_REPORT_FILE,
-    SUMMARY_CSV_FILE,
-    TRAINER_STATE_FILE,
-)
 from ..core.locations import is_local_path, resolved_name, shown_name
 from ..core.output_folder import OutputFolder
-from ..core.storage import Json, read_json, read_record, record_text, write_record
+from ..core.parsing import parse_options
+from ..core.run_record import RunRecord
+from ..core.storage import read_json, read_record, record_text, write_record
 from ..core.validation import require_choice
-from ..data.options import DATA_VERSION, DataOptions, MaskOptions
+from ..data.format_1 import as_format_1
+from ..data.options import DataOptions, MaskOptions
 from ..data.records import split_role
-from ..protocols.comparison import compared
+from ..metrics.review import Curves, Review
+from ..protocols.hummingbird import score_hummingbird, with_equal_norms
+from ..protocols.lost import score_lost
 from ..protocols.options import EvaluationOptions
-from ..protocols.registry import PROTOCOLS
-from ..protocols.scored import Scored
-from ..reports.review import Curves, Review
+from ..protocols.pooled import score_knn, score_linear
+from ..protocols.scored import Scored, compared
 from ..reports.scores import Scores, comparison_section
 from ..tasks.registry import open_task_model
 from .in_memory import data_location
-from .options import require_known, values_of
 
 if TYPE_CHECKING:
     import datasets
 
 logger = logging.getLogger(__name__)
+
+PROTOCOLS = {"knn": score_knn, "linear": score_linear, "hummingbird": score_hummingbird, "lost": score_lost}
 
 
 def evaluate(
@@ -63,40 +58,39 @@ def evaluate(
         options: The command's other flags, such as `eval_split`, `ignore_index`, `input_size` or `device`.
 
     Returns:
-        What `results.json` holds. A list of models gives one such record each under `models`, where `difference`
-        holds each score less the first model's. For the main score, `difference_interval` holds the 95% paired
-        bootstrap interval of that, and `outcome` is `better`, `worse` or `no clear difference`.
+        The contents of `results.json`. A list of models gives one such record each under `models`, where `difference`
+        holds each score minus the first model's. For the main score, `difference_interval` holds that difference's 95%
+        paired bootstrap interval, and `outcome` is `better`, `worse` or `no clear difference`.
     """
     if protocol is not None:
         require_choice("protocol", protocol, PROTOCOLS)
-    require_known(options, DataOptions, MaskOptions, EvaluationOptions)
-    data_options = DataOptions(**values_of(DataOptions, options | {"data": data_location(data)}))
-    masks = MaskOptions(**values_of(MaskOptions, options))
-    settings = EvaluationOptions(**values_of(EvaluationOptions, options))
-
+    options["data"] = data_location(data)
+    data_options, masks, settings = parse_options(options, DataOptions, MaskOptions, EvaluationOptions)
     if protocol is not None and settings.average_flips:
         raise UserError("`average_flips` applies to a segmenter's own head, not to a `protocol`.")
 
     is_comparison = is_list_of_models(model)
-
     output = None if output_dir is None else OutputFolder(output_dir)
     if output is not None:
-        output.require_free(SCORES_FILE)
+        output.require_free(files.SCORES_FILE)
         if protocol is None or is_comparison:
-            output.require_free(report_path(output.path).name, CURVES_FILES)
+            output.require_free(report_path(output.path).name, files.CURVES_FILES)
     sources = as_sources(model)
     announce(sources[0], settings.device, settings.bf16)
-    results, reviews = [], []
+    if protocol == "hummingbird":
+        settings = with_equal_norms(settings, sources)
+    results = []
+    reviews = []
     for source in sources:
         result = _score(protocol, source, sources, data_options, masks, settings)
-        if "review" in result.record:
-            reviews.append((shown_name(source_name(source)), _with_curves(result.record.pop("review"), source)))
+        if result.review:
+            reviews.append((shown_name(source_name(source)), _with_curves(result.review, source)))
         details = {"model": source_name(source), "data": data_options.data, "bf16": settings.bf16}
         results.append(result._replace(record=details | result.record))
     record = {"models": compared(results)} if is_comparison else results[0].record
     if output is not None:
         with output.writing("the results") as stage:
-            write_record(stage / SCORES_FILE, record)
+            write_record(stage / files.SCORES_FILE, record)
             if reviews or is_comparison:
                 from ..reports.review_page import write_reviews  # matplotlib is slow to import
 
@@ -106,59 +100,64 @@ def evaluate(
 
 
 def report_path(folder: Path) -> Path:
-    """Return where the page goes, so that it does not replace that of an analysis or a study."""
-    has_report = (folder / METRICS_FILE).exists() or (folder / SUMMARY_CSV_FILE).exists()
-    return folder / (SECOND_REPORT_FILE if has_report else REPORT_FILE)
+    """Return the path of the HTML report, chosen so that it does not replace an analysis's or a study's report."""
+    has_report = (folder / files.METRICS_FILE).exists() or (folder / files.SUMMARY_CSV_FILE).exists()
+    return folder / (files.SECOND_REPORT_FILE if has_report else files.REPORT_FILE)
 
 
 def _with_curves(review: Review, source: ModelSource) -> Review:
-    state_file = Path(source_name(source), TRAINER_STATE_FILE).expanduser()
+    """Add the training curves to a review, if the model's folder has the Trainer's log."""
+    state_file = Path(source_name(source), files.TRAINER_STATE_FILE).expanduser()
     if not isinstance(source, nn.Module) and is_local_path(str(state_file)):
         review.curves = Curves.of(read_json(state_file)["log_history"], review.score)
     return review
 
 
-def _run_of(model: ModelSource) -> Json:
-    """Return the `run.json` of the run that made a model, or nothing."""
+def _run_of(model: ModelSource) -> RunRecord | None:
+    """Return the `run.json` of the run that trained a model, if the model is still in that run's folder."""
     folder = Path(source_name(model)).expanduser()
-    run_file = (folder.parent if folder.name.startswith(CHECKPOINT_PREFIX) else folder) / RUN_FILE
-    return read_record(run_file) if is_local_path(str(run_file)) else {}
-
-
-def _deciding_runs(source: ModelSource, others: Sequence[ModelSource]) -> list[Json]:
-    """Return the runs whose holdout a model is scored on: its own, or without one those of the other models."""
-    own = _run_of(source)
-    return [own] if own else [run for run in map(_run_of, others) if run]
+    if folder.name.startswith(files.CHECKPOINT_PREFIX):
+        folder = folder.parent
+    run_file = folder / files.RUN_FILE
+    return read_record(run_file) if is_local_path(str(run_file)) else None
 
 
 def _score(
     protocol: str | None,
     source: ModelSource,
-    others: Sequence[ModelSource],
+    all_sources: Sequence[ModelSource],
     data: DataOptions,
     masks: MaskOptions,
     options: EvaluationOptions,
 ) -> Scored:
-    """A run that held images out is scored on those again, and not on the ones that it trained on."""
-    runs = _deciding_runs(source, others)
+    """Score one model. If its run held out part of this data, score that part again, and not its training images.
+
+    A model that comes from no run uses the holdout of the models that it is compared with.
+    """
+    own_run = _run_of(source)
+    runs = [own_run] if own_run else [run for run in map(_run_of, all_sources) if run]
     holdout = None
     if not data.eval_split and not data.holdout_fraction:
         holdout = next((run["holdout"] for run in runs if run.get("holdout")), None)
     if holdout and holdout["data"] == resolved_name(data.data):
-        data, holdout = dataclasses.replace(data, holdout_fraction=holdout["fraction"]), None
-    if data.holdout_fraction:
-        version = min((run.get("data_version", 1) for run in runs), default=DATA_VERSION)
-        data = dataclasses.replace(data, data_version=version)
+        data = dataclasses.replace(data, holdout_fraction=holdout["fraction"])
+    if data.holdout_fraction and any(run.get("data_version", 1) == 1 for run in runs):
+        data = as_format_1(data)
     if protocol is not None:
         return PROTOCOLS[protocol](source, data, masks, options)
+
     task, model, processor = open_task_model(source, options.device)
-    # Away from its run's folder, a model's processor tells its data version: version 1 saved no `intensity`.
+    # A model that was copied out of its run's folder is of format 1 if its processor has no `intensity`.
     if data.holdout_fraction and not runs and getattr(processor, "intensity", None) is None:
-        data = dataclasses.replace(data, data_version=1)
-    scores = task.evaluate(model, processor, data, masks, options)
-    if holdout and _run_of(source) and split_role(scores["split"]) not in ("validation", "test"):
+        data = as_format_1(data)
+    scored = task.evaluate(model, processor, data, masks, options)
+    if isinstance(scored, dict):  # SHIM
+        review = scored.pop("review", None)
+        scored = Scored(scored, task.main_score, review.log.counts if review else [], review)
+    is_held_out = data.holdout_fraction or split_role(scored.record["split"]) in ("validation", "test")
+    if own_run and holdout and not is_held_out:
         logger.warning(
             f"The model trained on {holdout['data']}. If this is a copy of that data, the score includes its training "
             f"images: give `--holdout_fraction {holdout['fraction']}` to score only the ones that it held out."
         )
-    return Scored(scores, task.main_score, scores["review"].log.counts if "review" in scores else [])
+    return scored

@@ -1,18 +1,16 @@
-"""Giving a model or a data set that is in memory a folder, so that a recipe can name it and a run can resume."""
+"""Saves a model or a data set that is in memory to the cache, so that a recipe can name it and its run can resume."""
 
 import hashlib
+from collections.abc import Mapping
 
 from torch import nn
 
 from ..backbones.conversion import convert_checkpoint
 from ..core.locations import cached_folder
-from ..core.storage import Json
 
 
-def model_location(model: object) -> object:
-    """Return a name as it is. Save a model under a digest of its contents, and return that folder."""
-    if not isinstance(model, nn.Module):
-        return model
+def _save_model(model: nn.Module) -> str:
+    """Save a model under a digest of its contents, and return that folder."""
     converted = convert_checkpoint(model, {}).model
     digest = hashlib.sha256((converted.config.to_json_string() + converted.image_processor.to_json_string()).encode())
     for tensor in converted.state_dict().values():
@@ -21,7 +19,7 @@ def model_location(model: object) -> object:
 
 
 def data_location(data: object) -> object:
-    """Return a name as it is. Save a `Dataset` or a `DatasetDict`, and return that folder."""
+    """Save a `Dataset` or a `DatasetDict`, and return its folder. Anything else is returned unchanged."""
     if not hasattr(data, "save_to_disk"):
         return data
     from datasets.fingerprint import Hasher
@@ -29,7 +27,11 @@ def data_location(data: object) -> object:
     return str(cached_folder("datasets", Hasher.hash(data), data.save_to_disk))
 
 
-def with_locations(keys: Json) -> Json:
-    """Return recipe keys whose `model` and `data` are names."""
-    locators = {"model": model_location, "data": data_location}
-    return keys | {name: locate(keys[name]) for name, locate in locators.items() if name in keys}
+def with_locations(keys: Mapping[str, object]) -> dict[str, object]:
+    """Return the recipe keys, with a `model` or `data` that is in memory replaced by the folder it was saved to."""
+    located = dict(keys)
+    if isinstance(model := keys.get("model"), nn.Module):
+        located["model"] = _save_model(model)
+    if "data" in keys:
+        located["data"] = data_location(keys["data"])
+    return located

@@ -1,4 +1,4 @@
-"""`predict`."""
+"""Predicts labels or masks for images."""
 
 import os
 from collections.abc import Iterator
@@ -10,29 +10,32 @@ from transformers import PreTrainedConfig
 from ..backbones.loading import ModelSource, announce
 from ..core.errors import UserError
 from ..core.output_folder import OutputFolder
+from ..core.parsing import changed_fields, parse_options
 from ..core.progress import progress
 from ..data.decoding.photos import Intensity
 from ..data.inputs import ImageInput, find_images
 from ..data.options import DataOptions
 from ..tasks.registry import open_task_model
 from ..tasks.task import PredictionOptions, SupervisedTask
-from .options import NOT_FOR_PREDICTING, require_known, values_of
+from . import NOT_FOR_PREDICTING
 
 
 class Predictions(Iterator[Any]):
-    """One prediction per image, each computed when it is asked for. Go through them once, or `save` them."""
+    """An iterator that computes one prediction per image on demand. It can be consumed, or saved, only once."""
 
     def __init__(self, task: SupervisedTask, config: PreTrainedConfig, predictions: Iterator[Any]) -> None:
-        self._task, self._config, self._predictions = task, config, predictions
+        self._task = task
+        self._config = config
+        self._predictions = predictions
 
     def __next__(self) -> Any:
         return next(self._predictions)
 
     def __repr__(self) -> str:
-        return "<predictions to come: go through them, make a list of them, or call save(output_dir)>"
+        return "<lazy predictions: iterate over them, make a list of them, or call save(output_dir)>"
 
     def save(self, output_dir: str | os.PathLike) -> Path:
-        """Write the predictions still to come, as `locality predict` does, and return the file or folder to look at."""
+        """Write the remaining predictions, as `locality predict` does, and return the file or folder to look at."""
         return self._task.write_predictions(self, self._config, OutputFolder(output_dir))
 
 
@@ -53,11 +56,10 @@ def predict(model: ModelSource, images: ImageInput, **options: Any) -> Predictio
         raise UserError("To write the files, call `predict(model, images).save(output_dir)`.")
     if images is None:
         raise UserError("`images` is None.")
-    require_known(options, PredictionOptions, DataOptions, omit=NOT_FOR_PREDICTING)
-    settings = PredictionOptions(**values_of(PredictionOptions, options))
+    settings, data_options = parse_options(options, PredictionOptions, DataOptions, omit=NOT_FOR_PREDICTING)
     task, loaded, processor = open_task_model(model, settings.device)
     announce(loaded, bf16=settings.bf16)
-    found = find_images(images, part="all", trained=Intensity.of(processor), **values_of(DataOptions, options))
+    found = find_images(images, part="all", trained=Intensity.of(processor), **changed_fields(data_options))
     found = found.for_model(processor, choose_window=False)
     rows = progress(found, "Predicting", found.count)
     return Predictions(task, loaded.config, task.predict(loaded, processor, rows, settings))

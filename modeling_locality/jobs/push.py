@@ -1,4 +1,4 @@
-"""`push`."""
+"""Uploads a saved model to the Hugging Face Hub."""
 
 import os
 from pathlib import Path

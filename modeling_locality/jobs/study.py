@@ -1,4 +1,4 @@
-"""`study`."""
+"""Trains several conditions with several seeds, and tabulates the results."""
 
 import math
 import os
@@ -14,14 +14,14 @@ from ..core.output_folder import OutputFolder
 from .in_memory import with_locations
 from .studies.page import write_study_report
 from .studies.plan import Study
-from .studies.processes import run_side_by_side
+from .studies.processes import run_in_parallel
 from .studies.running import run_all, shard_of
 from .studies.tables import Table, read_outcomes, write_tables
 
 
 @dataclass
 class StudyResult:
-    """The tables and the report are there only on the main process, and once a run is finished."""
+    """What `study` returns. It has tables and a report only on the main process, once at least one run is finished."""
 
     failures: list[str] = field(default_factory=list)
     num_unfinished: int = 0
@@ -45,8 +45,8 @@ def study(
     Args:
         name: A shipped study's name, such as `studies/cpu-protocol`, or a YAML file.
         output_dir: Where the runs and the tables go. By default `runs/NAME`.
-        shard: `I/N` runs only share I of N, counted from 0.
-        parallel: Runs at once, each in its own process. A script then needs `if __name__ == "__main__":`.
+        shard: `I/N` trains only part I of N, counted from 0.
+        parallel: Runs to train at once, each in its own process. A script needs `if __name__ == "__main__":`.
         pause_after_minutes: Save and stop after this time. The same call continues.
         report_only: Train nothing, and rebuild the tables and the report from the result files.
         keys: Recipe keys that override the base recipe, and `seeds`.
@@ -60,16 +60,17 @@ def study(
     plan = Study.load(os.fspath(name), with_locations(keys))
     output = OutputFolder(output_dir or f"runs/{plan.name}")
     output.require_free(*STUDY_FILES)
-    root, result = output.path, StudyResult()
+    root = output.path
+    result = StudyResult()
     if not report_only:
         recipes = shard_of(plan.recipes(root), shard)
-        if pause_after_minutes and any(recipe["overwrite"] for recipe in recipes):
-            raise UserError("With `overwrite`, every piece would train the finished runs again. Use a new folder.")
-        result.failures = run_all(recipes, deadline) if parallel == 1 else run_side_by_side(recipes, deadline, parallel)
-        result.num_unfinished = sum(not Path(recipe["output_dir"], RUN_RESULTS_FILE).exists() for recipe in recipes)
+        if pause_after_minutes and any(recipe.overwrite for recipe in recipes):
+            raise UserError("With `overwrite`, a paused study would train its finished runs again. Use a new folder.")
+        result.failures = run_all(recipes, deadline) if parallel == 1 else run_in_parallel(recipes, deadline, parallel)
+        result.num_unfinished = sum(not (recipe.output_dir / RUN_RESULTS_FILE).exists() for recipe in recipes)
     if os.environ.get("RANK", "0") != "0":
         return result
-    with output.locked(wait=True):  # shards may end together
+    with output.locked(wait=True):  # two shards that share the folder may finish at the same time
         outcomes = read_outcomes(plan, root)
         if not any(outcome.results for outcome in outcomes):
             if report_only:
@@ -78,5 +79,6 @@ def study(
         with output.writing("the study's tables") as stage:
             tables = write_tables(outcomes, stage)
             write_study_report(plan, outcomes, tables, stage)
-        result.tables, result.report = tables, root / REPORT_FILE
-        return result
+    result.tables = tables
+    result.report = root / REPORT_FILE
+    return result

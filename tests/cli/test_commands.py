@@ -38,11 +38,14 @@ def test_check_describes_masks(cli, tmp_path):
     printed = cli(
         "check", mask_folders(tmp_path / "data"), "--class_names", "[bold]a", "b", "c", "--output_dir", tmp_path
     )
-    assert "Mask values: 0, 1, 2, 255" in printed and "[bold]a" in printed and "22x18 (2)" in printed
-    assert "No problems" in printed and (tmp_path / "samples.jpg").exists()
+    assert "Mask values: 0, 1, 2, 255" in printed
+    assert "[bold]a" in printed
+    assert "22x18 (2)" in printed
+    assert "No problems" in printed
+    assert (tmp_path / "samples.jpg").exists()
 
 
-def test_check_gives_every_problem_its_cure(cli, tmp_path):
+def test_check_gives_every_problem_its_fix(cli, tmp_path):
     data = write_images(mask_folders(tmp_path / "data"), "images/train/lonely.jpg")
     command = ("check", data, "--class_names", "a,b", "--output_dir", tmp_path)
     printed = cli(*command, status=2)
@@ -54,11 +57,13 @@ def test_check_gives_every_problem_its_cure(cli, tmp_path):
 
 def test_check_describes_class_folders(cli, tmp_path):
     printed = cli("check", class_folders(tmp_path / "data"), "--output_dir", tmp_path)
-    assert printed.count("33.33%") == 3 and "scored on: test" in printed
+    assert printed.count("33.33%") == 3
+    assert "scored on: test" in printed
 
 
-def test_importing_the_package_stays_light():
+def test_importing_the_package_and_the_command_line_stays_light():
     heavy = "{'datasets', 'evaluate', 'timm', 'matplotlib'}"
     assert (
-        run(sys.executable, "-c", f"import sys, modeling_locality; print(sorted({heavy} & set(sys.modules)))") == "[]\n"
+        run(sys.executable, "-c", f"import sys, modeling_locality.cli; print(sorted({heavy} & set(sys.modules)))")
+        == "[]\n"
     )

@@ -67,7 +67,7 @@ def test_a_users_files_under_our_names_are_untouched(cli, tmp_path, command):
             name
             for name in names
             if not name.endswith(("README.md", ".lock"))
-            and (not name.endswith(".py") or name == "block.py")
+            and (not name.endswith(".py") or name == "modeling_locality_vit.py")
             and ("checkpoint-" not in name or name.endswith(".safetensors"))
         ]
         assert alone
@@ -90,7 +90,8 @@ def test_a_command_replaces_its_own_files_and_no_others(cli, tmp_path, command, 
         before = fill(folder, mine)
         cli(command, *use.split(), "--output_dir", folder)
         after = contents(folder)
-        assert after.keys() >= before.keys() and all(after[name] == before[name] for name in mine)
+        assert after.keys() >= before.keys()
+        assert all(after[name] == before[name] for name in mine)
 
 
 @pytest.mark.parametrize("command", ["train", "convert"])
@@ -154,7 +155,8 @@ def test_a_record_cut_short_keeps_the_earlier_files_ours(tmp_path):
     with (tmp_path / "out" / RECORD_FILE).open("a") as record:
         record.write('\n["b.js')
     OutputFolder("out").write_record("b.json", {"b": 1})
-    assert OutputFolder("out").owns("a.json") and OutputFolder("out").owns("b.json")
+    assert OutputFolder("out").owns("a.json")
+    assert OutputFolder("out").owns("b.json")
     with pytest.raises(RuntimeError, match="the disk is full"), OutputFolder("out").writing("more"):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -163,7 +165,8 @@ def test_evaluating_into_an_analysis_keeps_its_report(cli, tmp_path):
     cli("analyze", "classifier", "--output_dir", "out")
     before = contents(tmp_path / "out")["report.html"]
     assert "scores.html" in cli("evaluate", "classifier", "--data", "photos", "--output_dir", "out")
-    assert contents(tmp_path / "out")["report.html"] == before and (tmp_path / "out/scores.html").exists()
+    assert contents(tmp_path / "out")["report.html"] == before
+    assert (tmp_path / "out/scores.html").exists()
 
 
 def test_a_config_edited_in_a_checkpoint_outlives_it(cli, tmp_path):

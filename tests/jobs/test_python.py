@@ -29,8 +29,10 @@ def test_train_evaluate_and_predict_equal_the_commands(cli, tmp_path):
     run = ml.train(recipe, task="segmentation", data=data, output_dir=tmp_path / "python", locality_images=2)
     cli("train", recipe, "--task", "segmentation", "--data", data, "--output_dir", tmp_path / "command")
     assert_same_weights(run.folder, tmp_path / "command")
-    assert run.results == read_json(run.folder / "all_results.json") and "IoU by class" in run.report.read_text()
-    assert f"eval_mean_iou={run.results['eval_mean_iou']:.4f}" in repr(run) and "<table>" in run._repr_html_()
+    assert run.results == read_json(run.folder / "all_results.json")
+    assert "IoU by class" in run.report.read_text()
+    assert f"eval_mean_iou={run.results['eval_mean_iou']:.4f}" in repr(run)
+    assert "<table>" in run._repr_html_()
 
     cli("evaluate", run.folder, "--data", data, "--eval_split", "train", "--output_dir", tmp_path)
     assert ml.evaluate(run.folder, data, eval_split="train") == read_json(tmp_path / "results.json")
@@ -38,7 +40,8 @@ def test_train_evaluate_and_predict_equal_the_commands(cli, tmp_path):
     cli("predict", run.folder, data / "images/val", "--output_dir", tmp_path / "out")
     [prediction] = ml.predict(run.folder, [data / "images/val/1.jpg"])
     assert np.array_equal(prediction.mask, np.array(Image.open(tmp_path / "out/masks/1.png")))
-    assert prediction.overlay().size == (23, 19) and prediction._repr_png_().startswith(b"\x89PNG")
+    assert prediction.overlay().size == (23, 19)
+    assert prediction._repr_png_().startswith(b"\x89PNG")
 
 
 def test_a_model_and_a_dataset_in_memory_train_and_are_recognised_again(tmp_path):
@@ -50,7 +53,8 @@ def test_a_model_and_a_dataset_in_memory_train_and_are_recognised_again(tmp_path
         return ml.train(recipe, model=model, data=table, output_dir=tmp_path / "run", max_steps=1), table
 
     first, table = run()
-    assert first.results["train_samples"] == 8 and torch.equal(model.classifier.weight, before)
+    assert first.results["train_samples"] == 8
+    assert torch.equal(model.classifier.weight, before)
     assert run()[0].results == first.results
     assert ml.evaluate(first.folder, table)["accuracy"] == first.results["eval_accuracy"]
 
@@ -74,7 +78,8 @@ def test_every_form_of_image_gives_the_same_prediction(segmenter, classifier, tm
         for form in [*forms, iter([photo]), inputs, inputs.pixel_values, inputs.pixel_values.numpy()]:
             [prediction] = ml.predict(model, form, top_k=5)
             if folder == segmenter:
-                assert np.array_equal(prediction.mask, logits.argmax(0)) and np.array_equal(prediction.photo, array)
+                assert np.array_equal(prediction.mask, logits.argmax(0))
+                assert np.array_equal(prediction.photo, array)
             else:
                 assert prediction.scores == pytest.approx(logits.softmax(0).sort(descending=True).values.tolist())
                 assert prediction.labels[0] == model.config.id2label[int(logits.argmax())]
@@ -89,7 +94,8 @@ def test_analyze_takes_the_same_forms(classifier, tmp_path):
 def test_predictions_keep_their_order_and_leave_autograd_alone(classifier, tmp_path):
     paths = [write_image(tmp_path / "in" / name, noise(index)) for index, name in enumerate(["z.png", "a.png"])]
     predictions = ml.predict(classifier, paths, batch_size=1)
-    assert next(predictions).name == "in/z.png" and torch.is_grad_enabled()
+    assert next(predictions).name == "in/z.png"
+    assert torch.is_grad_enabled()
     rows = csv.DictReader(predictions.save(tmp_path / "out").read_text().splitlines())
     assert [row["file"] for row in rows] == ["in/a.png"]
 
@@ -103,13 +109,15 @@ def test_several_models_get_their_differences_from_the_first(cli, classifier, tm
     data = class_folders(tmp_path / "data")
     run = ml.train(write_recipe(tmp_path), data=data, output_dir=tmp_path / "run", num_train_epochs=5)
     first, second = ml.evaluate([classifier, run.folder], data)["models"]
-    assert second["accuracy"] == 1 and second["difference"]["accuracy"] == 1 - first["accuracy"] > 0
+    assert second["accuracy"] == 1
+    assert second["difference"]["accuracy"] == 1 - first["accuracy"] > 0
     assert f"+{100 * (1 - first['accuracy']):.1f} (" in cli("evaluate", classifier, run.folder, "--data", data)
 
 
 def test_names_stay_text_in_a_notebook(segmenter, tmp_path):
     shown = ml.evaluate(segmenter, mask_folders(tmp_path / "data"))._repr_html_()
-    assert "&lt;b&gt;a" in shown and "<b>" not in shown
+    assert "&lt;b&gt;a" in shown
+    assert "<b>" not in shown
 
 
 @pytest.mark.parametrize(
@@ -157,11 +165,15 @@ def test_our_own_bugs_are_not_blamed_on_the_user(classifier, monkeypatch, target
 def test_check_and_study_are_functions_too(tmp_path, blank_plots):
     data = class_folders(tmp_path / "data", train=6, test=3)
     checked = ml.check(data)
-    assert checked["splits"] == {"train": 6, "test": 3} and checked["problems"] == [] and checked.samples.width > 0
+    assert checked["splits"] == {"train": 6, "test": 3}
+    assert checked["problems"] == []
+    assert checked.samples.width > 0
     write_recipe(tmp_path)
     (tmp_path / "study.yaml").write_text("recipe: tiny.yaml\ngrid: {pooling: [mean]}")
     result = ml.study(tmp_path / "study.yaml", output_dir=tmp_path / "out", data=data, max_steps=1, seeds=[3])
-    assert result.tables[0][1][:2] == ["pooling=mean", "1"] and result.report.exists() and not result.num_unfinished
+    assert result.tables[0][1][:2] == ["pooling=mean", "1"]
+    assert result.report.exists()
+    assert not result.num_unfinished
 
 
 def test_unchecked_photos_still_choose_a_working_size(tmp_path, blank_plots, caplog):

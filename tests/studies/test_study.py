@@ -3,6 +3,9 @@ import json
 import os
 import shutil
 import signal
+import sys
+import threading
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import datasets
@@ -10,6 +13,7 @@ import pytest
 
 from modeling_locality import LocalityTrainer
 from modeling_locality.jobs.studies.plan import Study
+from tests.support import processes
 from tests.support.files import class_folders, noise, write_parquet, write_recipe
 from tests.support.models import assert_same_weights
 
@@ -71,9 +75,8 @@ def test_interrupted_sharded_and_rebuilt_studies_give_the_same_table(blank_plots
     study("small", "--report_only")
     steps.clear()
     study("small")
-    assert not steps and {(tmp_path / name / "summary.csv").read_text() for name in ("broken", "sharded", "small")} == {
-        expected
-    }
+    assert not steps
+    assert {(tmp_path / name / "summary.csv").read_text() for name in ("broken", "sharded", "small")} == {expected}
     assert "learning_rate: 0.01 -> 0.1" in study("whole", "--learning_rate", 0.1, status=2)
 
 
@@ -91,7 +94,7 @@ def test_a_condition_may_have_its_own_seeds(tmp_path):
 
     def runs(**flags):
         recipes = Study.load(str(tmp_path / "study.yaml"), flags).recipes(Path())
-        return [recipe["output_dir"] for recipe in recipes]
+        return [recipe.output_dir.as_posix() for recipe in recipes]
 
     assert runs() == ["a/seed-3", "b/seed-3", "b/seed-5"]
     assert runs(seeds=["7"]) == ["a/seed-7", "b/seed-7"]
@@ -176,7 +179,8 @@ def test_the_shipped_studies_run(blank_plots, cli, tmp_path, monkeypatch, name, 
         tmp_path / "out",
     )
     rows = table(tmp_path / "out/summary.csv")
-    assert len(rows) == count and all(row["min_mad_mean"] for row in rows)
+    assert len(rows) == count
+    assert all(row["min_mad_mean"] for row in rows)
     assert all(row["seeds"] == "1" for row in table(tmp_path / "out/effects.csv"))
 
 
@@ -185,7 +189,8 @@ def test_a_study_in_pieces_ends_with_the_weights_of_one_that_never_paused(study,
     study("whole", text=text)
     for step in (1, 2):
         shown = study("pieces", "--pause_after_minutes", 1e-6, text=text)
-        assert f"saved at step {step} of 3" in shown and "1 of the runs unfinished" in shown
+        assert f"saved at step {step} of 3" in shown
+        assert "1 of the runs unfinished" in shown
     assert "Paused" not in study("pieces", "--pause_after_minutes", 1e-6, text=text)
     assert_same_weights(*(tmp_path / name / "pooling=mean/seed-0" for name in ("whole", "pieces")))
     [row] = table(tmp_path / "pieces/summary.csv")
@@ -194,9 +199,46 @@ def test_a_study_in_pieces_ends_with_the_weights_of_one_that_never_paused(study,
 
 
 @pytest.mark.slow
-def test_runs_side_by_side_equal_runs_in_turn(study, tmp_path, blank_plots):
+def test_runs_in_parallel_equal_runs_in_turn(study, tmp_path, blank_plots):
     text = "recipe: tiny.yaml\nset: {max_steps: 2}\ngrid: {pooling: [mean, cls]}"
     study("in-turn", text=text)
     study("together", "--parallel", 2, text=text)
     for run in ("pooling=mean/seed-0", "pooling=cls/seed-0"):
         assert_same_weights(tmp_path / "in-turn" / run, tmp_path / "together" / run, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_ctrl_c_lets_parallel_runs_save_where_terminate_kills_as_on_windows(study, tmp_path, monkeypatch):
+    monkeypatch.setattr(BaseProcess, "terminate", BaseProcess.kill)
+    run = tmp_path / "out/pooling=mean/seed-0"
+    has_ended = threading.Event()
+
+    def press_ctrl_c_after_the_first_checkpoint():
+        while not has_ended.wait(0.02):
+            if (run / "checkpoint-200").exists():
+                signal.raise_signal(signal.SIGINT)
+                return
+
+    threading.Thread(target=press_ctrl_c_after_the_first_checkpoint, daemon=True).start()
+    keys = "{max_steps: 5000, save_steps: 200, eval_strategy: no, locality_images: 0}"
+    text = f"recipe: tiny.yaml\nset: {keys}\ngrid: {{pooling: [mean]}}"
+    try:
+        assert "Stopped by SIGINT" in study("out", "--parallel", 2, text=text, status=130)
+    finally:
+        has_ended.set()
+    assert max(int(path.name.removeprefix("checkpoint-")) for path in run.glob("checkpoint-*")) > 200
+    assert not (run / "all_results.json").exists()
+
+
+@pytest.mark.slow
+def test_a_script_without_a_main_guard_is_told_so(tmp_path):
+    write_recipe(tmp_path, "data: demo:digits\n")
+    # So many recipes do not fit in the pipe that a new process reads its arguments from.
+    (tmp_path / "study.yaml").write_text(f"recipe: tiny.yaml\nseeds: {list(range(30))}\ngrid: {{pooling: [mean]}}")
+    (tmp_path / "script.py").write_text(
+        "import modeling_locality as ml\ntry:\n    ml.study('study.yaml', parallel=2)\n"
+        "except ml.UserError as error:\n    print(error)\n"
+    )
+    printed = processes.run(sys.executable, "script.py", cwd=tmp_path, env={"PYTHONPATH": str(processes.ROOT)})
+    assert printed.count('under `if __name__ == "__main__":`') == 1
+    assert "Traceback" not in printed

@@ -1,55 +1,59 @@
-"""A study's `report.html`, on the analysis report's plots and template."""
+"""Writes a study's `report.html`, with the same plots and template as an analysis report."""
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
 from ...reports import plots
-from ...reports.page import picture, write_page
-from ...reports.section import Section
+from ...reports.page import Section, write_page
 from .plan import Study
-from .tables import Outcome, Tables, main_scores, measured
+from .tables import Outcome, Tables, main_scores, measured_metrics
 
 
-def _planes(outcomes: Sequence[Outcome]) -> Figure | None:
+def _heads_of_all_seeds(outcome: Outcome, metric: str) -> list[list[float]]:
+    """Return, for each block, the final value of `metric` for every head of every seed."""
+    per_seed = [history[-1][metric] for history in outcome.histories.values()]
+    return [list(chain.from_iterable(block)) for block in zip(*per_seed, strict=True)]
+
+
+def _plot_planes(outcomes: Sequence[Outcome]) -> Figure | None:
+    """Plot each condition's heads in the MAD-entropy plane."""
     shown = [outcome for outcome in outcomes if outcome.histories]
     if not shown:
         return None
     rows = math.ceil(len(shown) / 4)
     names = [outcome.condition.name for outcome in shown]
     figure, axes = plots.panels(names, rows, math.ceil(len(shown) / rows), sharex=True, sharey=True)
-    finals = [[history[-1] for history in outcome.histories.values()] for outcome in shown]
-    pooled = [
-        {
-            name: [[v for heads in block for v in heads] for block in zip(*(run[name] for run in runs), strict=True)]
-            for name in ("mad", "entropy")
-        }
-        for runs in finals
-    ]
-    plots.draw_plane(figure, axes, pooled)
+    summaries = []
+    for outcome in shown:
+        summaries.append({metric: _heads_of_all_seeds(outcome, metric) for metric in ("mad", "entropy")})
+    plots.draw_plane(figure, axes, summaries)
     return figure
 
 
-def _by_condition(outcomes: Sequence[Outcome], score: str | None) -> Figure | None:
-    """The score against the final `min_mad`, or with no score `min_mad` over training."""
+def _plot_min_mad(outcomes: Sequence[Outcome], score: str | None) -> Figure | None:
+    """Plot each run's `score` against its final `min_mad`. Without a score, plot `min_mad` during training."""
     if not any(outcome.histories for outcome in outcomes):
         return None
     figure = Figure(figsize=(8.5, 3.4), layout="constrained")
-    axis, handles = figure.subplots(), {}
+    axis = figure.subplots()
+    handles = {}
     for index, outcome in enumerate(outcomes):
-        style: dict[str, Any] = {"color": f"C{index}", "marker": "os^D"[index // 10 % 4]}
+        style: dict[str, Any] = {"color": f"C{index}", "marker": "os^D"[index // 10 % 4]}  # there are ten colours
         for seed, history in outcome.histories.items():
             if score is None:
-                steps, values = ([entry[name] for entry in history] for name in ("step", "min_mad"))
-                (handles[outcome.condition.name],) = axis.plot(steps, values, markersize=3, **style)
+                steps = [entry["step"] for entry in history]
+                values = [entry["min_mad"] for entry in history]
+                [handles[outcome.condition.name]] = axis.plot(steps, values, markersize=3, **style)
             elif seed in outcome.values(score):
-                point = outcome.values("min_mad")[seed], outcome.values(score)[seed]
-                (handles[outcome.condition.name],) = axis.plot(*point, linestyle="", **style)
+                point = (outcome.values("min_mad")[seed], outcome.values(score)[seed])
+                [handles[outcome.condition.name]] = axis.plot(*point, linestyle="", **style)
     axis.set(xlabel="min_mad" if score else "Training step", ylabel=score or "min_mad")
-    # From 0, so that small differences in MAD look small.
+    # The MAD axis starts at 0, so that small differences look small.
     axis.update_datalim([(0, 0)], updatex=score is not None, updatey=score is None)
     axis.autoscale_view()
     names = [plots.short(name, 50) for name in handles]
@@ -58,44 +62,29 @@ def _by_condition(outcomes: Sequence[Outcome], score: str | None) -> Figure | No
 
 
 def write_study_report(study: Study, outcomes: Sequence[Outcome], tables: Tables, root: Path) -> Path:
+    score = next((metric for metric in measured_metrics(outcomes) if metric in main_scores()), None)
+    planes = plots.picture(root, "planes", lambda: _plot_planes(outcomes))
+    scores = plots.picture(root, "score", lambda: _plot_min_mad(outcomes, score)) if score else []
+    curves = plots.picture(root, "min_mad", lambda: _plot_min_mad(outcomes, None))
+    summary_text = "Each figure is the mean over seeds, with the standard deviation. Scores are fractions."
+    effects_text = "A main effect is the mean change between conditions that differ in only that factor."
+    heads_text = (
+        "The lowest MAD of any head is given with attention renormalised over the patches, and without. Beside each "
+        "is the share of that head's attention on the patch itself, and on CLS and registers."
+    )
+    sections = [
+        Section("Conditions", summary_text, table=tables.summary),
+        Section("Main effects", effects_text, table=tables.effects),
+        Section("The most local heads", heads_text, table=tables.lowest_heads),
+        Section("The MAD-entropy plane", "Each dot is one head of one seed, at the end of training.", planes),
+        Section("Score against locality", "Each dot is a run.", scores),
+        Section("Locality during training", "Each line is a run.", curves),
+    ]
     finished = sum(len(outcome.results) for outcome in outcomes)
     total = sum(len(condition.seeds) for condition in study.conditions)
-    score = next((metric for metric in measured(outcomes) if metric in main_scores()), None)
-    spread = "With one seed there is no spread, and a difference may be chance."
-    sections = [
-        Section(
-            "Conditions",
-            "The mean over seeds, with their standard deviation. Scores are fractions.",
-            table=tables.summary,
-        ),
-        Section(
-            "Main effects",
-            "The mean change between conditions that differ in one factor alone, with its spread over seeds.",
-            table=tables.effects,
-        ),
-        Section(
-            "The most local heads",
-            "The lowest MAD, with attention renormalised over the patches and without. Beside each is the share of "
-            "that head's attention on the patch itself, and on CLS and registers.",
-            table=tables.lowest_heads,
-        ),
-        Section(
-            "The MAD-entropy plane",
-            "Every head of every seed, at the end.",
-            picture(root, "planes", lambda: _planes(outcomes)),
-        ),
-        Section(
-            "Score against locality",
-            "Each dot is a run.",
-            picture(root, "score", lambda: _by_condition(outcomes, score)) if score else [],
-        ),
-        Section(
-            "Locality during training",
-            "Each line is a run.",
-            picture(root, "min_mad", lambda: _by_condition(outcomes, None)),
-        ),
-    ]
     seeds = ", ".join(map(str, study.seeds))
     opening = f"{finished} of {total} runs are finished: {len(outcomes)} conditions with seeds {seeds}."
-    notices = [spread] if any(len(outcome.results) == 1 for outcome in outcomes) else []
+    notices = []
+    if any(len(outcome.results) == 1 for outcome in outcomes):
+        notices.append("With one seed there is no standard deviation, and a difference may be chance.")
     return write_page(root, "Study", [(study.name, opening)], notices, sections)

@@ -1,4 +1,4 @@
-"""Running a study's share of runs."""
+"""Trains a study's runs one after another."""
 
 import gc
 import logging
@@ -10,8 +10,7 @@ import torch.distributed as dist
 
 from ...core.errors import Paused, RunError, UserError
 from ...recipes.recipe import Recipe
-from ..run_folder import RunFolder
-from ..train import run_recipe
+from ..train import is_finished, run_recipe
 
 logger = logging.getLogger(__name__)
 
@@ -24,27 +23,19 @@ def shard_of(recipes: Sequence[Recipe], shard: str) -> Sequence[Recipe]:
 
 
 def unfinished(recipes: Sequence[Recipe]) -> list[Recipe]:
-    pending = []
-    for recipe in recipes:  # so that a mistake in the last condition shows now, and not in a day
-        recipe.check()
-        folder = RunFolder(recipe)
-        if not folder.holds_only_results:
-            folder.require_usable()
-        if not folder.is_finished:
-            pending.append(recipe)
-    return pending
+    """Return the recipes that still need training. All are checked, so a mistake in the last one shows at once."""
+    return [recipe for recipe in recipes if not is_finished(recipe)]
 
 
 def run_all(recipes: Sequence[Recipe], deadline: float) -> list[str]:
-    """Finish every run, whatever happens to the others, and return the failures. A signal or the deadline stops all."""
-    pending, failures = unfinished(recipes), []
+    """Train the unfinished runs, and return a message for each that failed. Only a signal or the deadline stops all."""
+    pending = unfinished(recipes)
+    failures = []
     for number, recipe in enumerate(pending, 1):
-        # Under a launcher only training can stop, since all processes must agree on it.
+        # Under a launcher all processes must agree to stop, so the deadline is left to the training loop.
         if number > 1 and time.monotonic() >= deadline and not dist.is_initialized():
             break
-        logger.info(
-            f"Run {number} of {len(pending)} ({len(recipes) - len(pending)} were finished): {recipe['output_dir']}"
-        )
+        logger.info(f"Run {number} of {len(pending)} ({len(recipes) - len(pending)} finished): {recipe.output_dir}")
         try:
             run_recipe(recipe, deadline)
         except Paused as pause:
@@ -53,8 +44,8 @@ def run_all(recipes: Sequence[Recipe], deadline: float) -> list[str]:
         except Exception as error:
             is_expected = isinstance(error, UserError | RunError)
             if not is_expected and dist.is_initialized():
-                raise  # the other processes may not have failed with this one
-            failures.append(f"{recipe['output_dir']}: {error}")
+                raise  # the other processes may still be in this run, so this one cannot move on to the next
+            failures.append(f"{recipe.output_dir}: {error}")
             logger.error(f"This run failed: {error}", exc_info=not is_expected)
         gc.collect()
     return failures

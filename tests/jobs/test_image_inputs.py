@@ -27,7 +27,8 @@ def test_an_array_a_pil_image_and_a_path_are_the_same_upright_image(model, tmp_p
     summaries = [ml.analyze(model, form).summary for form in forms]
     scores = [[each.scores for each in ml.predict(model, form)] for form in forms]
     assert summaries[0]["num_images"] == len(scores[0]) == 1
-    assert summaries[1:] == summaries[:-1] and scores[1:] == scores[:-1]
+    assert summaries[1:] == summaries[:-1]
+    assert scores[1:] == scores[:-1]
 
 
 def test_a_generator_serves_the_probes_and_every_model(model):
