@@ -1,1 +1,1 @@
-"""Rows of photos, labels and masks, from whatever the user has."""
+"""Finds, checks and decodes the user's photos, labels and masks."""

@@ -1,42 +1,48 @@
-"""Tables with a header, separated by commas, semicolons, tabs or bars. Every cell stays text.
+"""Reads tables that have a header and are separated by commas, semicolons, tabs or bars. Every cell stays text.
 
-The `csv` module reads them, because messages need line numbers, and because pandas 3.1's `read_csv` failed all five
-files that it was tried on. It shifted the columns of rows with an extra cell, renamed a repeated column, joined rows
-at a stray quote, split a title line at its spaces, and refused a trailing delimiter.
+We use the `csv` module because messages need line numbers, and because pandas' `read_csv` hides faults: it shifts the
+columns of a row with an extra cell, renames a repeated column, and joins rows at a stray quote.
 """
 
 import csv
 import io
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Container, Iterable
 from pathlib import Path
 
 from ..core.errors import UserError, blaming_input
 from ..core.storage import read_text
 from .records import clean_name
 
-TableRow = tuple[int, dict[str, str]]  # the line number, and the cells by column
+TableRow = tuple[int, dict[str, str]]  # the line number, and the cells by column name
 _MAX_TITLE_LINES = 50
 
 
 def column_name(name: str) -> str:
+    """Return a header cell in lower case, with underscores between its words."""
     return re.sub(r"[\s-]+", "_", clean_name(name).lower())
 
 
+def find_column(columns: Container[str], names: Iterable[str]) -> str | None:
+    """Return the first of `names` that is among the columns."""
+    return next((name for name in names if name in columns), None)
+
+
 def _find_header(lines: list[str], known: Collection[str]) -> tuple[int, str, list[str]] | None:
-    """The first line that names a known column is the header, and settles the delimiter."""
+    """Return the index, delimiter and columns of the first line that names a `known` column."""
     for start, line in enumerate(lines[:_MAX_TITLE_LINES]):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             header = [column_name(cell) for cell in cells]
-            if len(header) > 1 and set(header) & set(known):
+            if len(header) > 1 and find_column(header, known):
                 return start, delimiter, header
     return None
 
 
 def read_table(path: Path, known: Collection[str]) -> list[TableRow] | None:
-    """The rows that are not empty, or None if no header has one of the `known` columns."""
-    lines, rows = io.StringIO(read_text(path), newline="").readlines(), []
+    """Return the rows that are not empty, or None if no header has one of the `known` columns."""
+    lines = io.StringIO(read_text(path), newline="").readlines()
+    rows = []
     with blaming_input(f"{path} is not a valid table", csv.Error):
         found = _find_header(lines, known)
         if found is None:
@@ -48,11 +54,11 @@ def read_table(path: Path, known: Collection[str]) -> list[TableRow] | None:
         reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
         for cells in reader:
             number = start + 1 + reader.line_num
-            if any(cell.strip() for cell in cells[len(header) :]):
+            if "".join(cells[len(header) :]).strip():
                 raise UserError(f"{path}, line {number}, has more cells than the header. Quote any with `{delimiter}`.")
             if any(delimiter in cell.partition("\n")[2] for cell in cells):
                 raise UserError(f"{path} has a quote that is not closed, in the row that ends on line {number}.")
-            if any(cell.strip() for cell in cells) and [column_name(cell) for cell in cells] != header:
-                padded = zip(header, [*cells, *[""] * len(header)], strict=False)
-                rows.append((number, {name: cell for name, cell in padded if name}))
+            if "".join(cells).strip() and list(map(column_name, cells)) != header:
+                cells += [""] * len(header)
+                rows.append((number, {name: cell for name, cell in zip(header, cells, strict=False) if name}))
     return rows

@@ -1,13 +1,11 @@
-"""The one door for images: rows and batches from whatever a function was given."""
+"""Turns the `images` argument of the public functions, in any of its forms, into rows and batches."""
 
-import logging
 import os
 import pickle
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,18 +17,16 @@ from torch import Tensor
 
 from ..core.errors import UserError
 from ..core.progress import batched
-from ..core.storage import Json
+from ..extensions.image_modes import is_deep
 from ..models import LocalityImageProcessor
-from ..models.image_modes import is_deep
 from .decoding.photos import PHOTO_SUFFIXES, Intensity, as_rgb_tensor
-from .decoding.sensors import SensorSurvey, settle_intensity
-from .loading import find_photos
+from .decoding.sensors import SensorSurvey, choose_intensity
+from .delimited import find_column
+from .loading import find_photos, log_notices
 from .options import DataOptions
 from .records import printable
-from .rows import ImageRows, ImageStream, Row, Rows, with_intensity
+from .rows import Row, Rows, with_decoding
 from .splitting import subset_indices
-
-logger = logging.getLogger(__name__)
 
 DEMO_PHOTOS = "demo:photos"
 
@@ -47,10 +43,7 @@ class Batch(NamedTuple):
 
 @dataclass
 class Images:
-    """Images in any of the forms that a row may have. Going through them gives rows of one form.
-
-    Such a row has a `name`, a `label` that may be None, and either ready `pixel_values` or a uint8 `image`.
-    """
+    """Wraps images of any form. It yields rows with a `name`, a `label` or None, and `image` or `pixel_values`."""
 
     rows: Any
     description: str = "the given images"
@@ -59,37 +52,40 @@ class Images:
     ignore_exif: bool = False
     intensity: Intensity = field(default_factory=Intensity)
     sensors: SensorSurvey = field(default_factory=SensorSurvey)
-    place: str | None = None  # what `--data` would be given for them
+    place: str | None = None  # the value of `--data` that gives these images, if there is one
 
     @property
     def count(self) -> int | None:
-        return min(len(self.rows), self.limit or len(self.rows)) if isinstance(self.rows, Sized) else None
+        if not isinstance(self.rows, Sized):
+            return None
+        return min(len(self.rows), self.limit or len(self.rows))
 
     def for_model(self, processor: LocalityImageProcessor | None, choose_window: bool = True) -> "Images":
-        """Return these images with their intensity settled: as given, as the model was trained, or by their values."""
-        intensity, notices = settle_intensity(self.sensors, self.intensity, Intensity.of(processor), choose_window)
-        for notice in notices:
-            logger.warning(notice)
+        """Return these images with an intensity: the one given, else the processor's, else one from their values."""
+        intensity, notices = choose_intensity(self.sensors, self.intensity, Intensity.of(processor), choose_window)
+        log_notices(notices)
         rows = self.rows
         if isinstance(rows, _JoinedRows):
-            rows = _JoinedRows(rows.places, [with_intensity(each, intensity) for each in rows.sources])
-        elif isinstance(rows, ImageRows | ImageStream):
-            rows = with_intensity(rows, intensity)
-        return replace(self, rows=rows, intensity=intensity, notices=[*self.notices, *notices])
+            rows = replace(rows, intensity=intensity)
+        elif isinstance(rows, Rows):
+            rows = with_decoding(rows, intensity=intensity)
+        return replace(self, rows=rows, intensity=intensity, notices=self.notices + notices)
 
     def replayable(self) -> "Images":
-        """Return images that can be gone through several times, which a generator's cannot."""
-        return replace(self, rows=_Spooled(islice(self.rows, self.limit))) if isinstance(self.rows, Iterator) else self
-
-    def _indexed(self) -> Iterable[tuple[int, object]]:
-        if isinstance(self.rows, Sized) and hasattr(self.rows, "__getitem__"):
-            return ((index, self.rows[index]) for index in subset_indices(len(self.rows), self.limit).tolist())
-        return islice(enumerate(self.rows), self.limit)
+        """Return images that can be iterated several times, even if these come from a generator."""
+        if isinstance(self.rows, Iterator):
+            return replace(self, rows=_SpooledRows(islice(self.rows, self.limit)))
+        return self
 
     def __iter__(self) -> Iterator[Row]:
-        for index, given in self._indexed():
-            fields = _fields_of(given)
-            row: Row = {"name": str(fields.get("name", index)), "label": _label(fields)}
+        indexed: Iterable[tuple[int, object]]
+        if isinstance(self.rows, Sized) and hasattr(self.rows, "__getitem__"):
+            indexed = ((index, self.rows[index]) for index in subset_indices(len(self.rows), self.limit).tolist())
+        else:
+            indexed = islice(enumerate(self.rows), self.limit)
+        for index, given in indexed:
+            fields = _as_mapping(given)
+            row: Row = {"name": str(fields.get("name", index)), "label": _class_id(fields)}
             if "pixel_values" in fields:
                 row["pixel_values"] = torch.as_tensor(fields["pixel_values"])
             else:
@@ -97,30 +93,34 @@ class Images:
             yield row
 
     def batches(self, processor: Callable[[], LocalityImageProcessor], batch_size: int) -> Iterator[Batch]:
-        """Yield batches of `pixel_values`. `processor` is called for the image processor only if a row needs one."""
+        """Yield batches of `pixel_values`. `processor` returns the image processor, and is called only if needed."""
 
-        def prepared(row: Row) -> Row:
-            # One at a time, since photos at full size can be far larger than the batch that they become.
+        def preprocess(row: Row) -> Row:
+            # Rows are processed one at a time, since full-size photos can be far larger than the batch they become.
             if "image" in row:
                 row["size"] = tuple(row["image"].shape[1:])
                 row["pixel_values"] = processor()(row.pop("image"), return_tensors="pt").pixel_values[0]
             return row
 
-        for rows in batched(map(prepared, self), batch_size):
-            sizes = sorted({tuple(row["pixel_values"].shape) for row in rows})
-            if len(sizes) > 1:
-                raise UserError(f"All `pixel_values` must have one size; got {sizes}.")
-            pixel_values = torch.stack([row["pixel_values"] for row in rows])
-            names, labels, own_sizes = ([row.get(key) for row in rows] for key in ("name", "label", "size"))
-            yield Batch(pixel_values, names, labels, own_sizes)  # type: ignore[arg-type]
+        for rows in batched(map(preprocess, self), batch_size):
+            shapes = sorted({tuple(row["pixel_values"].shape) for row in rows})
+            if len(shapes) > 1:
+                raise UserError(f"All `pixel_values` must have one size; got {shapes}.")
+            yield Batch(
+                pixel_values=torch.stack([row["pixel_values"] for row in rows]),
+                names=[row["name"] for row in rows],
+                labels=[row["label"] for row in rows],
+                sizes=[row.get("size") for row in rows],
+            )
 
 
-class _Spooled:
-    """What an iterator gave, kept in a temporary file and not in memory."""
+class _SpooledRows:
+    """Stores an iterator's rows in a temporary file, so that they can be read again without filling the memory."""
 
     def __init__(self, rows: Iterator[object]) -> None:
-        self._file, self._count = tempfile.TemporaryFile(), 0  # noqa: SIM115 (it closes with this object)
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it closes with this object)
         weakref.finalize(self, self._file.close)
+        self._count = 0
         for row in rows:
             pickle.dump(row, self._file)
             self._count += 1
@@ -133,82 +133,77 @@ class _Spooled:
         return (pickle.load(self._file) for _ in range(self._count))
 
 
-def _fields_of(row: object) -> Mapping[str, Any]:
+def _as_mapping(row: object) -> Mapping[str, Any]:
+    """Return a row of any form as a mapping that has an `image` or `pixel_values`."""
     if isinstance(row, str | os.PathLike):
         return {"image": row, "name": Path(row).name}
     if isinstance(row, Sequence) and len(row) == 2:  # torchvision's (image, label)
-        return {**_fields_of(row[0]), "label": row[1]}
+        return {**_as_mapping(row[0]), "label": row[1]}
     if isinstance(row, Tensor) and row.is_floating_point():
         return {"pixel_values": row}
     if not isinstance(row, Mapping):
         return {"image": row}
     if "pixel_values" in row or "image" in row:
         return row
-    image = next((value for value in row.values() if isinstance(value, Image.Image)), None)
-    if image is None:
-        raise UserError(f"A row needs an image or `pixel_values`; got the keys {list(row)}.")
-    return {**row, "image": image}
+    for value in row.values():
+        if isinstance(value, Image.Image):
+            return {**row, "image": value}
+    raise UserError(f"A row needs an image or `pixel_values`; got the keys {list(row)}.")
 
 
-def _label(row: Mapping[str, Any]) -> int | None:
-    label = next((row[key] for key in ("label", "labels", "fine_label") if key in row), None)
+def _class_id(row: Mapping[str, Any]) -> int | None:
+    label = row.get(find_column(row, ("label", "labels", "fine_label")) or "label")
     if isinstance(label, Tensor) and label.ndim == 0:
         label = label.item()
     return int(label) if isinstance(label, int | np.integer) and label >= 0 else None
 
 
+@dataclass
 class _JoinedRows:
-    """The photos of several places, each once. A name starts with its folder's, since two may hold the same names."""
+    """The photos of several files or folders, each once. Names start with the folder, since file names may repeat."""
 
-    def __init__(self, places: Sequence[str], sources: Sequence[Rows]) -> None:
-        self.places, self.sources = places, sources
+    places: Sequence[str]
+    sources: Sequence[Rows]
+    intensity: Intensity | None = None
 
     def __iter__(self) -> Iterator[Row]:
         paths = [Path(place).expanduser().resolve() for place in self.places]
         folders = [path.parent if path.suffix.lower() in PHOTO_SUFFIXES else path for path in paths]
+        depth = 1  # how many of the folders' last names it takes to tell them apart
+        while len({folder.parts[-depth:] for folder in folders}) < len(set(folders)):
+            depth += 1
         seen: set[object] = set()
-        for folder, prefix, rows in zip(folders, _distinct_ends(folders), self.sources, strict=True):
+        for folder, rows in zip(folders, self.sources, strict=True):
+            prefix = printable("/".join(folder.parts[1:][-depth:])) or "."
+            decode = replace(rows.decode, intensity=self.intensity)
             for record in rows.records:
                 key = Path(record.image).resolve() if isinstance(record.image, str) else (folder, record.name)
                 if key not in seen:
                     seen.add(key)
-                    yield {"image": rows.decode(record)["image"], "name": f"{printable(prefix)}/{record.name}"}
+                    yield {"image": decode(record)["image"], "name": f"{prefix}/{record.name}"}
 
 
-def _distinct_ends(folders: Sequence[Path]) -> list[str]:
-    """Name each folder by as many of its last parts as tell it from the others."""
-    depth = 1
-    while len({folder.parts[-depth:] for folder in folders}) < len(set(folders)):
-        depth += 1
-    return ["/".join(folder.parts[1:][-depth:]) or "." for folder in folders]
-
-
-def _from_places(
-    places: Sequence[str], part: str, max_images: int | None, reading: Json, trained: Intensity | None
-) -> Images:
-    if max_images is not None:
-        reading = reading | {"max_eval_samples": max_images}
-    loaded = [find_photos(DataOptions(data=place, **reading), part, trained) for place in places]
-    found: Json = {
-        "limit": max_images,
-        "notices": [notice for each in loaded for notice in each.notices],
-        "intensity": DataOptions(data="", **reading).intensity,
-        "sensors": reduce(SensorSurvey.merge, (each.sensors for each in loaded), SensorSurvey()),
-    }
+def _from_places(places: Sequence[str], part: str, options: DataOptions, trained: Intensity | None) -> Images:
+    """Return the photos at some paths or Hub ids."""
+    loaded = [find_photos(replace(options, data=place), part, trained) for place in places]
+    images = Images(_JoinedRows(places, [data.rows[part] for data in loaded]), intensity=options.intensity)
+    for data in loaded:
+        images.notices += data.notices
+        images.sensors.merge(data.sensors)
     if len(places) > 1:
-        return Images(_JoinedRows(places, [each.rows[part] for each in loaded]), **found)
-    place, split = places[0], loaded[0].eval_name
-    # A report gets passed on, so it names a folder without the path to it.
+        return images
+    place = places[0]
+    # Reports get passed on to others, so they name a folder without the path to it.
     description = Path(place).resolve().name if Path(place).exists() else place
-    if split != "train" and place != DEMO_PHOTOS:
-        description += f" ({split})"
-    return Images(loaded[0].rows[part], description, place=place, **found)
+    if loaded[0].eval_name != "train" and place != DEMO_PHOTOS:
+        description += f" ({loaded[0].eval_name})"
+    return replace(images, rows=loaded[0].rows[part], description=description, place=place)
 
 
-def _survey_in_memory(images: object, bands: Sequence[int] | None) -> SensorSurvey:
+def _survey_deep_images(images: object, bands: Sequence[int] | None) -> SensorSurvey:
+    """Survey the in-memory images of more than 8 bits. Ordinary photos that PIL has not loaded yet stay on the disk."""
     survey = SensorSurvey()
     for index, image in enumerate(images if isinstance(images, list | tuple | np.ndarray) else ()):
-        # Only what is deep by its type: an ordinary photo that is still on the disk stays there.
         is_deep_array = isinstance(image, np.ndarray) and image.dtype in (np.uint16, np.int16) and image.ndim in (2, 3)
         if is_deep_array or (isinstance(image, Image.Image) and is_deep(image)):
             survey.add(image, f"Image {index}", bands)
@@ -216,11 +211,12 @@ def _survey_in_memory(images: object, bands: Sequence[int] | None) -> SensorSurv
 
 
 def _from_array(array: np.ndarray, has_bands: bool) -> object:
+    """Return an array as a sequence of images, or as a tensor of `pixel_values`."""
     has_channels_last = has_bands or array.shape[-1] in (1, 3, 4)
     if array.ndim == 2 or (array.ndim == 3 and has_channels_last):
         return [array]
     if array.ndim == 4 and not has_channels_last and array.dtype.kind == "f":
-        return torch.from_numpy(array)  # `pixel_values`
+        return torch.from_numpy(array)
     if array.ndim not in (3, 4) or (array.ndim == 3 and len(array) == 3):
         raise UserError(f"An array must be (height, width, channels), or a stack of those; got {array.shape}.")
     return array
@@ -231,26 +227,29 @@ def find_images(
     max_images: int | None = None,
     part: str = "eval",
     trained: Intensity | None = None,
-    **reading: Any,
+    options: DataOptions | None = None,
+    **reading: Any,  # MOVED
 ) -> Images:
-    """Recognise what `data` is. Without it, take the three sample photos.
+    """Return the images that `data` holds or names, or the three sample photos if it is None.
 
     Args:
         max_images: Use a fixed random subset of this size.
-        part: Which splits of a data set to take, as in `load_photos`.
-        trained: The bands of the model that will read them, without which images of many bands are refused.
-        reading: Fields of `DataOptions`, for data that is given by name.
+        part: Which splits of a data set to take, as in `find_photos`.
+        trained: The intensity of the model that will read them. Images of many bands need its `bands`.
+        options: How to read the images. Its `data` is not used.
     """
     if max_images is not None and max_images < 1:
         raise UserError(f"`max_images` must be at least 1; got {max_images}.")
     if isinstance(data, Images):
         return data
+    options = options or DataOptions(**reading)
+    options = replace(options, max_eval_samples=max_images or options.max_eval_samples)
     if data is None or isinstance(data, str | os.PathLike):
         data = [DEMO_PHOTOS if data is None else data]
     if isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):
-        return _from_places([os.fspath(item) for item in data], part, max_images, reading, trained)
-    options = DataOptions(data="", **reading)
-    bands = options.intensity.over(trained or Intensity()).bands
+        return replace(_from_places(list(map(os.fspath, data)), part, options, trained), limit=max_images)
+
+    bands = options.intensity.over(trained).bands
     if isinstance(data, Mapping):
         if "pixel_values" not in data:
             raise UserError(f"Give one split of this data, not all of {list(data)}.")
@@ -263,10 +262,6 @@ def find_images(
         raise UserError(f"`pixel_values` must be (batch, channels, height, width); got {tuple(data.shape)}.")
     if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
         raise UserError(f"Images must be a path, an image, a list of those or a Dataset; got {type(data).__name__}.")
-    return Images(
-        data,
-        limit=max_images or options.max_eval_samples,
-        ignore_exif=options.ignore_exif,
-        intensity=options.intensity,
-        sensors=_survey_in_memory(data, bands),
-    )
+    images = Images(data, limit=options.max_eval_samples, ignore_exif=options.ignore_exif, intensity=options.intensity)
+    images.sensors = _survey_deep_images(data, bands)
+    return images

@@ -1,67 +1,53 @@
-"""The one loader: find the data, choose its splits, check it, and settle its classes."""
+"""Loads a data set: finds its files, chooses its splits, checks its records and decides its classes."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import partial
 
 from torch.utils.data import ConcatDataset
 
 from ..core.errors import UserError, some
-from .classes.class_files import read_class_names
-from .classes.mask_classes import reads_by_color, settle_masks
+from .classes.class_files import given_class_names
+from .classes.mask_classes import MaskClassFinder, must_read_by_color
 from .classes.matching import match_labels, match_model_labels, require_targets
 from .decoding.masks import MaskFormat
 from .decoding.photos import Intensity
-from .decoding.sensors import SensorSurvey, settle_intensity
+from .decoding.sensors import SensorSurvey, choose_intensity
 from .options import DataOptions, MaskOptions
 from .records import LazyRecords, Records, RecordStream, Source
-from .rows import Decoder, Rows, as_rows, with_intensity
+from .rows import Decoder, Rows, as_rows, sample_of, with_decoding
 from .sources.finding import find_source
-from .splitting import choose_splits, eval_split, limit, photo_split, scored_split, select
-from .survey import Survey, Surveyor, all_faults, shared_photos, survey_by_color
+from .splitting import certain_eval_split, choose_splits, eval_split, few_images_notice, limit, select, train_split
+from .survey import Survey, Surveyor, all_faults, shared_photos
 
 logger = logging.getLogger(__name__)
 
-
-FEW_SCORED_IMAGES = 30
+_PRETRAINING_EVAL_IMAGES = 256
 
 
 @dataclass(kw_only=True)
 class Data:
-    """Checked splits under the keys `train` and `eval`, with their classes.
-
-    Attributes:
-        train_survey: What the training split holds: its photos' sizes, and its masks' pixels by stored value.
-    """
+    """A checked data set, with its `rows` under the keys `train` and `eval`."""
 
     rows: dict[str, Rows]
-    eval_name: str
+    eval_name: str  # describes the scored images, for reports
     class_names: list[str]
     holdout_fraction: float | None = None
     mask_format: MaskFormat | None = None
     intensity: Intensity = field(default_factory=Intensity)
     sensors: SensorSurvey = field(default_factory=SensorSurvey)
     notices: list[str] = field(default_factory=list)
-    train_survey: Survey = field(default_factory=Survey)
+    train_survey: Survey = field(default_factory=Survey)  # the photo sizes and mask values of the training split
 
 
 @dataclass(kw_only=True, frozen=True)
 class Trained:
-    """What a model knows of the data that it was trained on.
-
-    Attributes:
-        classes: Those of its head, if that is what is scored. The data's are matched to them.
-        mask_format: How its masks were read.
-    """
+    """How a model's training data was read, so that new data is read in the same way."""
 
     intensity: Intensity | None = None
-    classes: Sequence[str] | None = None
+    classes: Sequence[str] | None = None  # given when the model's own head is scored; the data's classes must match
     mask_format: MaskFormat | None = None
-
-
-def few_images_notice(count: int) -> list[str]:
-    return [f"The score rests on only {count} images, so chance can move it far."] if count < FEW_SCORED_IMAGES else []
 
 
 def load_labelled(
@@ -71,10 +57,10 @@ def load_labelled(
 
     Args:
         with_train: Also load the training split. Without it, data that has a single split is scored whole.
-        trained: For a model that will read the data.
+        trained: What is known of the model that will read the data.
     """
     trained = trained or Trained()
-    choose = None if with_train else partial(scored_split, options=options)
+    choose = None if with_train else partial(certain_eval_split, options=options)
     source = find_source(options, "classes" if masks is None else "masks", choose)
     require_targets(source, options, wants_masks=masks is not None)
     splits, eval_name, holdout_fraction = choose_splits(source, options, with_train)
@@ -86,31 +72,27 @@ def load_labelled(
         decode_photos=options.check_data,
         ignore_exif=options.ignore_exif,
         by_color=by_color,
-        bands=options.intensity.over(trained.intensity or Intensity()).bands,
-        collective=True,
+        bands=options.intensity.over(trained.intensity).bands,
+        distributed=True,
     )
-    surveys = _drop_or_refuse_faults(source, splits, surveyor, options)
-    survey = reduce(Survey.merge, surveys.values(), Survey())
-    given = read_class_names(options.class_names, options.data_version) if options.class_names else None
+    surveys = _drop_or_refuse_bad_files(source, splits, surveyor, options)
+    survey = Survey.total(surveys.values())
 
+    given = given_class_names(options)
     mask_format = label_ids = None
     if masks is not None:
-        if reads_by_color(source, survey, masks, options.data_version):
-            by_color = True
-            survey_by_color(survey, splits, surveyor)
-            surveys["train"] = survey  # the stored values have changed
-        mask_format, names = settle_masks(source, survey, masks, given, by_color, trained.classes, trained.mask_format)
+        if options.compare_palettes and must_read_by_color(source, survey, masks):
+            surveyor.recount_by_color(survey, splits)
+            surveys["train"] = survey  # the training split's own survey still counts indices
+        mask_format, names = MaskClassFinder(source, survey, masks, given).find(trained.classes, trained.mask_format)
     elif trained.classes:
         names, label_ids = match_model_labels(source, survey, given, trained.classes)
     else:
         names, label_ids = match_labels(source.class_names, survey, given)
-    choose_window = not trained.classes and options.data_version > 1
-    intensity, notices = settle_intensity(survey.sensors, options.intensity, trained.intensity, choose_window)
-    source.notices += notices
-    if not isinstance(splits["eval"], RecordStream):
-        source.notices += few_images_notice(len(splits["eval"]))
-    for notice in source.notices:
-        logger.warning(notice)
+    choose_window = options.choose_window and not trained.classes
+    intensity, notices = choose_intensity(survey.sensors, options.intensity, trained.intensity, choose_window)
+    source.notices += notices + few_images_notice(splits["eval"])
+    log_notices(source.notices)
     decode = Decoder(label_ids=label_ids, mask_format=mask_format, ignore_exif=options.ignore_exif, intensity=intensity)
     return Data(
         rows={key: as_rows(records, decode, options.skip_bad_files) for key, records in splits.items()},
@@ -125,79 +107,88 @@ def load_labelled(
 
 
 def load_photos(options: DataOptions, part: str = "eval", trained: Intensity | None = None) -> Data:
-    """Return `find_photos`, read as a model was `trained` to, or else with the set's own intensity window."""
+    """Return the photos of `find_photos`, read with a model's `trained` intensity or else with the set's own."""
     data = find_photos(options, part, trained)
-    data.intensity, notices = settle_intensity(data.sensors, options.intensity, trained, options.data_version > 1)
-    for notice in notices:
-        logger.warning(notice)
-    data.rows[part] = with_intensity(data.rows[part], data.intensity)
+    data.intensity, notices = choose_intensity(data.sensors, options.intensity, trained, options.choose_window)
+    log_notices(notices)
+    data.rows[part] = with_decoding(data.rows[part], intensity=data.intensity)
     return data
 
 
 def find_photos(options: DataOptions, part: str = "eval", trained: Intensity | None = None) -> Data:
-    """Find and check photos under the key `part`, with their labels if every one has a label.
+    """Find and check photos. They are returned under the key `part`, with labels if every photo has one.
 
-    `eval` is the evaluation split or else the training one, `train` is the training split, and `all` is every split.
+    Args:
+        part: `eval` is the evaluation split or else the training split, `train` the latter, and `all` every split.
     """
-    wants_all = part == "all" and not options.eval_split and not options.streaming
-    choose = partial(photo_split, options=options, part=part)
-    source = find_source(options, "photos") if wants_all else find_source(options, "any labels", choose)
-    if source.bad_files:  # faults in labels and pairing are no obstacle here
-        source.notices.append(f"Left out: {some(source.bad_files, 3, '; ')}.")
-        source.bad_files = []
+
+    def choose(names: list[str]) -> str:
+        scored = None if part == "train" else eval_split(names, options)
+        return scored or train_split(names, options)
+
     records: Records
-    if wants_all:
+    if part == "all" and not options.eval_split and not options.streaming:
+        source = find_source(options, "photos")
         name = "all"
         joined: ConcatDataset = ConcatDataset(list(source.splits.values()))  # type: ignore[arg-type]
         records = LazyRecords(joined.__getitem__, range(len(joined)))
     else:
+        source = find_source(options, "any labels", choose)
         name = choose(list(source.splits))
         records = source.splits[name]
+    if source.bad_files:  # labels are not needed here, so a faulty or unpaired one does not stop the command
+        source.notices.append(f"Left out: {some(source.bad_files, 3, '; ')}.")
+        source.bad_files = []
     splits = {part: limit(records, options.max_train_samples if part == "train" else options.max_eval_samples)}
-    bands = options.intensity.over(trained or Intensity()).bands
+    bands = options.intensity.over(trained).bands
     surveyor = Surveyor(target=None, decode_photos=options.check_data, ignore_exif=options.ignore_exif, bands=bands)
-    survey = _drop_or_refuse_faults(source, splits, surveyor, options)[part]
-    names = source.class_names if source.class_names and survey.labels.total() == survey.sizes.total() > 0 else []
+    survey = _drop_or_refuse_bad_files(source, splits, surveyor, options)[part]
+    log_notices(source.notices)
+
+    names = []
+    if source.class_names and survey.labels.total() == survey.sizes.total() > 0:
+        names = source.class_names
     label_ids = {label: index for index, label in enumerate(names)} or None
-    for notice in source.notices:
-        logger.warning(notice)
     rows = as_rows(splits[part], Decoder(label_ids=label_ids, ignore_exif=options.ignore_exif), options.skip_bad_files)
     return Data(rows={part: rows}, eval_name=name, class_names=names, sensors=survey.sensors, notices=source.notices)
 
 
 def load_for_pretraining(options: DataOptions) -> Data:
-    """Labels are optional. Where the data has them, and a split to score, the rows carry them."""
+    """Load photos for self-supervised training. The rows carry labels if the data has them and a split to score."""
     source = find_source(options, "any labels")
-    scored = eval_split(source, options)
-    if not source.has_masks and source.class_names and (scored or options.holdout_fraction):
-        return load_labelled(options)
-    if not source.has_masks and source.class_names:
+    scored = eval_split(source.splits, options, source.unlabelled)
+    if source.class_names and not source.has_masks:
+        if scored or options.holdout_fraction:
+            return load_labelled(options)
         logger.warning("The data has no split to score k-NN accuracy on. `--holdout_fraction 0.1` makes one.")
     photos = load_photos(options, "train")
-    rows, decode = photos.rows["train"], Decoder(ignore_exif=options.ignore_exif, intensity=photos.intensity)
-    splits = {"train": rows.records, "eval": limit(rows.records, options.max_eval_samples or 256)}
-    unlabelled = {key: as_rows(records, decode, options.skip_bad_files) for key, records in splits.items()}
-    return Data(
-        rows=unlabelled, eval_name="a sample of the training images", class_names=[], intensity=photos.intensity
-    )
+    train = with_decoding(photos.rows["train"], label_ids=None)
+    rows = {"train": train, "eval": sample_of(train, options.max_eval_samples or _PRETRAINING_EVAL_IMAGES)}
+    return Data(rows=rows, eval_name="a sample of the training images", class_names=[], intensity=photos.intensity)
 
 
-def _drop_or_refuse_faults(
+def log_notices(notices: Sequence[str]) -> None:
+    for notice in notices:
+        logger.warning(notice)
+
+
+def _drop_or_refuse_bad_files(
     source: Source, splits: dict[str, Records], surveyor: Surveyor, options: DataOptions
 ) -> dict[str, Survey]:
+    """Survey each split. Unusable records are an error, or with `skip_bad_files` are removed from `splits`."""
     surveys = {key: surveyor(records, key) for key, records in splits.items()}
     source.notices += shared_photos(surveys)
-    faults = all_faults(source, surveys.values())
+    faults = all_faults(source, surveys)
     if faults:
         listed = some(faults, 10, "\n  ")
         if not options.skip_bad_files:
-            raise UserError(f"Some files cannot be used. Mend them, or give `--skip_bad_files`:\n  {listed}")
+            raise UserError(f"Some files cannot be used. Fix them, or give `--skip_bad_files`:\n  {listed}")
         source.notices.append(f"Skipped {len(faults)} files:\n  {listed}")
     for key, records in splits.items():
         if not isinstance(records, RecordStream):
             bad = surveys[key].faults
-            if bad:
-                splits[key] = select(records, [index for index in range(len(records)) if index not in bad])
             if len(records) == len(bad):
                 raise UserError(f"The {key} split of {options.data} has no usable images.")
+            if bad:
+                splits[key] = select(records, [index for index in range(len(records)) if index not in bad])
     return surveys

@@ -7,9 +7,7 @@ from ..core.validation import NOT_A_RECIPE_KEY, require_choice
 from .decoding.photos import Intensity
 
 LABEL_MAPS = ("threshold", "compact", "coco_stuff", "indices")
-# Version 2 stratifies the holdout, has one intensity window, and reads more headers, spellings and layouts. A run keeps
-# the version that it started with, so that it resumes on the same images and is never scored on ones it trained on.
-DATA_VERSION = 2
+DATA_VERSION = 2  # MOVED
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -33,9 +31,15 @@ class DataOptions:
         ignore_exif: Read photos as stored, not turned upright.
         bands: The three bands to use, or the one, counted from 1.
         intensity_window: The values to show as black and white, in images of over 8 bits. By default from the data.
+        ignore_patterns: Leave out the files whose lower-case paths match one of these wildcard patterns.
+        stratify_holdout: Hold out the same share of every class.
+        choose_window: Choose one intensity window from the whole set's values, unless one is given.
+        compare_palettes: Read palette masks by colour if their palettes differ from file to file.
+        normalize_labels: Skip a class list's header, read the label `1.0` as `1`, and merge a split's spellings.
+        follow_descriptions: Obey the legends, split lists and no-data tags that come with the data.
     """
 
-    data: str
+    data: str = ""
     data_config: str | None = None
     streaming: bool = False
     train_split: str | None = None
@@ -51,13 +55,22 @@ class DataOptions:
     ignore_exif: bool = False
     bands: list[int] | None = None
     intensity_window: list[float] | None = None
-    data_version: int = field(default=DATA_VERSION, metadata=NOT_A_RECIPE_KEY)
+    ignore_patterns: tuple[str, ...] = field(default=(), metadata=NOT_A_RECIPE_KEY)
+    stratify_holdout: bool = field(default=True, metadata=NOT_A_RECIPE_KEY)
+    choose_window: bool = field(default=True, metadata=NOT_A_RECIPE_KEY)
+    compare_palettes: bool = field(default=True, metadata=NOT_A_RECIPE_KEY)
+    normalize_labels: bool = field(default=True, metadata=NOT_A_RECIPE_KEY)
+    follow_descriptions: bool = field(default=True, metadata=NOT_A_RECIPE_KEY)
+    data_version: int = field(default=DATA_VERSION, metadata=NOT_A_RECIPE_KEY)  # MOVED
 
     @property
     def intensity(self) -> Intensity:
         return Intensity(self.intensity_window, self.bands)
 
     def __post_init__(self) -> None:
+        if self.data_version == 1:  # MOVED
+            object.__setattr__(self, "data_version", DATA_VERSION)  # MOVED
+            vars(self).update(vars(__import__("format_1", globals(), level=1).as_format_1(self)))  # MOVED
         if self.holdout_fraction is not None and not 0 < self.holdout_fraction < 1:
             raise UserError(f"`holdout_fraction` must be between 0 and 1; got {self.holdout_fraction}.")
         if self.bands is not None and (len(self.bands) not in (1, 3) or min(self.bands) < 1):
@@ -96,10 +109,12 @@ class MaskOptions:
 
     @property
     def renumbers(self) -> bool:
+        """Whether class ids differ from the values that the masks store."""
         return bool(self.reduce_labels or self.color_map or self.label_map not in (None, "indices"))
 
 
 def require_no_mask_options(masks: MaskOptions, reader: str) -> None:
+    """Refuse mask options that were given to a `reader` of plain photos, which would silently ignore them."""
     given = [f"`{name}`" for name, value in vars(masks).items() if value != getattr(MaskOptions, name)]
     if given:
         raise UserError(f"Mask options do not apply to {reader}, which reads no masks. Leave out {some(given)}.")

@@ -1,9 +1,9 @@
-"""What every kind of data source is reduced to: named splits of undecoded records."""
+"""The form that every layout is read into: a `Source`, with named splits of records that are not yet decoded."""
 
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,18 +16,21 @@ if TYPE_CHECKING:
     import datasets
 
 MAX_CLASSES = 10_000
+_SPLIT_WORDS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "val", "valid", "validate", "dev", "eval", "evaluation"),
+    "test": ("test", "testing"),
+}
 
-Encoded = str | bytes | Image.Image  # a path, a file's contents, or an image already open
-
-
-SplitChooser = Callable[[list[str]], str | None]  # given a data set's split names, the only one that will be read
+Encoded = str | bytes | Image.Image  # a path, a file's contents, or an open image
+SplitChooser = Callable[[list[str]], str | None]  # takes a data set's split names, and returns the only one to read
 
 
 @dataclass(frozen=True)
 class Drawing(ABC):
-    """A mask that is made on demand, from shapes or from several files."""
+    """A mask that is computed when it is needed, from shapes or from other files. Messages call it `name`."""
 
-    name: str  # for messages
+    name: str
 
     @abstractmethod
     def draw(self, by_color: bool) -> np.ndarray:
@@ -35,17 +38,20 @@ class Drawing(ABC):
 
 
 class Record(NamedTuple):
-    name: str  # for messages and output files
+    """One photo with its label or mask. The label is the class's name, since ids depend on all the splits."""
+
+    name: str  # used in messages and output files
     image: Encoded
-    label: str | None = None  # the class's name, so that ids never depend on which split holds which classes
+    label: str | None = None
     mask: Encoded | Drawing | None = None
 
 
+@dataclass
 class LazyRecords(Sequence[Record]):
-    """Records fetched on demand by their keys."""
+    """A sequence that fetches each record by its key when it is asked for."""
 
-    def __init__(self, fetch: Callable[[int], Record], keys: Sequence[int]) -> None:
-        self.fetch, self.keys = fetch, keys
+    fetch: Callable[[int], Record]
+    keys: Sequence[int] | np.ndarray
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -58,7 +64,7 @@ class LazyRecords(Sequence[Record]):
 
 @dataclass
 class RecordStream:
-    """Records of a `datasets.IterableDataset`."""
+    """The records of a `datasets.IterableDataset`."""
 
     rows: "datasets.IterableDataset"
     to_record: Callable[[dict[str, Any], int], Record]
@@ -75,13 +81,13 @@ class Source:
     """A data set as it was found.
 
     Attributes:
-        layout: How it is arranged, in words.
-        mask_values: The stored value of each class, where the layout fixes them.
-        ignored_values: The stored values that this layout leaves unlabelled.
+        layout: How the files are arranged, in words.
+        mask_values: The value that masks store for each class, if the layout defines it.
+        ignored_values: The mask values that the layout defines as unlabelled.
         has_stuff_train_ids: Whether the masks are COCO-Stuff's, already renumbered to its 171 classes.
-        unlabelled: The splits without any labels or masks.
-        notices: What the user should know.
-        bad_files: Files that are left out of `splits`, each with its fault.
+        unlabelled: The names of the splits that have no labels or masks.
+        notices: Messages for the user that do not stop a run.
+        bad_files: A message for each file that had to be left out of `splits`.
     """
 
     layout: str
@@ -95,62 +101,84 @@ class Source:
     notices: list[str] = field(default_factory=list)
     bad_files: list[str] = field(default_factory=list)
 
+    @classmethod
+    def of_labels(cls, layout: str, splits: Mapping[str, list[Record]], **fields: Any) -> "Source":
+        """Return a classification data set, whose classes are the labels found in any split."""
+        source = cls(layout=layout, splits=dict(splits), **fields)
+        labels: set[str] = set()
+        for name, records in splits.items():
+            found = {record.label for record in records if record.label is not None}
+            labels |= found
+            if not found:
+                source.unlabelled.add(name)
+        source.class_names = sort_names(labels) or None
+        return source
 
-_ROLES = {
-    "train": ("train", "training"),
-    "validation": ("validation", "val", "valid", "validate", "dev", "eval", "evaluation"),
-    "test": ("test", "testing"),
-}
+    @classmethod
+    def of_masks(cls, layout: str, splits: Mapping[str, list[Record]], **fields: Any) -> "Source":
+        """Return a segmentation data set."""
+        source = cls(layout=layout, splits=dict(splits), has_masks=True, **fields)
+        for name, records in splits.items():
+            if all(record.mask is None for record in records):
+                source.unlabelled.add(name)
+        return source
+
+    @classmethod
+    def of_drawings(cls, layout: str, splits: Mapping[str, list[Record]], names: list[str], **fields: Any) -> "Source":
+        """Return a segmentation data set whose masks are drawn with the id of each class in `names`."""
+        if len(names) > MAX_CLASSES:
+            raise UserError(f"The labels have {len(names)} classes, and the limit is {MAX_CLASSES}.")
+        source = cls.of_masks(layout, splits, class_names=names, mask_values=range(len(names)), **fields)
+        source.ignored_values = [ignored_value(len(names))]
+        return source
 
 
-def split_role(name: str) -> str | None:
-    """`train`, `validation` or `test` for any usual spelling (`Val`, `train2017`, `test_set`), else None."""
-    word = re.sub(r"[-_ ]?(\d{4}|set|data)$", "", name.lower())
-    return next((role for role, words in _ROLES.items() if word in words), None)
+def ignored_value(num_classes: int) -> int:
+    """Return the value that a drawn mask gives to unlabelled pixels."""
+    return 255 if num_classes <= 255 else 65535
 
 
-def role_in(words: Iterable[str]) -> str | None:
+def split_role(name: str | None) -> str | None:
+    """Return `train`, `validation` or `test` for any usual spelling (`Val`, `train2017`, `test_set`), else None."""
+    word = re.sub(r"[-_ ]?(\d{4}|set|data)$", "", (name or "").lower())
+    for role, words in _SPLIT_WORDS.items():
+        if word in words:
+            return role
+    return None
+
+
+def find_split_name(words: Iterable[str]) -> str | None:
     """Return the first of these folder names or words that names a split."""
-    return next((word for word in words if split_role(word)), None)
+    return next(filter(split_role, words), None)
 
 
 def printable(name: str) -> str:
-    """Spell the bytes of a file name that are not UTF-8 as `%E9`. Python holds them as text that cannot be written."""
+    """Write the bytes of a file name that are not UTF-8 as `%E9`, since Python cannot print or save them."""
     return re.sub("[\ud800-\udfff]", lambda match: f"%{ord(match[0]) & 0xFF:02X}", name)
 
 
 def clean_name(name: str) -> str:
-    """One spelling per name: macOS stores accents apart from their letters, and pasted text has no-break spaces."""
+    """Normalise a name. macOS stores accents apart from their letters, and pasted text has no-break spaces."""
     return unicodedata.normalize("NFC", printable(name).replace("\xa0", " ").strip())
 
 
-def stored_name(value: object, file: object) -> str:
-    """Return a class's name from a JSON file, in which it may be a number but not missing."""
+def class_name(value: object, file: object) -> str:
+    """Return a class name that was read from a JSON `file`, where it may be a number but must not be missing."""
     if value is None or not str(value).strip():
         raise UserError(f"{file} has a class without a name")
     return clean_name(str(value))
 
 
 def sort_names(names: Iterable[str]) -> list[str]:
-    """Distinct class names in id order: by value if all are whole numbers, otherwise as text."""
+    """Return the distinct class names in id order: by value if all are whole numbers, and otherwise as text."""
     distinct = sorted(set(names))
-    return sorted(distinct, key=int) if all(name.isdecimal() for name in distinct) else distinct
-
-
-def labelled_source(layout: str, splits: dict[str, list[Record]]) -> Source:
-    """A source whose classes are the labels found in any split."""
-    names = sort_names(record.label for records in splits.values() for record in records if record.label is not None)
-    unlabelled = {name for name, records in splits.items() if all(record.label is None for record in records)}
-    return Source(layout=layout, splits=dict(splits), class_names=names or None, unlabelled=unlabelled)
-
-
-def mask_source(layout: str, splits: dict[str, list[Record]]) -> Source:
-    unlabelled = {name for name, records in splits.items() if all(record.mask is None for record in records)}
-    return Source(layout=layout, splits=dict(splits), has_masks=True, unlabelled=unlabelled)
+    if all(name.isdecimal() for name in distinct):
+        distinct.sort(key=int)
+    return distinct
 
 
 def distinct_names(names: Iterable[str]) -> list[str]:
-    """Keep every class at its id. A repeated name, such as ImageNet's second `crane`, gets its id added."""
+    """Return the names with the class id appended to each repeat, such as ImageNet's second `crane`."""
     distinct: dict[str, None] = {}
     for index, name in enumerate(names):
         while name in distinct:
@@ -164,19 +192,5 @@ def is_background(name: str) -> bool:
 
 
 def with_background(names: Iterable[str]) -> list[str]:
-    """Return the classes of drawn masks, in which the background is 0."""
+    """Return the classes of drawn masks, in which the background is class 0."""
     return ["background", *(name for name in names if not is_background(name))]
-
-
-def shapes_source(layout: str, splits: dict[str, list[Record]], class_names: list[str]) -> Source:
-    """A source whose masks are drawn, with each class's id as its value."""
-    if len(class_names) > MAX_CLASSES:
-        raise UserError(f"The labels have {len(class_names)} classes, and the limit is {MAX_CLASSES}.")
-    source = mask_source(layout, splits)
-    source.class_names, source.mask_values = class_names, range(len(class_names))
-    source.ignored_values = [ignored_value(len(class_names))]
-    return source
-
-
-def ignored_value(num_classes: int) -> int:
-    return 255 if num_classes <= 255 else 65535

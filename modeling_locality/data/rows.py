@@ -1,6 +1,5 @@
-"""Torch data sets of decoded rows: `{"image", "name"}` with `"label"` or `"mask"`."""
+"""Torch data sets of decoded rows. A row has an `image` and a `name`, and may have a `label` or a `mask`."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,16 +13,16 @@ from .records import Record, Records, RecordStream
 from .splitting import limit
 
 CACHE_BYTES = 2**28
-_SMALL_IMAGE_BYTES = 3 * 128 * 128  # decoding larger ones costs little beside the model's own work on them
+_MAX_CACHED_ROW_BYTES = 3 * 128 * 128  # decoding a larger image costs little beside the model's own work on it
 _ROW_OVERHEAD_BYTES = 1024
 _SHUFFLE_BUFFER = 2000
 
-Row = dict[str, Any]
+Row = dict[str, Any]  # the Trainer and users' own data sets add keys of their own
 
 
 @dataclass(kw_only=True, frozen=True)
 class Decoder:
-    """Record -> row. The image is (3, height, width) uint8, and a mask is (height, width) class ids."""
+    """Turns a record into a row, whose image is (3, height, width) uint8 and whose mask is (height, width) ids."""
 
     label_ids: Mapping[str, int] | None = None
     mask_format: MaskFormat | None = None
@@ -44,52 +43,55 @@ class Decoder:
 
 
 class ImageRows(Dataset):
-    """Rows by index. Small images are decoded once, until a fixed memory budget is spent."""
+    """A map-style data set of rows. It caches small images, up to `CACHE_BYTES` in all."""
+
+    skip_bad_files = False  # bad records were removed when the split was checked
 
     def __init__(self, records: Sequence[Record], decode: Decoder) -> None:
-        self.records, self.decode = records, decode
+        self.records = records
+        self.decode = decode
         self._cache: dict[int, Row] = {}
-        self._room = CACHE_BYTES
+        self._free_bytes = CACHE_BYTES
 
     def __len__(self) -> int:
         return len(self.records)
 
     def __iter__(self) -> Iterator[Row]:
-        return (self[index] for index in range(len(self)))
+        return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> Row:
         row = self._cache.get(index)
         if row is None:
             row = self.decode(self.records[index])
-            size = row["image"].nbytes + (row["mask"].nbytes if "mask" in row else 0)
-            if size <= _SMALL_IMAGE_BYTES and self._room > 0:
-                self._room -= size + _ROW_OVERHEAD_BYTES
+            size = sum(row[key].nbytes for key in ("image", "mask") if key in row)
+            if size <= _MAX_CACHED_ROW_BYTES and self._free_bytes > 0:
+                self._free_bytes -= size + _ROW_OVERHEAD_BYTES
                 self._cache[index] = row
         return dict(row)
 
     def __getstate__(self) -> dict[str, object]:
-        """A worker that is not forked starts with an empty cache. Sending one takes a file descriptor per tensor."""
-        return vars(self) | {"_cache": {}, "_room": CACHE_BYTES}
+        """Leave the cache out of a pickle, since sending it to a worker would take a file descriptor per tensor."""
+        return vars(self) | {"_cache": {}, "_free_bytes": CACHE_BYTES}
 
     def fill_cache(self) -> None:
-        """Decode ahead. Forked workers start anew each epoch, and only inherit what is cached before they do."""
-        for index in range(len(self)):
-            self[index]
+        """Decode rows until the cache is full. Workers are forked anew each epoch, and would lose their own caches."""
+        for index, _ in enumerate(self):
             if index not in self._cache:
                 return
 
 
+@dataclass(eq=False)
 class ImageStream(IterableDataset):
-    """Rows of a streamed data set. `datasets` divides its shards among the loader's workers."""
+    """The rows of a streamed data set. `datasets` divides its shards among the loader's workers."""
 
-    def __init__(self, records: RecordStream, decode: Decoder, skip_bad_files: bool = False) -> None:
-        self.records, self.decode, self.skip_bad_files = records, decode, skip_bad_files
+    records: RecordStream
+    decode: Decoder
+    skip_bad_files: bool = False
 
     def part(self, rank: int, world_size: int, seed: int | None = None) -> "ImageStream":
-        """One process's share, shuffled if there is a seed."""
-        part = copy.copy(self)
-        part.records = RecordStream(share_of_stream(self.records.rows, rank, world_size, seed), self.records.to_record)
-        return part
+        """Return one process's share of the rows, shuffled if there is a seed."""
+        share = share_of_stream(self.records.rows, rank, world_size, seed)
+        return replace(self, records=replace(self.records, rows=share))
 
     def __iter__(self) -> Iterator[Row]:
         for record in self.records:
@@ -101,7 +103,7 @@ class ImageStream(IterableDataset):
 
 
 def share_of_stream(rows: Any, rank: int, world_size: int, seed: int | None) -> Any:
-    """The same for a `datasets.IterableDataset`. Shares are disjoint, and together hold every row once."""
+    """Return one process's share of a `datasets.IterableDataset`. Together, the shares hold every row once."""
     from datasets.distributed import split_dataset_by_node
 
     if seed is not None:
@@ -113,19 +115,18 @@ def share_of_stream(rows: Any, rank: int, world_size: int, seed: int | None) -> 
 Rows = ImageRows | ImageStream
 
 
-def with_intensity(rows: Rows, intensity: Intensity) -> Rows:
-    skip_bad_files = isinstance(rows, ImageStream) and rows.skip_bad_files
-    return as_rows(rows.records, replace(rows.decode, intensity=intensity), skip_bad_files)
-
-
 def as_rows(records: Records, decode: Decoder, skip_bad_files: bool = False) -> Rows:
     if isinstance(records, RecordStream):
         return ImageStream(records, decode, skip_bad_files)
     return ImageRows(records, decode)
 
 
+def with_decoding(rows: Rows, **changes: Any) -> Rows:
+    """Return the same records, with these fields of their `Decoder` replaced."""
+    return as_rows(rows.records, replace(rows.decode, **changes), rows.skip_bad_files)
+
+
 def sample_of(rows: Rows, count: int) -> Rows:
-    """Return a fixed random subset, or the rows themselves if they are no more."""
+    """Return a fixed random subset of `count` rows, or the rows themselves if there are no more than that."""
     records = limit(rows.records, count)
-    skip_bad_files = isinstance(rows, ImageStream) and rows.skip_bad_files
-    return rows if records is rows.records else as_rows(records, rows.decode, skip_bad_files)
+    return rows if records is rows.records else as_rows(records, rows.decode, rows.skip_bad_files)

@@ -1,35 +1,42 @@
-"""Choosing the records to train on and the records to score."""
+"""Chooses the records to train on and the records to score. No choice depends on a run's seed."""
 
-from collections.abc import Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Sequence
+from hashlib import blake2b
+from typing import NamedTuple
 
 import numpy as np
 
 from ..core.errors import UserError, some
-from .holdout import stratified_holdout, unstratified_holdout
+from ..core.progress import progress
+from .decoding.masks import count_values, record_mask
 from .options import DataOptions
-from .records import LazyRecords, Records, RecordStream, Source, split_role
+from .records import LazyRecords, Record, Records, RecordStream, Source, clean_name, split_role
 
 DEFAULT_HOLDOUT = 0.1
+FEW_SCORED_IMAGES = 30
+_SMALLEST_HELD_CLASS = 3  # a class with this many images always has one held out
 
 
-def select(records: Records, indices: Sequence[int] | np.ndarray) -> Records:
-    assert not isinstance(records, RecordStream)
-    return LazyRecords(records.__getitem__, np.asarray(indices, dtype=np.int64))  # type: ignore[arg-type]
+class ChosenSplits(NamedTuple):
+    records: dict[str, Records]  # under the keys `train` and `eval`
+    eval_name: str
+    holdout_fraction: float | None
 
 
-def _shuffled(count: int) -> np.ndarray:
-    """The same order whatever the run's seed, so that all runs and later scoring agree on the subsets."""
-    # NumPy keeps the stream of this legacy generator fixed across its releases.
-    return np.random.RandomState(0).permutation(count)
+def select(records: Sequence[Record], indices: Sequence[int] | np.ndarray) -> LazyRecords:
+    return LazyRecords(records.__getitem__, np.asarray(indices, dtype=np.int64))
 
 
 def subset_indices(total: int, count: int | None) -> np.ndarray:
-    """A fixed random subset in the original order, since folders are sorted by class."""
-    return np.sort(_shuffled(total)[:count])
+    """Return `count` of `total` indices, sorted. They are random, since folders are sorted by class, but fixed."""
+    # NumPy keeps the numbers of this legacy generator the same across its releases.
+    return np.sort(np.random.RandomState(0).permutation(total)[:count])
 
 
 def limit(records: Records, count: int | None) -> Records:
-    """A fixed random subset. A stream gives its first records."""
+    """Return a fixed random subset of at most `count` records, or the first records of a stream."""
     if count is None:
         return records
     if isinstance(records, RecordStream):
@@ -37,89 +44,143 @@ def limit(records: Records, count: int | None) -> Records:
     return records if count >= len(records) else select(records, subset_indices(len(records), count))
 
 
-def _with_role(source: Source, role: str | None) -> list[str]:
-    return [name for name in source.splits if role and split_role(name) == role]
+def few_images_notice(scored: Records) -> list[str]:
+    if isinstance(scored, RecordStream) or len(scored) >= FEW_SCORED_IMAGES:
+        return []
+    return [f"The score rests on only {len(scored)} images, so chance can move it far."]
 
 
-def _named(source: Source, wanted: str, key: str) -> str:
-    alike = [name for name in source.splits if name.lower() == wanted.lower()] or _with_role(source, split_role(wanted))
-    if len(alike) != 1:
-        raise UserError(f"`{key}` is {wanted!r}, but the data's splits are {some(list(source.splits), 10)}.")
-    return alike[0]
+def _with_role(names: Collection[str], role: str | None) -> list[str]:
+    return [name for name in names if role and split_role(name) == role]
 
 
-def train_split(source: Source, options: DataOptions) -> str:
+def _requested_split(names: Collection[str], wanted: str, option: str) -> str:
+    matches = [name for name in names if name.lower() == wanted.lower()] or _with_role(names, split_role(wanted))
+    if len(matches) != 1:
+        raise UserError(f"`{option}` is {wanted!r}, but the data's splits are {some(list(names), 10)}.")
+    return matches[0]
+
+
+def train_split(names: Collection[str], options: DataOptions) -> str:
+    """Return which of the split `names` to train on."""
     if options.train_split:
-        return _named(source, options.train_split, "train_split")
-    candidates = _with_role(source, "train") or list(source.splits)
+        return _requested_split(names, options.train_split, "train_split")
+    candidates = _with_role(names, "train") or list(names)
     if len(candidates) > 1:
         raise UserError(f"Which of {some(candidates, 10)} is for training? Name it with `--train_split`.")
     return candidates[0]
 
 
-def eval_split(source: Source, options: DataOptions) -> str | None:
-    """None when the data has no split to score besides the training one."""
+def eval_split(names: Collection[str], options: DataOptions, unlabelled: Collection[str] = ()) -> str | None:
+    """Return which of the split `names` to score, or None if images must be held out of the training split."""
     if options.eval_split:
-        return _named(source, options.eval_split, "eval_split")
+        return _requested_split(names, options.eval_split, "eval_split")
     if options.holdout_fraction:
         return None
-    candidates = (name for role in ("validation", "test") for name in _with_role(source, role))
-    return next((name for name in candidates if name not in source.unlabelled), None)
+    candidates = _with_role(names, "validation") + _with_role(names, "test")
+    return next((name for name in candidates if name not in unlabelled), None)
 
 
-def _of_names(names: list[str]) -> Source:
-    return Source(layout="", splits={name: [] for name in names})
+def certain_eval_split(names: list[str], options: DataOptions) -> str | None:
+    """Return the split to score if the names alone decide it. A test split may turn out to have no labels."""
+    name = eval_split(names, options)
+    return name if options.eval_split or split_role(name) == "validation" else None
 
 
-def photo_split(names: list[str], options: DataOptions, part: str) -> str:
-    """Return the split for `part`, where labels are not needed."""
-    source = _of_names(names)
-    return (None if part == "train" else eval_split(source, options)) or train_split(source, options)
+def _rarest_mask_values(records: Sequence[Record]) -> list[int | None]:
+    """Return, for each record, the value of its mask that the fewest masks hold."""
+    present = []
+    masks_with: Counter[int] = Counter()
+    for record in progress(records, "Choosing the holdout"):
+        try:
+            values = list(count_values(record_mask(record, by_color=True)[0]))
+        except UserError:  # the survey reports this mask later
+            values = []
+        present.append(values)
+        masks_with.update(values)
+    return [min(values, key=lambda value: (masks_with[value], value), default=None) for values in present]
 
 
-def scored_split(names: list[str], options: DataOptions) -> str | None:
-    """Return the split to score, if the names settle it. A test split may turn out to have no labels."""
-    name = eval_split(_of_names(names), options)
-    return name if name and (options.eval_split or split_role(name) == "validation") else None
+def _hash_order(records: Sequence[Record]) -> list[int]:
+    """Return the indices ordered by a hash of the names, so that adding files moves few others into the holdout."""
+    paths = [clean_name(record.name).split("/") for record in records]
+    shared = 0  # folders that enclose every file are left out, so that a zip gives the same order as its folder
+    while all(len(path) > shared + 1 and path[shared] == paths[0][shared] for path in paths):
+        shared += 1
+    hashes = [blake2b("/".join(path[shared:]).encode()).digest() for path in paths]
+    return sorted(range(len(records)), key=hashes.__getitem__)
 
 
-def hold_out(records: Records, fraction: float, has_masks: bool, data_version: int) -> tuple[Records, Records]:
-    """Return the rest, and the held-out share."""
+def _stratified_holdout(records: Sequence[Record], fraction: float, has_masks: bool) -> list[int]:
+    """Return the indices to hold out: `fraction` of each class. A mask counts as its rarest class."""
+    classes = _rarest_mask_values(records) if has_masks else [record.label for record in records]
+    members: dict[Hashable, list[int]] = defaultdict(list)
+    for index in _hash_order(records):
+        members[classes[index]].append(index)
+    quotas = {}
+    for key, group in members.items():
+        quotas[key] = max(math.floor(fraction * len(group)), int(len(group) >= _SMALLEST_HELD_CLASS))
+
+    # Rounding down leaves the holdout short. The classes that lost the most to rounding each give one more image.
+    missing = max(1, round(fraction * len(records))) - sum(quotas.values())
+    donors = [key for key in members if quotas[key] + 1 < len(members[key])] or list(members)
+    donors.sort(key=lambda key: quotas[key] - fraction * len(members[key]))
+    for key in donors[: max(missing, 0)]:
+        quotas[key] += 1
+    held = []
+    for key, group in members.items():
+        held += group[: quotas[key]]
+    return held[: len(records) - 1]
+
+
+def _unstratified_holdout(records: Sequence[Record], fraction: float) -> np.ndarray:
+    """Return the indices to hold out. Files are chosen by a hash of their names, and a table's rows at random."""
+    count = min(max(1, round(fraction * len(records))), len(records) - 1)
+    if not isinstance(records, list):
+        return subset_indices(len(records), count)
+    return np.argsort([blake2b(ascii(record.name).encode()).digest() for record in records])[:count]
+
+
+def _hold_out(records: Records, fraction: float, has_masks: bool, stratify: bool) -> dict[str, Records]:
     if isinstance(records, RecordStream):
         raise UserError("Nothing can be held out of a stream. Name a split with `--eval_split`, or do not stream.")
     if len(records) < 2:
         raise UserError("The data has one image, too few to both train and score.")
     is_held = np.zeros(len(records), dtype=bool)
-    if data_version == 1:
-        is_held[unstratified_holdout(records, fraction)] = True
+    if stratify:
+        is_held[_stratified_holdout(records, fraction, has_masks)] = True
     else:
-        is_held[stratified_holdout(records, fraction, has_masks)] = True
-    return select(records, np.flatnonzero(~is_held)), select(records, np.flatnonzero(is_held))
+        is_held[_unstratified_holdout(records, fraction)] = True
+    return {"train": select(records, np.flatnonzero(~is_held)), "eval": select(records, np.flatnonzero(is_held))}
 
 
-def choose_splits(
-    source: Source, options: DataOptions, with_train: bool
-) -> tuple[dict[str, Records], str, float | None]:
-    """The records by key, a name for what is scored, and the share that was held out for it."""
-    fraction = None
-    scored = eval_split(source, options)
+def choose_splits(source: Source, options: DataOptions, with_train: bool) -> ChosenSplits:
+    """Return the records to score, and `with_train` those to train on. Notices are added to the source."""
+    scored = eval_split(source.splits, options, source.unlabelled)
     if scored is None and not with_train and not options.holdout_fraction:
-        scored = train_split(source, options)
+        scored = train_split(source.splits, options)
         source.notices.append("The data has no validation or test split, so all of it is scored.")
-    trained = train_split(source, options) if with_train or scored is None else None
+    trained = None
+    if with_train or scored is None:
+        trained = train_split(source.splits, options)
     unlabelled = {trained, scored} & source.unlabelled
     if unlabelled:
         raise UserError(f"The split {unlabelled.pop()!r} has no labels. Choose another with `--eval_split`.")
-    unused = [name for name in source.splits if name not in (trained, scored, *source.unlabelled)]
-    unused = [name for name in unused if split_role(name) != "test"]
+    others = [name for name in source.splits if name not in (trained, scored, *source.unlabelled)]
+    unused = [name for name in others if split_role(name) != "test"]
     if with_train and unused and not options.eval_split and not options.holdout_fraction:
         source.notices.append(f"These splits are neither trained on nor scored: {some(unused)}.")
+
+    fraction = None
     splits = {key: source.splits[name] for key, name in (("train", trained), ("eval", scored)) if name}
     if scored is None or (scored == trained and not options.eval_split):
         fraction = options.holdout_fraction or DEFAULT_HOLDOUT
-        splits["train"], splits["eval"] = hold_out(splits["train"], fraction, source.has_masks, options.data_version)
-        scored = f"{fraction:.0%} of {trained}, held out" + (" by class" if options.data_version > 1 else "")
+        splits = _hold_out(splits["train"], fraction, source.has_masks, options.stratify_holdout)
+        scored = f"{fraction:.0%} of {trained}, held out" + (" by class" if options.stratify_holdout else "")
         if not options.holdout_fraction:
             source.notices.append(f"The data has no labelled validation or test split, so {scored}, is scored.")
-    limits = {"train": options.max_train_samples, "eval": options.max_eval_samples}
-    return {key: limit(splits[key], limits[key]) for key in splits if with_train or key == "eval"}, scored, fraction
+    chosen = {}
+    if with_train:
+        chosen["train"] = limit(splits["train"], options.max_train_samples)
+    chosen["eval"] = limit(splits["eval"], options.max_eval_samples)
+    return ChosenSplits(chosen, scored, fraction)

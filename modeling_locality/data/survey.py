@@ -1,4 +1,4 @@
-"""Reading every record once before it is needed, so that a fault is a message now and not a crash later."""
+"""Reads every record once before training, so that a bad file gives a message now and not a crash later."""
 
 import itertools
 from collections import Counter
@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import partial
 from hashlib import blake2b
-from itertools import islice
 
 import numpy as np
 import torch.distributed as dist
@@ -17,48 +16,54 @@ from tqdm.auto import tqdm
 
 from ..core.devices import usable_cores
 from ..core.errors import UserError, some
-from ..models.image_modes import Pixels, is_deep
-from .decoding.masks import count_values, mask_name, palette_colors, record_mask
-from .decoding.palettes import PaletteSurvey
-from .decoding.photos import open_pixels, size_of
+from ..core.progress import batched
+from ..extensions.image_modes import Pixels, is_deep
+from .decoding.masks import PaletteSurvey, count_values, mask_name, record_mask
+from .decoding.photos import open_pixels, upright_size
 from .decoding.sensors import SensorSurvey
 from .records import Record, Records, RecordStream, Source
 
-STREAM_SAMPLE = 256  # a stream cannot be read twice cheaply, so only its start is checked
-_CHUNK = 64
+STREAM_SAMPLE = 256  # a stream cannot be read twice cheaply, so only this many of its records are checked
+_RECORDS_PER_TASK = 64
 _SENSOR_SAMPLE = 64
 _FINGERPRINT_SIDE = 128
 
 
 @dataclass
 class Survey:
-    """What one split holds. It keeps a fingerprint of each photo, and otherwise only faults and distinct values."""
+    """Counts of what some records hold. Only `fingerprints` and `faults` grow with the number of records."""
 
-    faults: dict[int, str] = field(default_factory=dict)  # by the record's index
-    sizes: Counter[tuple[int, int]] = field(default_factory=Counter)  # (width, height)
+    faults: dict[int, str] = field(default_factory=dict)  # the message for each unusable record, by its index
+    sizes: Counter[tuple[int, int]] = field(default_factory=Counter)  # photos by (width, height)
     labels: Counter[str] = field(default_factory=Counter)
     pixels: Counter[int] = field(default_factory=Counter)  # by mask value
-    first_file: dict[int, str] = field(default_factory=dict)  # by mask value
+    first_file: dict[int, str] = field(default_factory=dict)  # the first mask that holds each value
     palettes: PaletteSurvey = field(default_factory=PaletteSurvey)
     sensors: SensorSurvey = field(default_factory=SensorSurvey)
-    fingerprints: dict[bytes, str] = field(default_factory=dict)  # to the photo's name
-    num_turned: int = 0
+    fingerprints: dict[bytes, str] = field(default_factory=dict)  # each photo's name, by a hash of its pixels
+    num_rotated: int = 0  # photos that their EXIF tag rotates or flips
+    by_color: bool = False  # whether palette masks were counted by their colours, and not by their indices
 
-    def merge(self, other: "Survey") -> "Survey":
-        self.faults |= other.faults
-        self.sizes.update(other.sizes)
-        self.labels.update(other.labels)
-        self.pixels.update(other.pixels)
-        self.first_file = other.first_file | self.first_file
-        self.palettes.merge(other.palettes)
-        self.sensors.merge(other.sensors)
-        self.fingerprints |= other.fingerprints
-        self.num_turned += other.num_turned
-        return self
+    @classmethod
+    def total(cls, surveys: Iterable["Survey"]) -> "Survey":
+        """Return the sum of several surveys."""
+        total = cls()
+        for survey in surveys:
+            total.faults |= survey.faults
+            total.sizes.update(survey.sizes)
+            total.labels.update(survey.labels)
+            total.pixels.update(survey.pixels)
+            total.first_file = survey.first_file | total.first_file
+            total.palettes.merge(survey.palettes)
+            total.sensors.merge(survey.sensors)
+            total.fingerprints |= survey.fingerprints
+            total.num_rotated += survey.num_rotated
+            total.by_color |= survey.by_color
+        return total
 
 
 def _fingerprint(pixels: Pixels) -> bytes:
-    """Equal for equal pixels, in whatever lossless format they are stored."""
+    """Return a hash that is equal for equal pixels, in whatever lossless format they are stored."""
     if isinstance(pixels, Image.Image) and not is_deep(pixels):
         if pixels.mode != "RGB":
             pixels = pixels.convert("RGB")
@@ -67,11 +72,12 @@ def _fingerprint(pixels: Pixels) -> bytes:
 
 
 def shared_photos(surveys: Mapping[str, Survey]) -> list[str]:
-    """Return a notice for each two splits that hold the same photo."""
+    """Return a notice for each pair of splits that hold the same photo."""
     notices = []
-    for (first, one), (second, other) in itertools.combinations(surveys.items(), 2):
-        keys = one.fingerprints.keys() & other.fingerprints.keys()
-        pairs = sorted(f"{one.fingerprints[key]} and {other.fingerprints[key]}" for key in keys)
+    for first, second in itertools.combinations(surveys, 2):
+        ours = surveys[first].fingerprints
+        theirs = surveys[second].fingerprints
+        pairs = sorted(f"{ours[key]} and {theirs[key]}" for key in ours.keys() & theirs.keys())
         if pairs:
             notices.append(
                 f"{len(pairs)} photos are the same in the {first} and the {second} split, which flatters the score: "
@@ -80,102 +86,101 @@ def shared_photos(surveys: Mapping[str, Survey]) -> list[str]:
     return notices
 
 
-def all_faults(source: Source, surveys: Iterable[Survey]) -> list[str]:
-    """What was wrong with finding the files, and then with reading them."""
-    return [*source.bad_files, *(fault for survey in surveys for fault in survey.faults.values())]
+def all_faults(source: Source, surveys: Mapping[str, Survey]) -> list[str]:
+    """Return the messages about files that could not be paired, and then about those that could not be read."""
+    faults = list(source.bad_files)
+    for survey in surveys.values():
+        faults.extend(survey.faults.values())
+    return faults
 
 
 @dataclass(kw_only=True, frozen=True)
 class Surveyor:
+    """Surveys a split on several threads."""
+
     target: str | None  # "label", "mask", or None when only the photos matter
     decode_photos: bool = True
     ignore_exif: bool = False
     by_color: bool = False
     bands: Sequence[int] | None = None
-    collective: bool = False  # every process calls it together
+    distributed: bool = False  # whether all processes call it together, to read a share each and get the whole result
 
-    def _inspect_mask(self, record: Record, size: tuple[int, int] | None, is_turned: bool, survey: Survey) -> None:
-        values, picture = record_mask(record, self.by_color)
-        if size and size != values.shape[::-1]:
-            hint = " (it matches the photo before its EXIF rotation: give `--ignore_exif`)"
-            raise UserError(
-                f"{record.name} is {size[0]}x{size[1]} but its mask is {values.shape[1]}x{values.shape[0]}"
-                + (hint if is_turned and size == values.shape else "")
-            )
-        if size is None:  # the photo was not decoded
-            survey.sizes[values.shape[1], values.shape[0]] += 1
-        counts, name = count_values(values), mask_name(record)
-        survey.pixels.update(counts)
-        survey.first_file = dict.fromkeys(counts, name) | survey.first_file
-        if not self.by_color:
-            survey.palettes.add(palette_colors(picture, counts), name)
+    def __call__(self, records: Records, name: str) -> Survey:
+        if isinstance(records, RecordStream):
+            records = list(itertools.islice(records, STREAM_SAMPLE))
+        rank = 0
+        world_size = 1
+        if self.distributed and dist.is_initialized():
+            rank = dist.get_rank()
+            world_size = dist.get_world_size()
+        tasks = list(batched(range(len(records)), _RECORDS_PER_TASK))[rank::world_size]
+        pool = ThreadPoolExecutor(min(16, usable_cores()))
+        try:
+            parts = pool.map(partial(self._survey, records), tasks)
+            bar = tqdm(parts, f"Checking {name}", len(tasks), leave=False, delay=2, disable=rank > 0 or None)
+            survey = Survey.total(bar)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        if not self.decode_photos and rank == 0:  # the intensity window needs some photos even so
+            for record in records[:: 1 + len(records) // _SENSOR_SAMPLE]:
+                with suppress(UserError):
+                    survey.sensors.add(open_pixels(record.image, record.name)[0], record.name, self.bands)
+        if world_size == 1:
+            return survey
+        shares = [survey] * world_size
+        dist.all_gather_object(shares, survey)
+        return Survey.total(shares)
 
-    def _inspect(self, record: Record, survey: Survey) -> None:
-        if self.target == "label" and record.label is None:
-            raise UserError(f"{record.name} has no label")
-        size, is_turned = None, False
-        if self.decode_photos:
-            pixels, orientation = open_pixels(record.image, record.name)
-            survey.sensors.add(pixels, record.name, self.bands)
-            is_turned, size = orientation > 1 and not self.ignore_exif, size_of(pixels)
-            size = (size[1], size[0]) if is_turned and orientation > 4 else size
-            if self.target is not None:
-                survey.fingerprints[_fingerprint(pixels)] = record.name
-            del pixels  # before the mask is decoded
-        if self.target == "mask":
-            self._inspect_mask(record, size, is_turned, survey)
-        if size:
-            survey.sizes[size] += 1
-        if record.label is not None:
-            survey.labels[record.label] += 1
-        survey.num_turned += is_turned
+    def recount_by_color(self, survey: Survey, splits: Mapping[str, Records]) -> None:
+        """Replace the mask values in the `survey` of these splits by the colours of the masks' palettes."""
+        surveyor = replace(self, target="mask", decode_photos=False, by_color=True)
+        colors = Survey.total(surveyor(records, name) for name, records in splits.items())
+        survey.pixels = colors.pixels
+        survey.first_file = colors.first_file
+        survey.by_color = True
 
-    def _sample_sensors(self, records: Sequence[Record], survey: Survey) -> None:
-        """The intensity window needs some photos, even where they are not checked."""
-        for index in range(0, len(records), 1 + len(records) // _SENSOR_SAMPLE):
-            with suppress(UserError):
-                record = records[index]
-                survey.sensors.add(open_pixels(record.image, record.name)[0], record.name, self.bands)
-
-    def _survey_chunk(self, records: Records, indices: Iterable[int]) -> Survey:
-        assert not isinstance(records, RecordStream)
-        survey = Survey()
+    def _survey(self, records: Sequence[Record], indices: Iterable[int]) -> Survey:
+        survey = Survey(by_color=self.by_color)
         for index in indices:
             try:
-                self._inspect(records[index], survey)
+                self._add_record(records[index], survey)
             except UserError as error:
                 survey.faults[index] = str(error)
         return survey
 
-    def __call__(self, records: Records, name: str) -> Survey:
-        """When collective, each process reads its share, and all get the whole result."""
-        if isinstance(records, RecordStream):
-            records = list(islice(records, STREAM_SAMPLE))
-        rank, world = (dist.get_rank(), dist.get_world_size()) if self.collective and dist.is_initialized() else (0, 1)
-        indices = range(len(records))
-        chunks = [indices[start : start + _CHUNK] for start in indices[::_CHUNK]][rank::world]
-        survey = Survey()
-        pool = ThreadPoolExecutor(min(16, usable_cores()))
-        try:
-            parts = pool.map(partial(self._survey_chunk, records), chunks)
-            for part in tqdm(parts, f"Checking {name}", len(chunks), leave=False, delay=2, disable=rank > 0 or None):
-                survey.merge(part)
-        finally:
-            pool.shutdown(cancel_futures=True)
-        if not self.decode_photos and rank == 0:
-            self._sample_sensors(records, survey)
-        if world == 1:
-            return survey
-        shares: list[Survey] = [survey] * world
-        dist.all_gather_object(shares, survey)
-        total = Survey()
-        for share in shares:
-            total.merge(share)
-        return total
+    def _add_record(self, record: Record, survey: Survey) -> None:
+        if self.target == "label" and record.label is None:
+            raise UserError(f"{record.name} has no label")
+        size = None
+        is_rotated = False
+        if self.decode_photos:
+            pixels, orientation = open_pixels(record.image, record.name)
+            survey.sensors.add(pixels, record.name, self.bands)
+            is_rotated = orientation > 1 and not self.ignore_exif
+            size = upright_size(pixels, orientation, self.ignore_exif)
+            if self.target is not None:
+                survey.fingerprints[_fingerprint(pixels)] = record.name
+            del pixels  # frees the photo's memory before the mask is decoded
+        if self.target == "mask":
+            size = self._add_mask(record, size, is_rotated, survey)
+        if size:
+            survey.sizes[size] += 1
+        if record.label is not None:
+            survey.labels[record.label] += 1
+        survey.num_rotated += is_rotated
 
-
-def survey_by_color(total: Survey, splits: Mapping[str, Records], surveyor: Surveyor) -> None:
-    """Count the masks' values again, by their palettes' colours."""
-    again = replace(surveyor, target="mask", decode_photos=False, by_color=True)
-    colors = reduce(Survey.merge, (again(records, name) for name, records in splits.items()), Survey())
-    total.pixels, total.first_file = colors.pixels, colors.first_file
+    def _add_mask(self, record: Record, size: tuple | None, is_rotated: bool, survey: Survey) -> tuple[int, int]:
+        """Count a mask's values, and return its (width, height), which must be the photo's `size` if that is known."""
+        values, picture = record_mask(record, self.by_color)
+        height, width = values.shape
+        if size and size != (width, height):
+            message = f"{record.name} is {size[0]}x{size[1]} but its mask is {width}x{height}"
+            if is_rotated and size == (height, width):
+                message += " (it matches the photo before its EXIF rotation: give `--ignore_exif`)"
+            raise UserError(message)
+        counts = count_values(values)
+        survey.pixels.update(counts)
+        survey.first_file = dict.fromkeys(counts, mask_name(record)) | survey.first_file
+        if not self.by_color:
+            survey.palettes.add(picture, counts, mask_name(record))
+        return width, height

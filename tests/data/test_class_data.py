@@ -111,7 +111,8 @@ def test_a_split_with_another_name_is_kept_apart(tmp_path):
 @pytest.mark.parametrize("folder", ["test", "test/unknown", "test/test"])
 def test_an_unlabelled_test_split_is_not_scored(tmp_path, folder):
     data = load(write_images(tmp_path, "train/a/1.png", "train/b/1.png", f"{folder}/1.png"))
-    assert data.class_names == ["a", "b"] and "held out" in data.eval_name
+    assert data.class_names == ["a", "b"]
+    assert "held out" in data.eval_name
 
 
 def test_tiny_imagenets_own_layout(tmp_path):
@@ -119,7 +120,8 @@ def test_tiny_imagenets_own_layout(tmp_path):
     write_images(tmp_path / "tiny-imagenet-200", *names)
     (tmp_path / "tiny-imagenet-200/val/val_annotations.txt").write_text("val_0.JPEG\tn02\t0\t1\t2\t3\n")
     data = load(tmp_path)
-    assert data.class_names == ["n01", "n02"] and list(labels(data, "eval").values()) == ["n02"]
+    assert data.class_names == ["n01", "n02"]
+    assert list(labels(data, "eval").values()) == ["n02"]
 
 
 def test_unreadable_images_are_named_first_and_skipped_only_on_request(tmp_path):
@@ -264,7 +266,8 @@ def test_pretraining_holds_nothing_out_unasked_and_says_how_to_get_a_score(tmp_p
     assert len(load_for_pretraining(DataOptions(data=str(tmp_path))).rows["train"]) == 4
     assert "--holdout_fraction" in caplog.text
     scored = load_for_pretraining(DataOptions(data=str(tmp_path), holdout_fraction=0.25))
-    assert len(labels(scored, "train")) == 3 and len(labels(scored, "eval")) == 1
+    assert len(labels(scored, "train")) == 3
+    assert len(labels(scored, "eval")) == 1
 
 
 def test_a_missing_path(tmp_path):

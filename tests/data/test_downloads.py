@@ -1,6 +1,7 @@
 """Mask folders, label files and splits as people download them."""
 
 import os
+import re
 import shutil
 
 import numpy as np
@@ -9,6 +10,7 @@ from PIL import Image
 
 import modeling_locality as ml
 from modeling_locality.core.errors import UserError
+from modeling_locality.data.format_1 import as_format_1
 from modeling_locality.data.loading import load_labelled
 from modeling_locality.data.options import DataOptions
 from tests.support.files import (
@@ -62,7 +64,8 @@ def test_cityscapes(tmp_path):
         masks = {f"gtFine/{split}/ulm/ulm_{split}_gtFine_{kind}.png": values for kind, values in kinds.items()}
         pair(tmp_path, f"leftImg8bit/{split}/ulm/ulm_{split}_leftImg8bit.png", masks)
     data = load_masks(tmp_path)
-    assert masks_of(data) == [[[0, 18, -100]]] and (len(data.class_names), data.eval_name) == (19, "val")
+    assert masks_of(data) == [[[0, 18, -100]]]
+    assert (len(data.class_names), data.eval_name) == (19, "val")
 
 
 def test_oxford_pets(tmp_path, caplog):
@@ -71,8 +74,10 @@ def test_oxford_pets(tmp_path, caplog):
     (tmp_path / "annotations/trainval.txt").write_text("Bengal_1 6 1 2\n")
     (tmp_path / "annotations/test.txt").write_text("pug_2 26 2 16\n")
     data = load_masks(tmp_path)
-    assert masks_of(data, "eval") == [[[0, 1, 2]]] and data.class_names == ["pet", "background", "border"]
-    assert "unlisted.jpg" in caplog.text and masks_of(load_masks(tmp_path, ignore_index=3)) == [[[0, 1, -100]]]
+    assert masks_of(data, "eval") == [[[0, 1, 2]]]
+    assert data.class_names == ["pet", "background", "border"]
+    assert "unlisted.jpg" in caplog.text
+    assert masks_of(load_masks(tmp_path, ignore_index=3)) == [[[0, 1, -100]]]
 
 
 def test_several_masks_of_one_photo_are_joined(tmp_path):
@@ -99,7 +104,8 @@ def test_coco_stuffs_train_ids(tmp_path, label_map):
         }
         pair(tmp_path, f"images/{split}/1.jpg", masks)
     data = load_masks(tmp_path, label_map=label_map)
-    assert masks_of(data) == [[[11, 170, -100]]] and len(data.class_names) == 171
+    assert masks_of(data) == [[[11, 170, -100]]]
+    assert len(data.class_names) == 171
 
 
 def paletted(root, indices):
@@ -178,7 +184,8 @@ def test_the_holdout_has_every_class_and_is_the_same_in_a_zip(tmp_path, caplog):
     counts = {"a": 30, "b": 4, "c": 3}
     root = write_images(tmp_path / "set", *(f"{name}/{i}.png" for name, count in counts.items() for i in range(count)))
     held = names(load(root))
-    assert sorted(held.values()) == ["a", "a", "a", "b", "c"] and "rests on only 5 images" in caplog.text
+    assert sorted(held.values()) == ["a", "a", "a", "b", "c"]
+    assert "rests on only 5 images" in caplog.text
     assert names(load(shutil.make_archive(root, "zip", tmp_path, "set"))) == {f"set/{k}": v for k, v in held.items()}
 
 
@@ -190,11 +197,11 @@ def test_a_rare_mask_class_is_on_both_sides_of_the_holdout(tmp_path):
 
 def test_a_released_run_keeps_its_holdout(tmp_path):
     data, recipe = class_folders(tmp_path / "data", train=20) / "train", write_recipe(tmp_path)
-    assert list(names(load(data, data_version=1))) == ["green/13.png", "red/0.png"]
+    assert list(names(load_labelled(as_format_1(DataOptions(data=str(data)))))) == ["green/13.png", "red/0.png"]
     run = ml.train(recipe, data=data, output_dir=tmp_path / "run")
     assert ml.evaluate(run.folder, data)["samples"] == 3
     record = run.folder / "run.json"
-    record.write_text(record.read_text().replace('"data_version": 2,', "").replace('images": 17', 'images": 18'))
+    record.write_text(re.sub(r'"data_version": \d+,', "", record.read_text()).replace('images": 17', 'images": 18'))
     for name in ("all_results.json", ".locality-files.jsonl"):
         (run.folder / name).unlink()
     assert ml.train(recipe, data=data, output_dir=run.folder).results["train_samples"] == 18

@@ -85,7 +85,8 @@ def test_vocs_layout(tmp_path):
         (root / f"ImageSets/Segmentation/{name}.txt").write_text("\r\n".join(stems))
         write_image(root / f"SegmentationClass/{stems[0]}.png", MASK * 15)
     data = load(tmp_path)
-    assert data.class_names[15] == "person" and [len(rows) for rows in data.rows.values()] == [1, 1]
+    assert data.class_names[15] == "person"
+    assert [len(rows) for rows in data.rows.values()] == [1, 1]
 
 
 def test_ade20ks_layout_reduces_labels_once_and_only_on_request(tmp_path):
@@ -94,12 +95,14 @@ def test_ade20ks_layout_reduces_labels_once_and_only_on_request(tmp_path):
         write_image(tmp_path / f"ADEChallengeData2016/annotations/{split}/a.png", line(0, 1, 150, 255))
     assert ids(load(tmp_path)) == [0, 1, 150, IGNORE]
     data = load(tmp_path, reduce_labels=True)
-    assert ids(data) == ids(data) == ids(data, "eval") == [IGNORE, 0, 149, IGNORE] and len(data.class_names) == 150
+    assert ids(data) == ids(data) == ids(data, "eval") == [IGNORE, 0, 149, IGNORE]
+    assert len(data.class_names) == 150
 
 
 def test_raw_coco_stuff_ids(tmp_path):
     data = load(write_pairs(tmp_path, line(0, 10, 12, 91, 181, 255)), label_map="coco_stuff")
-    assert ids(data) == [0, 10, 11, 80, 170, IGNORE] and len(data.class_names) == 171
+    assert ids(data) == [0, 10, 11, 80, 170, IGNORE]
+    assert len(data.class_names) == 171
 
 
 def test_0_and_255_become_two_classes_for_the_whole_set(tmp_path, caplog):
@@ -245,4 +248,5 @@ def test_augmentation_invents_no_ids_and_keeps_the_mask_on_its_photo(seed, input
     }
     batch = SegmentationCollator(image_processor=processor, crop_size=32, auto_augment=None)([row])
     brightness, labels = batch["pixel_values"][0, 0], batch["labels"][0]
-    assert (labels[brightness > 130] == 6).all() and (labels[brightness < 15] != 6).all()
+    assert (labels[brightness > 130] == 6).all()
+    assert (labels[brightness < 15] != 6).all()

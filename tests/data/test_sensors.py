@@ -14,7 +14,7 @@ import modeling_locality as ml
 from modeling_locality.core.errors import UserError
 from modeling_locality.data.loading import load_photos
 from modeling_locality.data.options import DataOptions
-from modeling_locality.models.image_files import turn
+from modeling_locality.extensions.image_files import turn
 from tests.support.files import noise, read_json, write_image, write_recipe
 
 RAMP = np.linspace(0, 1, 256).reshape(16, 16)
@@ -51,7 +51,8 @@ def test_one_window_serves_the_whole_set(tmp_path, caplog, suffix, dtype, low, h
         values = (low + (high - low) * share * RAMP).astype(dtype)
         write(tmp_path / f"{name}.{suffix}", values if bands == 1 else np.dstack([values] * bands))
     bright, dark = photos(tmp_path, check_data=check_data)
-    assert np.abs(bright - 255 * RAMP).max() < 2 and np.abs(dark - 12.75 * RAMP).max() < 2
+    assert np.abs(bright - 255 * RAMP).max() < 2
+    assert np.abs(dark - 12.75 * RAMP).max() < 2
     assert "by the whole set's values" in caplog.text
 
 
@@ -61,13 +62,15 @@ def test_one_window_serves_the_whole_set(tmp_path, caplog, suffix, dtype, low, h
 def test_no_data_stays_out_of_the_window(tmp_path, fill, tags):
     values = np.vstack([1000 + 100 * RAMP, np.full((4, 16), fill)]).astype(np.float32)
     (shown,) = photos(write(tmp_path / "a.tif", values, extratags=tags))
-    assert np.abs(shown[0, :16] - 255 * RAMP).max() < 2 and not shown[:, 16:].any()
+    assert np.abs(shown[0, :16] - 255 * RAMP).max() < 2
+    assert not shown[:, 16:].any()
 
 
 def test_a_fourth_band_is_not_alpha_and_alpha_is(tmp_path, caplog):
     rgb = np.array(noise())
     (shown,) = photos(write(tmp_path / "infrared.png", np.dstack([rgb, rgb[..., 0].T])))
-    assert np.array_equal(shown.transpose(1, 2, 0), rgb) and "--bands" in caplog.text
+    assert np.array_equal(shown.transpose(1, 2, 0), rgb)
+    assert "--bands" in caplog.text
     assert (photos(write(tmp_path / "clear.png", np.dstack([rgb, 0 * rgb[..., 0]])))[0] == 255).all()
 
 
@@ -89,7 +92,8 @@ def test_the_window_is_saved_and_used_by_predict_and_pipelines(tmp_path, bands):
     keys = {"data": tmp_path / "data", "output_dir": tmp_path / "run", "bands": bands}
     folder = ml.train(write_recipe(tmp_path), **keys).folder
     low, high = read_json(folder / "preprocessor_config.json")["intensity"]["window"]
-    assert -1000 <= low < -980 and 1900 < high <= 2000
+    assert -1000 <= low < -980
+    assert 1900 < high <= 2000
     path = write(path, values // 4)  # alone, it would be stretched
     chosen = (values // 4)[..., [4, 1, 0]] if bands else values // 4
     by_hand = ((chosen - low) / (high - low) * 255).round().clip(0, 255).astype(np.uint8)
@@ -98,10 +102,9 @@ def test_the_window_is_saved_and_used_by_predict_and_pipelines(tmp_path, bands):
     forms = [str(path)] if bands else [str(path), Image.open(path)]
     for form in [*forms, values // 4]:
         assert next(ml.predict(folder, form)).scores[0] == pytest.approx(expected, abs=1e-4)
+    pipe = pipeline("image-classification", model=str(folder))
     for form in forms:
-        assert pipeline("image-classification", model=str(folder))(form)[0]["score"] == pytest.approx(
-            expected, abs=1e-4
-        )
+        assert pipe(pipe.image_processor.read_for_pipeline(form))[0]["score"] == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_multi_page_tiff_is_refused_by_name(tmp_path):
@@ -114,7 +117,8 @@ def test_no_photo_is_dropped_silently(tmp_path, monkeypatch, caplog):
     pillow_heif.from_pillow(noise()).save(tmp_path / "a.heic")
     write_image(tmp_path / "b.jp2")
     (tmp_path / "c.dcm").touch()
-    assert len(photos(tmp_path)) == 2 and "c.dcm" in caplog.text
+    assert len(photos(tmp_path)) == 2
+    assert "c.dcm" in caplog.text
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     with pytest.raises(UserError, match="pip install pillow-heif"):
         photos(tmp_path)

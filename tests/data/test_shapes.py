@@ -44,7 +44,8 @@ def test_roboflows_coco_export(tmp_path):
     write_coco(tmp_path / "valid/_annotations.coco.json", {"a.jpg": [(1, [SMALL])]}, ((1, "dog"),))
     before, data = set(tmp_path.rglob("*")), load_masks(tmp_path)
     assert data.class_names == ["background", "cat", "dog"]
-    assert masks_of(data) == [boxes((1, 2, 12), (2, 4, 8)), boxes()] and masks_of(data, "eval") == [boxes((2, 4, 8))]
+    assert masks_of(data) == [boxes((1, 2, 12), (2, 4, 8)), boxes()]
+    assert masks_of(data, "eval") == [boxes((2, 4, 8))]
     assert set(tmp_path.rglob("*")) == before
 
 
@@ -133,7 +134,8 @@ def test_yolo(tmp_path, place, settings):
         if text is not None:
             path.write_text(text)
     data = load_masks(tmp_path)
-    assert data.class_names == ["background", "no", "007"] and masks_of(data, "eval") == [boxes((2, 2, 12))]
+    assert data.class_names == ["background", "no", "007"]
+    assert masks_of(data, "eval") == [boxes((2, 2, 12))]
     assert masks_of(data) == [boxes((1, 2, 12), (2, 4, 8)), boxes(), boxes()]
 
 
@@ -179,7 +181,8 @@ def test_labelme_draws_in_file_order(tmp_path):
     assert data.class_names == ["background", "cat", "dog"]
     assert masks_of(data) == [boxes((1, 2, 12), (0, 5, 7), (-100, 14, 16), (2, 0, 2))]
     (disc,) = masks_of(data, "eval")
-    assert disc[8] == [0] * 4 + [2] * 9 + [0] * 3 and disc[4][4] == 0
+    assert disc[8] == [0] * 4 + [2] * 9 + [0] * 3
+    assert disc[4][4] == 0
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""What the classes are called, and which label or mask value means which."""
+"""Decides what the classes are called, and which label or mask value means which class."""

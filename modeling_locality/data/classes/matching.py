@@ -1,4 +1,4 @@
-"""Settling a data set's classes, and which of them each label means."""
+"""Decides the classes of a classification data set, and the class id of each label."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ from ..survey import Survey
 
 
 def require_targets(source: Source, options: DataOptions, wants_masks: bool) -> None:
+    """Refuse data that lacks the masks or the labels that the task needs."""
     if wants_masks and not source.has_masks:
         raise UserError(
             f"Found no masks in {options.data} (it looks like {source.layout}). Put photos in `images/` and masks "
@@ -22,19 +23,17 @@ def require_targets(source: Source, options: DataOptions, wants_masks: bool) -> 
             "column with `--label_column`."
         )
     if source.unlabelled == set(source.splits):
-        cure = (
-            f"No photo has a mask with its stem: {some(source.bad_files, 3, '; ')}."
-            if wants_masks
-            else "Put the images in one folder per class, add a `metadata.csv`, or give `--label_column`. "
-            "(`analyze`, `predict` and DINO need no labels.)"
-        )
-        raise UserError(f"Found no labels in {options.data}. {cure}")
+        advice = "Put the images in one folder per class, add a `metadata.csv`, or give `--label_column`. "
+        advice += "(`analyze`, `predict` and DINO need no labels.)"
+        if wants_masks:
+            advice = f"No photo has a mask with its stem: {some(source.bad_files, 3, '; ')}."
+        raise UserError(f"Found no labels in {options.data}. {advice}")
 
 
 def match_labels(
     found: Sequence[str] | None, survey: Survey, wanted: Sequence[str] | None
 ) -> tuple[list[str], Mapping[str, int]]:
-    """The class names, and the id of each label. Labels meet `wanted` by name; bare numbers are ids into it."""
+    """Return the class names, which are `wanted` or else `found`, and each label's id. A bare number may be an id."""
     given = list(wanted or found or ())
     names = distinct_names(given)
     if not names:
@@ -45,24 +44,23 @@ def match_labels(
     ids = {re.sub(r"^(\d+)\.0+$", r"\1", name): index for name, index in ids.items()} | ids
     if not survey.labels.keys() <= ids.keys() and not all(re.fullmatch(r"\d+(\.0+)?", name) for name in names):
         ids |= {str(index): index for index in range(len(names)) if str(index) not in ids}
-    cure = "`--class_names` lists the data's own labels in the order of the classes."
+    advice = "`--class_names` lists the data's own labels in the order of the classes."
     unknown = sorted(survey.labels.keys() - ids.keys())
     if unknown:
         raise UserError(
-            f"The data's labels {some(unknown)} are not among the {len(names)} classes ({some(names)}). {cure}"
+            f"The data's labels {some(unknown)} are not among the {len(names)} classes ({some(names)}). {advice}"
         )
-    # Data that declares both namesakes tells them apart as we do.
-    namesakes = [name for name, told in zip(given, names, strict=True) if name != told and told not in (found or ())]
-    repeated = [name for name in namesakes if name in survey.labels]
-    if repeated:
-        raise UserError(f"Two classes are called {repeated[0]!r}, so that label is ambiguous. {cure}")
+    for name, renamed in zip(given, names, strict=True):
+        # A repeated name is safe if the data lists it twice too, since its second class is then renamed alike.
+        if name != renamed and name in survey.labels and renamed not in (found or ()):
+            raise UserError(f"Two classes are called {name!r}, so that label is ambiguous. {advice}")
     return names, ids
 
 
 def match_model_labels(
     source: Source, survey: Survey, given: Sequence[str] | None, model_names: Sequence[str]
 ) -> tuple[list[str], Mapping[str, int]]:
-    """Match the data's labels to a classifier's. `given` names the data's numbers, or says what it calls each class."""
+    """Return a classifier's class names and each label's id, using the `--class_names` that the user has `given`."""
     if not given:
         names, ids = match_labels(source.class_names, survey, model_names)
         if survey.labels and all(label.isdecimal() and label not in names for label in survey.labels):

@@ -1,1 +1,1 @@
-"""From files to pixels."""
+"""Decodes photos, masks and shapes into pixels."""

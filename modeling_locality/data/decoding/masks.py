@@ -1,9 +1,9 @@
-"""Decoding masks, and the rule that turns their values into class ids."""
+"""Decodes masks, and turns the values that they store into class ids."""
 
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,17 +11,18 @@ from PIL import Image
 from torch import Tensor
 
 from ...core.errors import UserError, some
-from ...models.image_files import turn
-from ...models.image_modes import Pixels
-from ...models.losses import IGNORE
+from ...extensions.image_files import turn
+from ...extensions.image_modes import Pixels
+from ...models import IGNORE
 from ..records import Drawing, Encoded, Record, printable
 from .photos import open_pixels
 
-COLOR = 1 << 24  # set in the value of every colour that is not a grey
+COLOR = 1 << 24  # this bit is set in the value of every colour that is not a grey
+_MAX_PALETTE_ENTRIES = 4096
 
 
 def color_value(red: int, green: int, blue: int) -> int:
-    """One number per colour. A grey is its level, so ids saved as RGB stay ids."""
+    """Return one number for a colour. A grey gives its level, so that ids that were saved as RGB stay ids."""
     return red if red == green == blue else COLOR | red << 16 | green << 8 | blue
 
 
@@ -30,11 +31,11 @@ def describe_value(value: int) -> str:
 
 
 def voc_color(index: int) -> tuple[int, int, int]:
-    """PASCAL VOC's palette deals the bits of an id out to the three channels, from their highest bit down."""
-    red, green, blue = (
-        sum((index >> (3 * place + channel) & 1) << (7 - place) for place in range(8)) for channel in range(3)
-    )
-    return red, green, blue
+    """Return an id's colour in PASCAL VOC's palette, which deals its bits out to the channels from the top down."""
+    channels = [0, 0, 0]
+    for bit in range(24):
+        channels[bit % 3] |= (index >> bit & 1) << (7 - bit // 3)
+    return channels[0], channels[1], channels[2]
 
 
 def mask_name(record: Record) -> str:
@@ -43,18 +44,7 @@ def mask_name(record: Record) -> str:
     return printable(record.mask) if isinstance(record.mask, str) else f"the mask of {record.name}"
 
 
-def open_mask(encoded: Encoded, name: str) -> Pixels:
-    """Decode a mask, and turn it upright."""
-    return turn(*open_pixels(encoded, name))
-
-
-def _packed(colors: np.ndarray) -> np.ndarray:
-    red, green, blue = colors[..., :3].astype(np.int32).transpose(2, 0, 1)
-    return np.where((red == green) & (green == blue), red, COLOR | red << 16 | green << 8 | blue)
-
-
-def mask_values(mask: Pixels, name: str, by_color: bool) -> np.ndarray:
-    """Return the (height, width) stored values. A palette mask gives its indices, unless it is read `by_color`."""
+def _stored_values(mask: Pixels, name: str, by_color: bool) -> np.ndarray:
     if isinstance(mask, Image.Image):
         if mask.mode == "1":
             mask = mask.convert("L")
@@ -66,20 +56,18 @@ def mask_values(mask: Pixels, name: str, by_color: bool) -> np.ndarray:
     if values.shape[2] > 4:
         raise UserError(f"{name} has {values.shape[2]} bands, not one of class ids")
     if values.shape[2] > 2 and values.dtype == np.uint16 and values.max() > 255:
-        values = (values >> 8).astype(np.uint8)  # colours, in 16 bits
+        values = (values >> 8).astype(np.uint8)  # these are colours of 16 bits a channel
     if values.dtype.kind == "f" and not np.array_equal(values, np.round(values)):
         raise UserError(f"{name} holds fractions, not class ids")
     if values.shape[2] > 2:
-        return _packed(values)
+        red, green, blue = values[..., :3].astype(np.int32).transpose(2, 0, 1)  # `color_value`, for a whole array
+        return np.where((red == green) & (green == blue), red, COLOR | red << 16 | green << 8 | blue)
     return values[..., 0] if values.dtype == np.uint8 else values[..., 0].astype(np.int32)
 
 
-def palette_colors(mask: Pixels, indices: Iterable[int]) -> dict[int, int]:
-    """Return the colour of each of a palette mask's `indices`, and nothing for any other mask."""
-    if not isinstance(mask, Image.Image) or mask.mode != "P":
-        return {}
-    palette = [*(mask.getpalette() or ()), *[0] * 768]
-    return {index: color_value(*palette[3 * index : 3 * index + 3]) for index in indices}
+def read_mask(encoded: Encoded, name: str, by_color: bool = False) -> np.ndarray:
+    """Return a mask's (height, width) values, upright. A palette mask gives its indices unless read `by_color`."""
+    return _stored_values(turn(*open_pixels(encoded, name)), name, by_color)
 
 
 def record_mask(record: Record, by_color: bool) -> tuple[np.ndarray, Pixels]:
@@ -89,41 +77,65 @@ def record_mask(record: Record, by_color: bool) -> tuple[np.ndarray, Pixels]:
     if isinstance(record.mask, Drawing):
         values = record.mask.draw(by_color)
         return values, values
-    picture = open_mask(record.mask, mask_name(record))
-    return mask_values(picture, mask_name(record), by_color), picture
-
-
-@dataclass(frozen=True)
-class JoinedMasks(Drawing):
-    """Several files that each mark a part of one photo's mask."""
-
-    paths: Sequence[str]
-
-    def draw(self, by_color: bool) -> np.ndarray:
-        parts = [mask_values(open_mask(path, path), path, by_color) for path in self.paths]
-        if len({part.shape for part in parts}) > 1:
-            raise UserError(f"The masks {some(self.paths)} differ in size")
-        return reduce(np.maximum, parts)
+    picture = turn(*open_pixels(record.mask, mask_name(record)))
+    return _stored_values(picture, mask_name(record), by_color), picture
 
 
 def count_values(values: np.ndarray) -> dict[int, int]:
+    """Return the number of pixels that hold each value, in ascending order of the values."""
     if values.dtype == np.uint8:
-        counts = Image.fromarray(np.ascontiguousarray(values)).histogram()  # bincount would widen every pixel
+        counts = Image.fromarray(np.ascontiguousarray(values)).histogram()  # bincount would copy them as int64
         return {value: count for value, count in enumerate(counts) if count}
     found, totals = np.unique(values, return_counts=True)
     return dict(zip(found.tolist(), totals.tolist(), strict=True))
 
 
+@dataclass
+class PaletteSurvey:
+    """The colours that a data set's palette masks give to their indices."""
+
+    first_file: dict[tuple[int, int], str] = field(default_factory=dict)  # the first mask with each (index, colour)
+    has_gaps: bool = False  # whether a mask skips an index, which never happens if its palette was made for it alone
+
+    def add(self, mask: Pixels, indices: Collection[int], name: str) -> None:
+        if not isinstance(mask, Image.Image) or mask.mode != "P":
+            return
+        palette = bytes(mask.getpalette() or ()).ljust(768, b"\0")
+        entries = [(index, color_value(*palette[3 * index : 3 * index + 3])) for index in indices]
+        self.merge(PaletteSurvey(dict.fromkeys(entries, name), has_gaps=max(indices) >= len(indices)))
+
+    def merge(self, other: "PaletteSurvey") -> None:
+        if len(self.first_file) < _MAX_PALETTE_ENTRIES:
+            for entry, name in other.first_file.items():
+                self.first_file.setdefault(entry, name)
+        self.has_gaps |= other.has_gaps
+
+    def conflict(self) -> str | None:
+        """Return a sentence about an index that has two colours, or None if there is none."""
+        seen: dict[int, str] = {}
+        for (index, color), name in self.first_file.items():
+            where = f"{describe_value(color)} in {name}"
+            if index in seen:
+                return f"The masks' palettes differ: index {index} is {seen[index]} and {where}."
+            seen[index] = where
+        return None
+
+    def has_arbitrary_indices(self) -> bool:
+        """Return whether each mask just counts its colours from 0, or one colour has several indices."""
+        colors = [color for _, color in self.first_file]
+        return not self.has_gaps or len(set(colors)) < len(colors)
+
+
 @dataclass(kw_only=True, frozen=True)
 class MaskFormat:
-    """The rule for a whole data set. It is saved with a segmenter, so that later scoring reads masks the same way.
+    """How a data set's mask values become class ids. It is saved with a segmenter, for scoring it later.
 
     Attributes:
         ignored: Stored values that become `IGNORE`.
         values: The stored value of each class, where ids are not stored as they are.
-        shift: What to subtract from a stored id.
-        threshold: Two classes, split at 128.
-        by_color: Read palette masks by their colours.
+        shift: The number to subtract from a stored id.
+        threshold: Whether there are two classes, split at the value 128.
+        by_color: Whether palette masks are read by their colours.
     """
 
     num_labels: int
@@ -133,10 +145,14 @@ class MaskFormat:
     threshold: bool = False
     by_color: bool = False
 
+    @property
+    def class_values(self) -> Sequence[int]:
+        """The stored value of each class."""
+        return self.values or range(self.shift, self.shift + self.num_labels)
+
     @cached_property
     def _ids(self) -> dict[int, int]:
-        values = self.values or range(self.shift, self.shift + self.num_labels)
-        return {value: index for index, value in enumerate(values)} | dict.fromkeys(self.ignored, IGNORE)
+        return {value: index for index, value in enumerate(self.class_values)} | dict.fromkeys(self.ignored, IGNORE)
 
     @property
     def ignored_class(self) -> int | None:
@@ -145,20 +161,22 @@ class MaskFormat:
         return None if self.threshold else min(unused, default=None)
 
     def also_ignoring(self, index: int | None) -> "MaskFormat":
-        """`index` is a stored value, or with a colour map a class id."""
+        """Return a format that ignores `index` too. That is a stored value, or with a colour map a class id."""
         if index is not None and self.by_color:
             index = self.values[index] if self.values and 0 <= index < len(self.values) else None
-        return self if index is None or index in self.ignored else replace(self, ignored=[*self.ignored, index])
+        if index is None or index in self.ignored:
+            return self
+        return replace(self, ignored=[*self.ignored, index])
 
     def class_id(self, value: int) -> int | None:
-        """None for a value outside the classes."""
+        """Return the class id of a stored value, `IGNORE` if it is unlabelled, or None if it is unknown."""
         if self.threshold and value not in self.ignored:
             brightest_channel = max((value ^ COLOR).to_bytes(3)) if value >= COLOR else value
             return int(brightest_channel >= 128)
         return self._ids.get(value)
 
     def read(self, record: Record) -> Tensor:
-        """(height, width) int16 class ids, with `IGNORE` where the mask is unlabelled."""
+        """Return a record's mask as (height, width) int16 class ids, with `IGNORE` where it is unlabelled."""
         values, _ = record_mask(record, self.by_color)
         ids = {value: self.class_id(value) for value in count_values(values)}
         outside = [describe_value(value) for value, index in ids.items() if index is None]
@@ -177,7 +195,7 @@ def as_mask_tensor(mask: object) -> Tensor:
     if isinstance(mask, os.PathLike):
         mask = os.fspath(mask)
     if isinstance(mask, str | Image.Image):
-        mask = mask_values(open_mask(mask, str(mask)), str(mask), by_color=False)
+        mask = read_mask(mask, str(mask))
     values = mask if isinstance(mask, Tensor) else np.asarray(mask)
     is_whole = not values.is_floating_point() if isinstance(values, Tensor) else values.dtype.kind in "biu"
     if values.ndim != 2 or not is_whole:

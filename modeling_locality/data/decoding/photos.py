@@ -1,4 +1,4 @@
-"""Decoding photos."""
+"""Decodes photos into 8-bit RGB tensors."""
 
 import os
 import struct
@@ -13,23 +13,21 @@ from PIL import Image
 from torch import Tensor
 
 from ...core.errors import UserError, blaming_input
-from ...models.image_files import orientation, read_pixels, turn
-from ...models.image_modes import Pixels, rgb_tensor
+from ...extensions.image_files import orientation, read_pixels, turn
+from ...extensions.image_modes import Pixels, rgb_tensor
 from ..records import Encoded, Record
 
-
-def _suffixes(names: str) -> frozenset[str]:
-    return frozenset(f".{name}" for name in names.split())
-
-
-LATER_SUFFIXES = _suffixes("apng heif hif j2k jp2 jpf jpx mpo pbm pnm tga")  # since data version 2
-PHOTO_SUFFIXES = _suffixes("avif bmp gif heic jfif jpe jpeg jpg pgm png ppm tif tiff webp") | LATER_SUFFIXES
-UNREAD_SUFFIXES = _suffixes("arw cr2 cr3 dcm dicom dng exr hdr jxl nef nii orf psd raf rw2")
+_READ_FORMATS = (
+    "apng avif bmp gif heic heif hif j2k jfif jp2 jpe jpeg jpf jpg jpx mpo pbm pgm png pnm ppm tga tif tiff webp"
+)
+_UNREAD_FORMATS = "arw cr2 cr3 dcm dicom dng exr hdr jxl nef nii orf psd raf rw2"
+PHOTO_SUFFIXES = frozenset(f".{name}" for name in _READ_FORMATS.split())
+UNREAD_SUFFIXES = frozenset(f".{name}" for name in _UNREAD_FORMATS.split())
 
 # The decoders raise each of these for one kind of damage or another.
 _DECODING_ERRORS = (OSError, ValueError, SyntaxError, RuntimeError, EOFError, IndexError, struct.error, zlib.error)
 
-# PIL warns at 89 million pixels and refuses at twice that. The refusal is the limit; the warning is noise.
+# PIL warns at 89 million pixels and refuses at twice that. We read every image that it does not refuse.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 warnings.filterwarnings("ignore", "(Possibly c|C)orrupt EXIF data")
 
@@ -48,10 +46,12 @@ class Intensity:
 
     @classmethod
     def of(cls, processor: object) -> "Intensity":
+        """Return the intensity that is saved in an image processor."""
         return cls(**getattr(processor, "intensity", None) or {})
 
-    def over(self, other: "Intensity") -> "Intensity":
-        """Fill what this leaves open from `other`."""
+    def over(self, other: "Intensity | None") -> "Intensity":
+        """Return this intensity, with the fields that it leaves unset taken from `other`."""
+        other = other or Intensity()
         return Intensity(self.window or other.window, self.bands or other.bands)
 
 
@@ -65,23 +65,18 @@ def open_pixels(encoded: Encoded, name: str) -> tuple[Pixels, int]:
         raise UserError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}") from error
 
 
-def size_of(pixels: Pixels) -> tuple[int, int]:
-    """Return (width, height)."""
-    return pixels.size if isinstance(pixels, Image.Image) else (pixels.shape[1], pixels.shape[0])
+def upright_size(pixels: Pixels, exif_orientation: int, ignore_exif: bool) -> tuple[int, int]:
+    """Return the (width, height) after the EXIF rotation. Orientations above 4 swap the two."""
+    width, height = pixels.size if isinstance(pixels, Image.Image) else pixels.shape[1::-1]
+    return (height, width) if exif_orientation > 4 and not ignore_exif else (width, height)
 
 
 def photo_size(encoded: Encoded, name: str, ignore_exif: bool) -> tuple[int, int]:
-    """Return the (width, height) that `read_photo` gives. A JPEG need not be decoded for that."""
-    if isinstance(encoded, str) and encoded.lower().endswith((".jpg", ".jpeg")):
-        with (
-            blaming_input(f"{name} cannot be read", OSError, Image.DecompressionBombError),
-            Image.open(encoded) as image,
-        ):
-            size, exif_orientation = image.size, orientation(image)
-    else:
-        pixels, exif_orientation = open_pixels(encoded, name)
-        size = size_of(pixels)
-    return (size[1], size[0]) if exif_orientation > 4 and not ignore_exif else size
+    """Return the (width, height) that `read_photo` gives. Of a JPEG, only the header is read."""
+    if not isinstance(encoded, str) or not encoded.lower().endswith((".jpg", ".jpeg")):
+        return upright_size(*open_pixels(encoded, name), ignore_exif)
+    with blaming_input(f"{name} cannot be read", OSError, Image.DecompressionBombError), Image.open(encoded) as image:
+        return upright_size(image, orientation(image), ignore_exif)
 
 
 def _as_rgb(pixels: Pixels, name: str, intensity: Intensity | None) -> Tensor:
@@ -91,13 +86,13 @@ def _as_rgb(pixels: Pixels, name: str, intensity: Intensity | None) -> Tensor:
 
 
 def read_photo(record: Record, ignore_exif: bool = False, intensity: Intensity | None = None) -> Tensor:
-    """Return (3, height, width) uint8, turned upright as a viewer would."""
+    """Return a record's photo as (3, height, width) uint8, rotated upright as a viewer would show it."""
     pixels, exif_orientation = open_pixels(record.image, record.name)
     return _as_rgb(pixels if ignore_exif else turn(pixels, exif_orientation), record.name, intensity)
 
 
 def _checked_array(array: np.ndarray, intensity: Intensity) -> np.ndarray:
-    # Floats may be anything, normalised `pixel_values` too, so they need a window.
+    # Floats have no standard range, and may even be normalised `pixel_values`, so they need a window.
     has_scale = array.dtype in (np.uint8, np.uint16, np.int16) or (array.dtype.kind in "iuf" and intensity.window)
     has_bands = array.ndim == 2 or (array.ndim == 3 and (array.shape[2] in (1, 3, 4) or intensity.bands))
     if not (has_scale and has_bands and array.size):

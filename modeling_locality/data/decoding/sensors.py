@@ -1,4 +1,4 @@
-"""Choosing one intensity window and one set of bands for a whole data set, from its values."""
+"""Chooses one intensity window and one set of bands for a whole data set, from its values."""
 
 import math
 from collections import Counter
@@ -9,28 +9,27 @@ import numpy as np
 from PIL import Image
 
 from ...core.errors import blaming_input
-from ...models.image_modes import Pixels, colour_bands, is_deep, looks_like_alpha, without_no_data
+from ...extensions.image_modes import Pixels, colour_bands, is_deep, looks_like_alpha, without_no_data
 from .photos import Intensity
 
-CLIPPED_SHARE = 0.001  # of the values, at each end
-_SAMPLE_PIXELS = 4096  # of each image
-_DROPPED_BITS = 11  # of float32's 23, which bounds the histogram and moves a value by under 0.03%
-_NO_DATA = (-9999, -32768, -32767, 32767, 65535)  # by convention, where a file declares none
+CLIPPED_SHARE = 0.001  # this share of the values lies beyond each end of the window
+_SAMPLE_PIXELS = 4096  # taken from each image
+_DROPPED_BITS = 11  # dropping these mantissa bits keeps the histogram small, and moves a value by under 0.03%
+_NO_DATA = (-9999, -32768, -32767, 32767, 65535)  # values that mean "no data" by convention
 
 
 @dataclass
 class SensorSurvey:
-    """The values of the images with more than 8 bits, and what a last band of two or four holds."""
+    """A histogram of the images that have more than 8 bits, and whether second and fourth bands look like alpha."""
 
     values: Counter[float] = field(default_factory=Counter)
     num_deep: int = 0
-    last_bands: Counter[tuple[int, bool]] = field(default_factory=Counter)  # by (bands, whether it is like alpha)
+    last_bands: Counter[tuple[int, bool]] = field(default_factory=Counter)  # images by (bands, looks like alpha)
 
-    def merge(self, other: "SensorSurvey") -> "SensorSurvey":
+    def merge(self, other: "SensorSurvey") -> None:
         self.values.update(other.values)
         self.num_deep += other.num_deep
         self.last_bands.update(other.last_bands)
-        return self
 
     def add(self, pixels: Pixels, name: str, bands: Sequence[int] | None) -> None:
         if isinstance(pixels, Image.Image) and not is_deep(pixels) and pixels.mode != "RGBA":
@@ -52,6 +51,7 @@ class SensorSurvey:
             self.values.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
 
     def window(self) -> list[float] | None:
+        """Return the values to show as black and white, or None if no image has more than 8 bits."""
         values = sorted(self.values)
         # One value far from all the others is a fill, such as the 0 around a thermal scan.
         if len(values) > 16 and values[1] - values[0] > 2 * (values[-1] - values[1]):
@@ -70,15 +70,15 @@ class SensorSurvey:
         return None
 
 
-def settle_intensity(
+def choose_intensity(
     survey: SensorSurvey, given: Intensity, known: Intensity | None = None, choose_window: bool = True
 ) -> tuple[Intensity, list[str]]:
-    """Return how to read a set, and notices. The user's options come first, then a model's, then the set's values.
+    """Return an intensity and notices. What the user has `given` wins, then a model's `known` one, then the survey.
 
     Args:
-        choose_window: False for a model's own head, whose answer must not depend on the other images.
+        choose_window: Pass False when predicting, where one image's result must not depend on the others.
     """
-    fixed = given.over(known or Intensity())
+    fixed = given.over(known)
     intensity = fixed.over(Intensity(survey.window() if choose_window else None, survey.bands()))
     notices = []
     if intensity.bands != fixed.bands:
@@ -88,7 +88,9 @@ def settle_intensity(
         )
     if survey.num_deep and intensity.window:
         low, high = intensity.window
-        origin = "as given" if given.window else "as in training" if fixed.window else "by the whole set's values"
+        origin = "by the whole set's values"
+        if fixed.window:
+            origin = "as given" if given.window else "as in training"
         notices.append(
             f"{survey.num_deep} images have more than 8 bits. {low:.6g} is shown as black and {high:.6g} as white, "
             f"{origin}. `--intensity_window LOW HIGH` sets another window."

@@ -1,4 +1,4 @@
-"""Drawing outlines and run-length masks with pycocotools, so that each covers the pixels that COCO's tools give it."""
+"""Draws outlines and run-length masks with pycocotools, so that each covers the pixels that COCO's tools give it."""
 
 import re
 import warnings
@@ -10,13 +10,12 @@ import numpy as np
 from pycocotools import mask as coco_masks
 
 from ...core.errors import UserError, blaming_input
-from ...core.storage import Json
-from ...models.image_files import MAX_PIXELS
+from ...extensions.image_files import MAX_PIXELS
 
-MAX_POINTS = 100_000  # of one outline
-MAX_OUTLINE_PIXELS = 2_000_000  # its length, which the rasteriser's memory follows
-MAX_SHAPES = 10_000  # of one photo
-# pycocotools trusts its input. Each count ends in a character without the continuation bit.
+MAX_POINTS = 100_000  # in one outline
+MAX_OUTLINE_PIXELS = 2_000_000  # the rasteriser's memory grows with an outline's length
+MAX_SHAPES = 10_000  # in one photo
+# pycocotools does not validate compressed counts. Each must end in a character without the continuation bit.
 _COMPRESSED_COUNTS = re.compile(r"(?:[P-o]{0,6}[0-O])+")
 
 warnings.filterwarnings("ignore", "__array__ implementation doesn't accept a copy keyword", module="pycocotools")
@@ -25,13 +24,13 @@ warnings.filterwarnings("ignore", "__array__ implementation doesn't accept a cop
 class Shape(NamedTuple):
     """A run-length mask, and where its top left corner lies in the photo."""
 
-    runs: Json
+    runs: dict[str, Any]
     top: int = 0
     left: int = 0
 
 
 def blank_mask(size: tuple[int, int], largest_value: int) -> np.ndarray:
-    """Return the background for a (width, height), in a type that holds `largest_value`."""
+    """Return a mask of zeros for a (width, height), in an integer type that can hold `largest_value`."""
     width, height = size
     if min(size) < 1 or width * height > MAX_PIXELS:
         raise UserError(f"its size is {width}x{height}, and the limit is {MAX_PIXELS} pixels")
@@ -54,11 +53,13 @@ def checked_points(numbers: Any) -> np.ndarray:
 
 def polygon_shape(outlines: Sequence[Any], size: tuple[int, int]) -> Shape | None:
     """Rasterise one object's outlines within their box. Return None if they cover nothing of the photo."""
-    polygons = [points for points in map(checked_points, outlines) if len(points) >= 3]
+    polygons = []
+    for points in map(checked_points, outlines):
+        if len(points) >= 3:
+            # pycocotools rounds to fifths of a pixel. We do so first, so that the shift below cannot change a rounding.
+            polygons.append(np.trunc(5 * points + 0.5) / 5 if points.min() >= 0 else points)
     if not polygons:
         return None
-    # pycocotools snaps to fifths of a pixel. Doing so first keeps the shift below from tipping a tie.
-    polygons = [np.trunc(5 * points + 0.5) / 5 if points.min() >= 0 else points for points in polygons]
     corners = np.concatenate(polygons)
     start = np.clip(np.floor(corners.min(0)) - 1, 0, size).astype(int)
     width, height = (np.clip(np.ceil(corners.max(0)) + 1, 0, size).astype(int) - start).tolist()
@@ -68,32 +69,37 @@ def polygon_shape(outlines: Sequence[Any], size: tuple[int, int]) -> Shape | Non
     return Shape(coco_masks.merge(parts), int(start[1]), int(start[0]))
 
 
-def run_length_shape(encoded: Json, size: tuple[int, int]) -> Shape:
+def run_length_shape(encoded: dict[str, Any], size: tuple[int, int]) -> Shape:
     """Read COCO's run-length form, with its counts as a list or compressed into text."""
     width, height = size
     counts = encoded.get("counts")
     if encoded.get("size") != [height, width]:
         raise UserError(f"a run-length mask is of size {encoded.get('size')}, not {[height, width]}")
-    if isinstance(counts, list) and all(isinstance(count, int) and count >= 0 for count in counts):
-        runs = coco_masks.frPyObjects(encoded, height, width) if sum(counts) == width * height else None
+    if isinstance(counts, list) and all(isinstance(count, int) for count in counts):
+        lengths = counts
     else:
-        runs = encoded if isinstance(counts, str) and _COMPRESSED_COUNTS.fullmatch(counts) else None
-    if runs is None or not _fills_exactly(runs, width * height):
+        lengths = _decompress(counts)
+    if sum(lengths) != width * height or min(lengths) < 0:
         raise UserError("a run-length mask does not add up to the photo's size")
-    return Shape(runs)
+    return Shape(coco_masks.frPyObjects({"size": [height, width], "counts": lengths}, height, width))
 
 
-def _fills_exactly(runs: Json, pixels: int) -> bool:
-    """Sum compressed counts. Each is base 32 from its lowest digit, and after the third a change from two before."""
-    if isinstance(runs["counts"], bytes):  # pycocotools' own
-        return True
-    counts: list[int] = []
-    for digits in re.findall(r"[P-o]*[0-O]", runs["counts"]):
-        count = sum(((ord(digit) - 48) & 31) << 5 * place for place, digit in enumerate(digits))
+def _decompress(text: object) -> list[int]:
+    """Return the run lengths in COCO's compressed text, or none if the text is not valid.
+
+    Each is a signed base-32 number, lowest digit first. From the fourth on, it is relative to the run two before it.
+    """
+    if not isinstance(text, str) or not _COMPRESSED_COUNTS.fullmatch(text):
+        return []
+    lengths: list[int] = []
+    for digits in re.findall(r"[P-o]*[0-O]", text):
+        length = sum(((ord(digit) - 48) & 31) << 5 * place for place, digit in enumerate(digits))
         if (ord(digits[-1]) - 48) & 16:
-            count -= 32 ** len(digits)
-        counts.append(count + (counts[-2] if len(counts) > 2 else 0))
-    return min(counts) >= 0 and sum(counts) == pixels
+            length -= 32 ** len(digits)
+        if len(lengths) > 2:
+            length += lengths[-2]
+        lengths.append(length)
+    return lengths
 
 
 def require_few_shapes(count: int) -> None:
@@ -101,8 +107,9 @@ def require_few_shapes(count: int) -> None:
         raise UserError(f"it has {count} shapes, and the limit is {MAX_SHAPES}")
 
 
-def paint_smaller_on_top(mask: np.ndarray, shapes: Sequence[tuple[int, Shape | None]]) -> np.ndarray:
-    """Paint (class id, shape) pairs into `mask`. Where they overlap the smaller wins, and of equals the later."""
+def paint(size: tuple[int, int], shapes: Sequence[tuple[int, Shape | None]]) -> np.ndarray:
+    """Return a mask of (class id, shape) pairs. The smaller shape wins an overlap, and on a tie the later one."""
+    mask = blank_mask(size, max((value for value, _ in shapes), default=0))
     drawn = [(value, shape) for value, shape in shapes if shape is not None]
     for value, shape in sorted(drawn, key=lambda pair: -int(coco_masks.area(pair[1].runs))):
         inside = coco_masks.decode(shape.runs).astype(bool)
@@ -111,8 +118,8 @@ def paint_smaller_on_top(mask: np.ndarray, shapes: Sequence[tuple[int, Shape | N
 
 
 @contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Put the file's name before a fault in its shapes."""
+def errors_in(name: str) -> Iterator[None]:
+    """Prefix the message of any `UserError` with the name of the file that is being read."""
     try:
         yield
     except UserError as error:

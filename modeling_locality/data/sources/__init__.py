@@ -1,1 +1,1 @@
-"""One file per layout of a data set. `finding.py` recognises which one a name points to."""
+"""The readers of each layout of a data set. `finding.py` chooses among them."""

@@ -1,4 +1,4 @@
-"""Unpacking a zip into the cache, once."""
+"""Unpacks a zip into the cache, once."""
 
 import hashlib
 import shutil
@@ -7,12 +7,12 @@ import zlib
 from functools import partial
 from pathlib import Path
 
-from ...core.cache import cached_folder
 from ...core.errors import UserError, blaming_input
-from .listing import is_litter
+from ...core.locations import cached_folder
+from .listing import is_system_file
 
 MAX_UNPACKED_BYTES = 10**12
-MAX_EXPANSION = 500  # of a zip that unpacks to over a gigabyte; images are compressed already
+MAX_EXPANSION = 500  # applies above a gigabyte; images are compressed already, so real data expands far less
 
 
 def _member_parts(member: zipfile.ZipInfo, archive: Path) -> list[str]:
@@ -24,7 +24,7 @@ def _member_parts(member: zipfile.ZipInfo, archive: Path) -> list[str]:
 
 
 def _open(archive: Path) -> zipfile.ZipFile:
-    """Names that carry no flag are UTF-8 from macOS, and the format's own code page from Windows."""
+    """Open a zip. Names without an encoding flag are UTF-8 if macOS wrote them, and code page 437 if Windows did."""
     try:
         return zipfile.ZipFile(archive, metadata_encoding="utf-8")
     except UnicodeDecodeError:
@@ -43,7 +43,7 @@ def _extract(archive: Path, folder: Path) -> None:
                 f"{free / 1e9:.1f} GB are free. Unpack it yourself and give the folder."
             )
         for member, parts in members:
-            if parts and parts[-1] and not any(map(is_litter, parts)):
+            if parts and parts[-1] and not any(map(is_system_file, parts)):
                 target = folder.joinpath(*parts)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with opened.open(member) as packed, target.open("wb") as unpacked:

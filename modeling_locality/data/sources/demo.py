@@ -1,4 +1,4 @@
-"""Real data that the dependencies ship, so that the demos need no network."""
+"""Reads real data that our dependencies ship, so that the demos need no network."""
 
 from importlib.resources import files
 
@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from ...core.errors import UserError
-from ..records import Record, Source, labelled_source
+from ..records import Record, Source
 
 PHOTO_CREDIT = (
     "china.jpg by danielbuechele and flower.jpg by vultilion (CC BY 2.0, shipped with scikit-learn); "
@@ -23,7 +23,7 @@ def read_demo(name: str) -> Source:
 
 
 def _digits() -> Source:
-    """The 1,797 8x8 digits of the UCI optical recognition data (Alpaydin and Kaynak). Every fifth is for testing."""
+    """Return the UCI optical recognition data (Alpaydin and Kaynak): 1,797 8x8 digits, every fifth for testing."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
@@ -31,14 +31,13 @@ def _digits() -> Source:
     for index, (levels, label) in enumerate(zip(digits.images, digits.target, strict=True)):
         image = Image.fromarray((levels * (255 / 16)).round().astype(np.uint8))
         splits["train" if index % 5 else "test"].append(Record(f"digit-{index}", image, str(label)))
-    return labelled_source("scikit-learn's digits", splits)
+    return Source.of_labels("scikit-learn's digits", splits)
 
 
 def _photos() -> Source:
-    paths = [
-        *(files("sklearn") / "datasets" / "images" / name for name in ("china.jpg", "flower.jpg")),
-        files("matplotlib") / "mpl-data" / "sample_data" / "grace_hopper.jpg",
-    ]
-    source = labelled_source("sample photos", {"test": [Record(path.name, str(path)) for path in paths]})
+    sklearn_images = files("sklearn") / "datasets" / "images"
+    portrait = files("matplotlib") / "mpl-data" / "sample_data" / "grace_hopper.jpg"
+    paths = [sklearn_images / "china.jpg", sklearn_images / "flower.jpg", portrait]
+    source = Source.of_labels("sample photos", {"test": [Record(path.name, str(path)) for path in paths]})
     source.notices.append(f"These three photos are only a demonstration: {PHOTO_CREDIT}.")
     return source

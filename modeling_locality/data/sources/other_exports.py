@@ -1,7 +1,6 @@
-"""Exports that give no masks, each with the one to choose instead."""
+"""Refuses exports that we cannot read, and says which export to choose instead."""
 
 import re
-from pathlib import Path
 
 from ...core.errors import UserError
 from .listing import Listing, shown
@@ -20,7 +19,7 @@ def boxes_only(name: str) -> str:
 def refuse_other_exports(listing: Listing) -> None:
     for kind in (".xml", ".json", ".csv"):
         for parts in listing.with_suffix([kind])[:_FILES_TRIED]:
-            with Path(listing.path(parts)).open("rb") as file:
+            with listing.path(parts).open("rb") as file:
                 head = file.read(_HEAD_BYTES)
             if kind == ".xml" and b"<annotations" in head:
                 raise UserError(f"{shown(parts)} is CVAT's own XML. Export the task as COCO 1.0, with its images.")

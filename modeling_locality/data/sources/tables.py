@@ -1,4 +1,4 @@
-"""Hub data sets, parquet files and `save_to_disk` folders."""
+"""Reads Hub data sets, parquet files and `save_to_disk` folders."""
 
 import json
 import re
@@ -14,23 +14,12 @@ import pyarrow.compute
 from datasets.utils.file_utils import xopen
 
 from ...core.errors import UserError, blaming_input, some
-from ...core.storage import Json
+from .. import records
+from ..delimited import find_column
 from ..options import DataOptions
-from ..records import (
-    Encoded,
-    LazyRecords,
-    Record,
-    Records,
-    RecordStream,
-    Source,
-    SplitChooser,
-    clean_name,
-    distinct_names,
-    sort_names,
-    split_role,
-)
+from ..records import Encoded, LazyRecords, Record, RecordStream, Source, SplitChooser, clean_name, split_role
 from .label_files import LABEL_COLUMNS
-from .listing import Listing
+from .listing import Listing, stem, words_of
 
 _IMAGE_COLUMNS = ("image", "img", "pixel_values", "photo", "jpg", "png")
 _MASK_COLUMNS = ("mask", "annotation", "label", "labels", "segmentation", "segmentation_mask", "semantic_mask")
@@ -40,7 +29,7 @@ def read_hub(options: DataOptions, choose: SplitChooser | None = None) -> Source
     """Read a Hub data set. If `choose` picks a split from their names, only that one's files are downloaded."""
     context = f"{options.data!r} is no local path, and does not load as a Hub data set"
     with blaming_input(context, OSError, RuntimeError, ValueError):  # an unknown subset is a ValueError
-        only: Json = {}
+        only: dict[str, Any] = {}
         if choose is not None and not options.streaming:
             files = datasets.load_dataset_builder(options.data, options.data_config).config.data_files or {}
             split = choose([str(name) for name in files]) if files else None
@@ -57,16 +46,15 @@ def read_saved(path: Path, options: DataOptions) -> Source:
 
 
 def read_parquet(listing: Listing, options: DataOptions) -> Source:
-    """A file's split is its name without the shard number, or else a split folder above it."""
+    """Read parquet files. A file's split is named by a folder above it, or by its name without the shard number."""
     files: dict[str, list[str]] = defaultdict(list)
     folders: dict[str, set[tuple[str, ...]]] = defaultdict(set)
     for parts in listing.with_suffix([".parquet"]):
         if options.data_config and options.data_config not in parts[:-1]:
             continue
-        stem = re.sub(r"[-_.]?\d{3,}(-of-\d+.*)?$|[-_]\d+$", "", parts[-1].rpartition(".")[0])
-        words = (*parts[:-1], stem, *re.split(r"[-_. ]", stem))
-        split = next((word for word in words if split_role(word)), stem or "train")
-        files[split].append(listing.path(parts))
+        name = re.sub(r"[-_.]?\d{3,}(-of-\d+.*)?$|[-_]\d+$", "", stem(parts))
+        split = records.find_split_name((*parts[:-1], name, *words_of(name))) or name or "train"
+        files[split].append(str(listing.path(parts)))
         folders[split].add(parts[:-1] if split not in parts[:-1] else parts[: parts.index(split)])
     if not files:
         raise UserError(f"{listing.root} has no parquet files in a folder named {options.data_config!r}.")
@@ -75,8 +63,8 @@ def read_parquet(listing: Listing, options: DataOptions) -> Source:
         names = some(sorted("/".join(parts) for parts in subsets))
         raise UserError(f"{listing.root} holds several subsets ({names}). Choose one with `--data_config`.")
     kind = datasets.IterableDataset if options.streaming else datasets.Dataset
-    # One split at a time: loaded together, all would take the first split's class names without being renumbered.
-    faults = (pyarrow.ArrowException, datasets.exceptions.DatasetsError, ValueError)  # the last for a file with no rows
+    # Splits are loaded one at a time. Together, all would take the first one's class names without being renumbered.
+    faults = (pyarrow.ArrowException, datasets.exceptions.DatasetsError, ValueError)  # an empty file is a ValueError
     with blaming_input(f"Cannot read the parquet files in {listing.root}", OSError, *faults):
         splits = {name: kind.from_parquet(paths) for name, paths in files.items()}
     return read_tables(splits, options, "parquet files")
@@ -90,14 +78,16 @@ def _holds_images(feature: object) -> bool:
 
 def _choose(candidates: Sequence[str], usual: Sequence[str], what: str, flag: str) -> str | None:
     by_name = {name.lower(): name for name in candidates}
-    chosen = next((by_name[name] for name in usual if name in by_name), None)
-    if chosen is None and len(candidates) > 1:
+    chosen = find_column(by_name, usual)
+    if chosen:
+        return by_name[chosen]
+    if len(candidates) > 1:
         raise UserError(f"Several columns could hold the {what} ({some(candidates)}). Name one with `{flag}`.")
-    return chosen or next(iter(candidates), None)
+    return next(iter(candidates), None)
 
 
 def _find_columns(features: Mapping[str, Any], options: DataOptions, is_main: bool) -> tuple[str, str | None]:
-    """The image column, and the label or mask column if there is one."""
+    """Return the image column, and the label or mask column. Only the main split must have `label_column`."""
     for name in (options.image_column, options.label_column if is_main else None):
         if name and name not in features:
             raise UserError(f"The data has no column {name!r}; it has {some(list(features), 10)}.")
@@ -110,12 +100,11 @@ def _find_columns(features: Mapping[str, Any], options: DataOptions, is_main: bo
     masks = [name for name in pictures if name != image]
     if masks:
         return image, _choose(masks, _MASK_COLUMNS, "masks", "--label_column")
-    labels = [
-        name
-        for name, feature in features.items()
-        if isinstance(feature, datasets.ClassLabel)
-        or (isinstance(feature, datasets.Value) and name.lower() in (*LABEL_COLUMNS, "cls"))
-    ]
+    labels = []
+    for name, feature in features.items():
+        has_label_name = isinstance(feature, datasets.Value) and name.lower() in (*LABEL_COLUMNS, "cls")
+        if has_label_name or isinstance(feature, datasets.ClassLabel):
+            labels.append(name)
     return image, _choose(labels, LABEL_COLUMNS, "labels", "--label_column")
 
 
@@ -124,28 +113,33 @@ def _encoded(cell: Mapping[str, Any] | bytes | None) -> Encoded:
         path = cell.get("path") or ""
         if cell["bytes"] or "://" not in path:
             return cell["bytes"] or path
-        with blaming_input(f"Cannot read {path}", OSError), xopen(path, "rb") as file:  # in a zip, or on the Hub
+        with blaming_input(f"Cannot read {path}", OSError), xopen(path, "rb") as file:  # a file in a zip, or on the Hub
             return file.read()
     return b"" if cell is None else cell
 
 
 @dataclass
 class _RowReader:
+    """Turns the rows of one split into records. `image` and `target` are column names."""
+
     split: str
     image: str
     target: str | None
     is_mask: bool
-    names: list[str] | None
+    names: list[str]
 
     def label(self, value: object) -> str | None:
         if isinstance(value, float):
             value = int(value) if value.is_integer() else None
         if isinstance(value, int) and not isinstance(value, bool):
-            return None if value < 0 else self.names[value] if self.names and value < len(self.names) else str(value)
+            if value < 0:  # the Hub marks an unlabelled row with -1
+                return None
+            return self.names[value] if value < len(self.names) else str(value)
         return None if value is None else clean_name(str(value)) or None
 
     def __call__(self, row: Mapping[str, Any], index: int) -> Record:
-        name, image = f"{self.split}/{index}", _encoded(row[self.image])
+        name = f"{self.split}/{index}"
+        image = _encoded(row[self.image])
         if self.target is None or row[self.target] is None:
             return Record(name, image)
         if self.is_mask:
@@ -157,45 +151,40 @@ class _RowReader:
 
 
 def read_tables(splits: Mapping[str, Any], options: DataOptions, layout: str) -> Source:
+    """Read a `datasets` table or stream for each split, and join their classes by name."""
     source = Source(layout=layout, splits={})
     declared: list[str] = []
     found: set[str] = set()
     for position, split in enumerate(sorted(splits, key=lambda name: split_role(name) != "train")):
         table = splits[split]
-        is_stream = isinstance(table, datasets.IterableDataset)
         features = table.features or datasets.Dataset.from_list(list(table.take(1))).features
         image, target = _find_columns(features, options, is_main=position == 0)
         is_mask = target is not None and _holds_images(features[target])
         if target and not is_mask and not isinstance(features[target], datasets.ClassLabel | datasets.Value):
             raise UserError(f"Column {target!r} holds neither one label nor a mask per row.")
-        names = (
-            distinct_names(map(clean_name, features[target].names))
-            if isinstance(features.get(target), datasets.ClassLabel)
-            else None
-        )
+        names = []
+        if isinstance(features.get(target), datasets.ClassLabel):
+            names = records.distinct_names(map(clean_name, features[target].names))
         reader = _RowReader(split, image, target, is_mask, names)
         for column in (image, target):
             if isinstance(features.get(column), datasets.Image):
                 table = table.cast_column(column, datasets.Image(decode=False))
         table = table.select_columns([column for column in (image, target) if column])
-        records: Records
-        if is_stream:
-            records = RecordStream(table, reader)
+        if isinstance(table, datasets.IterableDataset):
+            source.splits[split] = RecordStream(table, reader)
             sample = list(RecordStream(table.take(32), reader))
             is_labelled = any(record.label is not None or record.mask is not None for record in sample)
         else:
-            records = LazyRecords(partial(reader.fetch, table), range(len(table)))
-            if target is None or is_mask:
-                is_labelled = target is not None and table.data.column(target).null_count < len(table)
-            else:
+            source.splits[split] = LazyRecords(partial(reader.fetch, table), range(len(table)))
+            is_labelled = target is not None and table.data.column(target).null_count < len(table)
+            if is_labelled and not is_mask:
                 values = pyarrow.compute.unique(table.data.column(target)).to_pylist()
                 labels = set(filter(None, map(reader.label, values)))
                 found |= labels
                 is_labelled = bool(labels)
-        source.splits[split] = records
         source.has_masks |= is_mask
-        declared += names or []
+        declared += names
         if not is_labelled:
             source.unlabelled.add(split)
-    source.class_names = list(dict.fromkeys([*declared, *sort_names(found)])) or None
+    source.class_names = list(dict.fromkeys(declared + records.sort_names(found))) or None
     return source
