@@ -1,4 +1,4 @@
-"""Streaming accumulators, and the `evaluate` modules over them."""
+"""Attention distance, accuracy and IoU, computed batch by batch, and their modules for the `evaluate` library."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ _MODULES = ("attention_locality", "segmentation_iou")
 
 
 def metric_path(name: str) -> str:
-    """The local folder for `evaluate.load`: `"attention_locality"` or `"segmentation_iou"`."""
+    """Return the local folder that `evaluate.load` takes, for `"attention_locality"` or `"segmentation_iou"`."""
     if name not in _MODULES:
         raise UserError(f"There is no metric {name!r}; choose from {', '.join(_MODULES)}.")
     return str(Path(__file__).parent / "evaluate_modules" / name)

@@ -1,13 +1,14 @@
-"""Per-head statistics of one layer's attention.
+"""Mean attention distance (MAD) and the other metrics of an attention head.
 
-With A a head's probabilities and Ã those restricted to patch keys and renormalised, averaged over patch queries p:
+A[p, t] is the attention of query patch p on token t. P is A without the prefix tokens (CLS and registers), with each
+row renormalised to sum to 1. Each metric is a mean over the query patches p:
 
-    mad_pixels        sum_t Ã[p, t] * distance(p, t)
+    mad_pixels        sum over patches t of P[p, t] * distance(p, t)
     mad               mad_pixels / the distance between opposite corner patches
-    entropy           H(Ã[p, :]) / ln(number of patches)
+    entropy           -(sum over patches t of P[p, t] * ln P[p, t]) / ln(number of patches)
     self_attention    A[p, p]
-    prefix_attention  the sum of A[p, :] over prefix keys
-    raw_mad           mad with A's own patch entries in place of Ã, so that a head that stares at CLS has 0
+    prefix_attention  sum over prefix tokens t of A[p, t]
+    raw_mad           mad with A in place of P, so a head that attends only to CLS has 0
 """
 
 import math
@@ -18,45 +19,48 @@ from torch import Tensor
 from .layout import TokenLayout
 
 HEAD_METRICS = ("mad", "mad_pixels", "entropy", "self_attention", "prefix_attention", "raw_mad")
-_FLOOR = -60.0  # on logits below their row's peak: keeps 0 * inf and slow denormals out of the sums
+_MIN_LOGIT = -60.0  # relative to the row's maximum; lower ones would give 0 * inf, or denormals, which are slow
 
 
 def logits_of(probabilities: Tensor) -> Tensor:
-    """Logits that give these probabilities. A row with nothing on any patch comes out uniform over the patches."""
+    """Return logits whose softmax is `probabilities`. Zeros become equal, very low logits instead of -inf."""
     return probabilities.detach().float().clamp_min(torch.finfo(torch.float32).tiny).log_()
 
 
 def attention_sums(logits: Tensor, layout: TokenLayout, start: int = 0, renormalize: bool = True) -> Tensor:
-    """Sum the statistics over some patch queries. Sums over all of them, divided by their number, are the metrics.
+    """Sum each metric over some query patches, and return (images, heads, len(HEAD_METRICS)).
 
     Args:
-        logits: (images, windows, heads, queries, keys) float32 for the patch queries from `start` on. Overwritten.
-        renormalize: With False, distance and entropy use A's own patch entries, as probing-vits does.
-
-    Returns:
-        (images, heads, len(HEAD_METRICS)).
+        logits: (images, windows, heads, queries, keys) float32, for the query patches from `start` on. They are
+            overwritten, which saves memory.
+        renormalize: With False, distance and entropy use A in place of P, as the probing-vits project does.
     """
     queries = slice(start, start + logits.shape[-2])
-    prefix, patches = logits[..., : layout.num_prefix], logits[..., layout.num_prefix :]
-    is_real = (layout.members >= 0).to(logits.device)
+    distances = layout.distances[:, None, queries].to(logits.device)
+    prefix_logits = logits[..., : layout.num_prefix]
+    patch_logits = logits[..., layout.num_prefix :]
+    is_patch = (layout.members >= 0).to(logits.device)  # False for the padding in Swin's windows
     if layout.window is not None:
-        patches.masked_fill_(~is_real[:, None, None, :], -torch.inf)
-    # The softmax is over patch logits alone, so it stays finite when a row's whole mass is on prefix keys.
-    peak = patches.amax(-1, keepdim=True)
-    shifted = patches.sub_(peak).clamp_min_(_FLOOR)
-    weights = shifted.exp()
-    total = weights.sum(-1)
-    log_total = total.log()
-    log_odds = log_total + peak.squeeze(-1) - prefix.logsumexp(-1)  # of patch keys against prefix keys
-    on_patches = log_odds.sigmoid()
+        patch_logits.masked_fill_(~is_patch[:, None, None, :], -torch.inf)
 
-    own = weights[..., queries].diagonal(dim1=-2, dim2=-1) / total * on_patches
-    entropy = (log_total - shifted.mul_(weights).sum(-1) / total).clamp_min_(0)
-    distance = weights.mul_(layout.distances[:, None, queries].to(logits.device)).sum(-1) / total
-    raw_distance = distance * on_patches
+    # P = weights / total is a softmax over the patches alone, so it stays finite when all attention is on CLS.
+    peak = patch_logits.amax(-1, keepdim=True)
+    log_weights = patch_logits.sub_(peak).clamp_min_(_MIN_LOGIT)
+    weights = log_weights.exp()
+    total = weights.sum(-1)
+    # A = P * patch_share, where patch_share is the part of a query's attention that goes to patches.
+    log_odds = total.log() + peak.squeeze(-1) - prefix_logits.logsumexp(-1)
+    patch_share = log_odds.sigmoid()
+    prefix_attention = (-log_odds).sigmoid()
+
+    self_attention = weights[..., queries].diagonal(dim1=-2, dim2=-1) / total * patch_share
+    entropy = (total.log() - log_weights.mul_(weights).sum(-1) / total).clamp_min_(0)
+    distance = weights.mul_(distances).sum(-1) / total
+    raw_distance = distance * patch_share
     if not renormalize:
-        distance, entropy = raw_distance, entropy * on_patches - torch.xlogy(on_patches, on_patches)
+        distance = raw_distance
+        entropy = entropy * patch_share - torch.xlogy(patch_share, patch_share)
     entropy = entropy / (math.log(layout.num_patches) or 1.0)
-    diagonal, on_prefix = layout.diagonal or 1.0, (-log_odds).sigmoid()
-    rows = torch.stack([distance / diagonal, distance, entropy, own, on_prefix, raw_distance / diagonal], dim=-1)
-    return (rows * is_real[:, None, queries, None]).sum((1, 3))
+    diagonal = layout.diagonal or 1.0
+    metrics = [distance / diagonal, distance, entropy, self_attention, prefix_attention, raw_distance / diagonal]
+    return (torch.stack(metrics, dim=-1) * is_patch[:, None, queries, None]).sum((1, 3))

@@ -1,4 +1,4 @@
-"""Where a layer's tokens sit in the image."""
+"""Describes where a layer's tokens lie in the image."""
 
 import math
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from torch.nn import functional as F
 from ..core.errors import UserError
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class TokenLayout:
-    """Prefix tokens, then a grid of patches in row order.
+    """A layer's tokens: first the prefix tokens, then a grid of patches, row by row.
 
     Attributes:
         grid: (rows, columns).
         patch_size: The (height, width) in input pixels between neighbouring patch centres.
-        num_prefix: CLS, distillation, register and Jumbo tokens.
+        num_prefix: The number of CLS, distillation, register and Jumbo tokens.
         has_cls: Whether the first prefix token is CLS.
         window: The side of Swin's attention windows; None when every token attends to every other.
         shift: How far Swin rolls the grid before cutting windows.
@@ -42,7 +42,7 @@ class TokenLayout:
 
     @cached_property
     def members(self) -> Tensor:
-        """(windows, tokens): the patch at each place of each window, or -1 for padding."""
+        """The (windows, tokens) indices of the patches in each window, with -1 for padding. A ViT has one window."""
         patches = torch.arange(self.num_patches).view(self.grid)
         if self.window is None:
             return patches.view(1, -1)
@@ -53,9 +53,10 @@ class TokenLayout:
 
     @cached_property
     def distances(self) -> Tensor:
-        """(windows, tokens, tokens): pixels between patch centres, with any shift undone."""
-        rows, columns = self.members // self.grid[1], self.members % self.grid[1]
-        centres = torch.stack([rows * self.patch_size[0], columns * self.patch_size[1]], dim=-1).float()
+        """The (windows, tokens, tokens) distances in pixels between patch centres, in the unshifted image."""
+        y = self.members // self.grid[1] * self.patch_size[0]
+        x = self.members % self.grid[1] * self.patch_size[1]
+        centres = torch.stack([y, x], dim=-1).float()
         return torch.cdist(centres, centres, compute_mode="donot_use_mm_for_euclid_dist")
 
     def require_tokens(self, count: int, per_window: bool = False) -> None:

@@ -1,12 +1,11 @@
-"""A trained model's scores, in the detail that its report and its advice need."""
+"""Holds a trained model's scores by class and its training curves, from which its report is written."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-from ..core.storage import Json
 from .image_log import ImageLog
 
 SCORE_TITLES = {
@@ -23,82 +22,62 @@ def titles_of(*scores: str) -> dict[str, str]:
 
 
 class Curves(NamedTuple):
-    """(step, value) pairs from a run's log."""
+    """A run's losses and main score, each by training step."""
 
-    training_loss: list[tuple[int, float]]
-    evaluation_loss: list[tuple[int, float]]
-    score: list[tuple[int, float]]
-
-    samples: int | None = None  # how many images those evaluations scored
+    training_loss: dict[int, float]
+    evaluation_loss: dict[int, float]
+    score: dict[int, float]
+    samples: int | None = None  # the number of images that the evaluations during training scored
 
     @classmethod
-    def of(cls, log_history: Sequence[Json], score: str) -> Self:
-        def curve(name: str) -> list[tuple[int, float]]:
-            return [(entry["step"], entry[name]) for entry in log_history if name in entry]
+    def of(cls, log_history: Sequence[Mapping[str, Any]], score: str) -> Self:
+        """Read the curves from the Trainer's `state.log_history`."""
 
-        samples = next((entry["eval_samples"] for entry in log_history if "eval_samples" in entry), None)
+        def curve(name: str) -> dict[int, Any]:
+            return {entry["step"]: entry[name] for entry in log_history if name in entry}
+
+        samples = min(curve("eval_samples").values(), default=None)
         return cls(curve("loss"), curve("eval_loss"), curve(f"eval_{score}"), samples)
 
 
 @dataclass(kw_only=True)
 class Review:
-    """One model on one split.
+    """One model's scores on one split. The task's scorer fills in everything that differs between tasks."""
 
-    Attributes:
-        score: The name of the main score in `results`.
-        class_title: What `class_scores` are.
-        class_scores: By id. None for a class that has none.
-        unit: What is classified: `pixels` or `images`.
-        suspect_below: An image that scores under this share of the median is worth a look at its labels.
-    """
-
-    results: Json
-    score: str
+    results: Mapping[str, Any]  # what the scorer's `compute` returned
+    score: str  # the name of the main score in `results`
     class_names: Sequence[str]
-    class_title: str
-    class_scores: Sequence[float | None]
-    unit: str
-    suspect_below: float
+    class_title: str  # the name of the score that each class has, such as "IoU"
+    class_scores: Sequence[float | None]  # by class id; None for a class that does not occur
+    unit: str  # what is classified: "pixels" or "images"
+    suspect_below: float  # an image that scores under this share of the median may be labelled wrongly
+    thumbnail_text: str = ""  # explains the pictures of the worst and the typical images
     log: ImageLog
-    curves: Curves = field(default_factory=lambda: Curves([], [], []))
+    curves: Curves = field(default_factory=lambda: Curves({}, {}, {}))
 
     @cached_property
-    def _rows(self) -> dict[int, Counter[int]]:
-        rows: dict[int, Counter[int]] = defaultdict(Counter)
+    def _predictions(self) -> dict[int, Counter[int]]:
+        """For each true class, how often each class was predicted."""
+        predictions: dict[int, Counter[int]] = defaultdict(Counter)
         for (truth, prediction), count in self.log.confusion.items():
-            rows[truth][prediction] = count
-        return rows
+            predictions[truth][prediction] = count
+        return predictions
 
     @cached_property
-    def _total(self) -> int:
-        return self.log.confusion.total()
-
-    def share(self, index: int) -> float:
-        return self._rows[index].total() / self._total
-
-    def taken_for(self, truth: int, prediction: int) -> float:
-        return self._rows[truth][prediction] / max(self._rows[truth].total(), 1)
-
-    def commonest_mistake(self, index: int) -> int | None:
-        return next((other for other, _ in self._rows[index].most_common(2) if other != index), None)
+    def shares(self) -> list[float]:
+        """Each class's share of the labelled pixels or images."""
+        total = self.log.confusion.total()
+        return [self._predictions[index].total() / total for index in range(len(self.class_names))]
 
     @cached_property
-    def worst_first(self) -> list[int]:
-        """The classes that the scored images have."""
-        scored = [index for index, score in enumerate(self.class_scores) if score is not None and self.share(index)]
-        return sorted(scored, key=lambda index: self.class_scores[index] or 0)
+    def worst_first(self) -> dict[int, float]:
+        """The score of each class that occurs in the labels, by class id, from the lowest to the highest."""
+        scores = [(score or 0.0, index) for index, score in enumerate(self.class_scores) if self.shares[index]]
+        return {index: score for score, index in sorted(scores)}
 
-    @property
-    def opening(self) -> str:
-        interval = self.results.get(f"{self.score}_interval")
-        text = f"{SCORE_TITLES[self.score]} is {self.results[self.score]:.1%} on {self.results['samples']} images"
-        text += f" (95% interval {interval[0]:.1%} to {interval[1]:.1%})." if interval else "."
-        worst = self.worst_first[0]
-        mistake = self.commonest_mistake(worst)
-        if mistake is None:
-            return text
-        return (
-            f"{text} The worst class is “{self.class_names[worst]}”, at {self.class_scores[worst]:.1%} "
-            f"{self.class_title}. It is most often mistaken for “{self.class_names[mistake]}” "
-            f"({self.taken_for(worst, mistake):.0%} of its {self.unit})."
-        )
+    def confusion_rate(self, truth: int, prediction: int) -> float:
+        return self._predictions[truth][prediction] / max(self._predictions[truth].total(), 1)
+
+    def commonest_mistake(self, truth: int) -> int | None:
+        mistakes = [index for index, _ in self._predictions[truth].most_common(2) if index != truth]
+        return mistakes[0] if mistakes else None

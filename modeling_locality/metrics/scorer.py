@@ -1,4 +1,4 @@
-"""The base class of each task's scorer."""
+"""The base class of each task's scorer, and accuracy."""
 
 from abc import ABC, abstractmethod
 from typing import Any, Protocol
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..core.storage import Json
 from .image_log import ImageLog
 from .review import Review
 
@@ -16,7 +15,7 @@ from .review import Review
 class Metric(Protocol):
     counts: Tensor
 
-    def compute(self) -> Json: ...
+    def compute(self) -> dict[str, Any]: ...
 
 
 class Accuracy:
@@ -24,8 +23,8 @@ class Accuracy:
         self.counts = torch.zeros(3, dtype=torch.long)  # images, top-1 hits, top-5 hits
 
     def add(self, logits: Tensor, labels: Tensor) -> list[bool]:
-        """Count some images, and return which of them are right."""
-        hits = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None].to(logits.device)).cpu()
+        """Count a batch, and return whether each image was classified correctly."""
+        hits = logits.topk(min(5, logits.shape[1])).indices.cpu() == labels[:, None].cpu()
         self.counts += torch.tensor([len(hits), int(hits[:, 0].sum()), int(hits.sum())])
         return hits[:, 0].tolist()
 
@@ -35,12 +34,12 @@ class Accuracy:
 
 
 class Scorer(ABC):
-    """A metric's counts, and totals for the mean loss. Summing `tensors` over processes gives the exact whole."""
+    """Accumulates a metric and the mean loss. Summing `tensors` over processes gives the exact joint result."""
 
     metric: Metric
 
     def __init__(self) -> None:
-        self.totals = np.zeros(3)  # images, summed loss, how many terms that sum has
+        self.totals = np.zeros(3)  # the number of images, the summed loss, and the number of terms in that sum
         self.log = ImageLog()
 
     @property
@@ -49,16 +48,17 @@ class Scorer(ABC):
 
     @abstractmethod
     def add(self, model: PreTrainedModel, batch: Any) -> None:
-        """Score what the collator's `scoring_batch` gave."""
+        """Run the model on a batch from the collator's `scoring_batch`, and count the result."""
 
     def count(self, images: int, loss: Tensor | float = 0.0, terms: int = 0) -> None:
-        """Count some images, whose `loss` is a mean over `terms`."""
+        """Count some images, whose `loss` is a mean over `terms` images or pixels."""
         self.totals += (images, float(loss) * terms, terms)
 
-    def compute(self) -> Json:
-        images, loss, terms = self.totals.tolist()
-        return ({"loss": loss / terms} if terms else {}) | self.metric.compute() | {"samples": int(images)}
+    def compute(self) -> dict[str, Any]:
+        images, summed_loss, terms = self.totals.tolist()
+        loss = {"loss": summed_loss / terms} if terms else {}
+        return loss | self.metric.compute() | {"samples": int(images)}
 
-    def review(self, config: PreTrainedConfig, results: Json) -> "Review | None":
-        """Return what a report shows of the scores that `compute` gave, if there is more than their values."""
+    def review(self, config: PreTrainedConfig, results: dict[str, Any]) -> Review | None:
+        """Return the details behind the `results` of `compute` for the report, or None if the task has none."""
         return None

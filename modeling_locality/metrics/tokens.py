@@ -1,4 +1,4 @@
-"""Norms of one block's output, and which patches are high-norm outliers."""
+"""Measures the token norms of a block's output, and finds the high-norm outlier patches that registers remove."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from ..core.errors import UserError
 from .layout import TokenLayout
 
-FEW_OUTLIERS = 0.002  # a share of the patches that is not worth a cure
+FEW_OUTLIERS = 0.002  # with a smaller share of outlier patches, adding registers is not worthwhile
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class OutlierRule:
             raise UserError("`outlier_ratio` must be above 1, and `outlier_threshold` above 0.")
 
     def __call__(self, patch_norms: Tensor) -> Tensor:
-        """(images, patches) norms -> booleans."""
+        """Return which of the (images, patches) norms are outliers."""
         if self.threshold is not None:
             return patch_norms > self.threshold
         return patch_norms > self.ratio * patch_norms.quantile(0.5, dim=1, keepdim=True)
@@ -35,7 +35,7 @@ def token_norms(hidden_states: Tensor) -> Tensor:
 
 
 def token_statistics(hidden_states: Tensor, layout: TokenLayout, rule: OutlierRule) -> dict[str, Tensor]:
-    """Per-image figures from (images, tokens, width) states, taken before any final LayerNorm."""
+    """Return each image's norm statistics. The (images, tokens, width) states are from before the final LayerNorm."""
     layout.require_tokens(hidden_states.shape[1])
     states = hidden_states.detach().float()
     norms = token_norms(states)

@@ -1,1 +1,1 @@
-"""HTML pages, plots, overlays and model cards."""
+"""HTML reports, model cards, and the result objects that a notebook displays."""

@@ -1,14 +1,14 @@
-"""The report of an analysis, and the files beside it."""
+"""Writes the report of an analysis, with `metrics.json`, `heads.csv` and the plots."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
-from matplotlib.figure import Figure
-
-from ..analysis.figures import Analysis
 from ..analysis.findings import findings, headline
+from ..analysis.result import Analysis
 from ..analysis.verdict import verdict
 from ..core.files import HEADS_FILE, HEADS_PLOT_FILE, METRICS_FILE
 from ..core.storage import write_csv, write_record
@@ -17,7 +17,6 @@ from . import plots
 from .explorer import explorer_data
 from .gallery import gallery
 from .page import Section, write_page
-from .plots import picture
 
 _PROBE_ROWS = {
     "neighbour_cosine": "Cosine with the 4 neighbours, after the patch embedding",
@@ -30,10 +29,10 @@ _PROBE_ROWS = {
 
 
 def write_report(results: Sequence[Analysis], folder: Path, first_sections: Sequence[Section] = ()) -> Path:
-    """Write the page and its files. With several models, `metrics.json` lists under `models` what it holds for one."""
+    """Write the page and its files. With several models, `metrics.json` has one record each under `models`."""
     sections = [*first_sections, *analysis_sections(results, folder)]
     verdicts = [(result.name, verdict(result)) for result in results]
-    notices = list(dict.fromkeys(notice for result in results for notice in result.notices))
+    notices = list(dict.fromkeys(chain.from_iterable(result.notices for result in results)))
     return write_page(folder, "Attention locality", [], notices, sections, verdicts, explorer_data(results))
 
 
@@ -41,21 +40,16 @@ def analysis_sections(results: Sequence[Analysis], folder: Path) -> list[Section
     """Write the figures and the plots, and return the sections that show them."""
     records = [result.to_dict() for result in results]
     write_record(folder / METRICS_FILE, records[0] if len(records) == 1 else {"models": records})
-    write_csv(
-        folder / HEADS_FILE,
-        ("model", "layer", "head", *HEAD_METRICS),
-        (
-            (record["model"], layer, head, *(record[name][layer][head] for name in HEAD_METRICS))
-            for record in records
-            for layer, heads in enumerate(record["mad"])
-            for head in range(len(heads))
-        ),
-    )
-    pictures = [
-        shown
-        for index, result in enumerate(results, 1)
-        for shown in picture(folder, f"samples_{index}", partial(gallery, result, results), result.name, True)
-    ]
+    rows = []
+    for record in records:
+        for layer, heads in enumerate(record["mad"]):
+            for head in range(len(heads)):
+                rows.append([record["model"], layer, head, *(record[name][layer][head] for name in HEAD_METRICS)])
+    write_csv(folder / HEADS_FILE, ("model", "layer", "head", *HEAD_METRICS), rows)
+    pictures = []
+    for number, result in enumerate(results, 1):
+        draw = partial(gallery, result, results)
+        pictures += plots.picture(folder, f"samples_{number}", draw, caption=result.name, has_photos=True)
     text = "Each photo is shown as the model saw it, and attention is the mean over heads, on a square-root scale."
     if len(results) > 1:
         text += " All models are shown at the same depths, on the same colour scales."
@@ -64,82 +58,80 @@ def analysis_sections(results: Sequence[Analysis], folder: Path) -> list[Section
 
 
 def _sections(results: Sequence[Analysis], folder: Path) -> list[Section]:
-    def heads(name: str, *metrics: str) -> list[tuple[str, str]]:
-        return picture(folder, name, lambda: plots.by_head(results, metrics))
-
-    def chart(draw: Callable[[plots.Results], Figure | None]) -> list[tuple[str, str]]:
-        return picture(folder, draw.__name__, lambda: draw(results))
+    def plot(name: str, draw: Callable, *metrics: str) -> list[tuple[str, str]]:
+        return plots.picture(folder, name, partial(draw, results, *metrics))
 
     settings = results[0].settings
     threshold = settings["outlier_threshold"]
     rule = f"{threshold:g}" if threshold else f"{settings['outlier_ratio']:g} times its image's median"
-    has_prefix = any(result.layouts[0].num_prefix for result in results)
+    renormalized = "renormalised" if settings["renormalize"] else "not renormalised"
+    prefix = ["prefix_attention"] if any(result.layouts[0].num_prefix for result in results) else []
     return [
         Section(
             "Headline figures",
-            "MAD is how far a head looks on average, as a share of the image's diagonal. Entropy is how widely it "
-            "spreads its attention, from 0 for one patch to 1 for all alike. An outlier is a patch whose norm is over "
+            "MAD (mean attention distance) is how far a head looks, as a share of the image's diagonal. Entropy is 0 "
+            "for attention on one patch, and 1 for uniform attention. An outlier is a patch whose norm is over "
             f"{rule}. Brackets give 95% bootstrap intervals over images. Data: {settings['data']}.",
             points=[f"{result.name}: {' '.join(findings(result))}" for result in results],
             table=_headline_table(results),
         ),
         Section(
             "How far and how widely each head looks",
-            "Each dot is a head. Uniform attention has a MAD of about 0.4. "
-            + ("Attention is" if settings["renormalize"] else "Attention is not")
-            + " renormalised over the patches.",
-            heads(Path(HEADS_PLOT_FILE).stem, "mad", "entropy"),
+            f"Each dot is a head. Uniform attention has a MAD of about 0.4. Attention is {renormalized} over patches.",
+            plot(Path(HEADS_PLOT_FILE).stem, plots.by_head, "mad", "entropy"),
         ),
         Section(
             "The MAD-entropy plane",
-            "Heads at the bottom left are local and sharp, like a convolution. Those at the top right average the "
-            "whole image.",
-            chart(plots.plane),
+            "Heads at the bottom left are local and sharp, like a convolution. Those at the top right are global.",
+            plot("plane", plots.plane),
         ),
         Section(
             "Self and prefix attention",
-            "A head that attends to its own patch also has a low MAD. Attention on CLS and registers is not part of "
-            "MAD or entropy.",
-            heads("self_and_prefix", "self_attention", *["prefix_attention"] * has_prefix),
+            "A head that attends to its own patch also has a low MAD. MAD and entropy leave out CLS and registers.",
+            plot("self_and_prefix", plots.by_head, "self_attention", *prefix),
         ),
         Section(
             "Token norms and outliers",
-            "The headline figure covers the second half of the blocks, since bright patches can pass in the first.",
-            chart(plots.outliers),
+            "The headline figure uses the later half of the blocks. Earlier, bright patches can look like outliers.",
+            plot("outliers", plots.outliers),
         ),
-        Section("Where outliers sit", "For the later block that has the most.", chart(plots.outlier_places)),
+        Section(
+            "Where outliers sit",
+            "This is the later block that has the most outliers.",
+            plot("outlier_places", plots.outlier_places),
+        ),
         Section(
             "What outliers hold",
-            "Linear probes with equally many outlier and normal tokens, scored on images that they were not fitted on.",
+            "Linear probes are fitted to equally many outlier and normal tokens, and are scored on other images.",
             table=_probe_table(results),
         ),
         Section(
             "The learned Gaussians",
-            "Each patch predicts a bell over its neighbours, which is added to its attention logits.",
-            heads("gaussians", "gaussian_width", "gaussian_strength"),
+            "Each patch predicts a Gaussian over its neighbours, which is added to its attention logits.",
+            plot("gaussians", plots.by_head, "gaussian_width", "gaussian_strength"),
         ),
-        Section("Locality during training", "At each evaluation, on a fixed sample.", chart(plots.history)),
+        Section(
+            "Locality during training", "Each evaluation measures the same images.", plot("history", plots.history)
+        ),
     ]
 
 
 def _headline_table(results: Sequence[Analysis]) -> list[list[str]]:
     rows = [["Model", "Images", "Input", "Grid + prefix", *headline(results[0])]]
     for result in results:
+        height, width = result.settings["image_size"]
         layout = result.layouts[0]
-        size, grid = ("{}x{}".format(*pair) for pair in (result.settings["image_size"], layout.grid))
-        shape = [str(result.summary["num_images"]), size, f"{grid} + {layout.num_prefix}"]
-        rows.append([result.name, *shape, *headline(result).values()])
+        grid = f"{layout.grid[0]}x{layout.grid[1]} + {layout.num_prefix}"
+        rows.append([result.name, result.summary["num_images"], f"{height}x{width}", grid, *headline(result).values()])
     return rows
 
 
 def _probe_table(results: Sequence[Analysis]) -> list[list[str]]:
-    def cells(scores: Mapping[str, float]) -> list[str]:
-        return [f"{scores[kind]:.3f}" if kind in scores else "" for kind in ("normal", "outlier", "cls")]
-
-    rows = [
-        [result.name, title, *cells(result.probes[key])]
-        for result in results
-        for key, title in _PROBE_ROWS.items()
-        if result.probes and result.probes.get(key)
-    ]
+    rows = []
+    for result in results:
+        probes: Mapping[str, Any] = result.probes or {}
+        for key, title in _PROBE_ROWS.items():
+            if scores := probes.get(key):
+                cells = [f"{scores[kind]:.3f}" if kind in scores else "" for kind in ("normal", "outlier", "cls")]
+                rows.append([result.name, title, *cells])
     return [["Model", "Test", "Normal", "Outlier", "CLS"], *rows] if rows else []

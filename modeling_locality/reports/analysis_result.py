@@ -1,4 +1,4 @@
-"""What `analyze` returns."""
+"""The result objects that `analyze` returns."""
 
 import dataclasses
 import html
@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import Self
 
-from ..analysis.figures import Analysis
 from ..analysis.findings import headline
+from ..analysis.result import Analysis
 from ..analysis.verdict import Finding, verdict
 from ..core.files import REPORT_FILE
 from ..core.output_folder import OutputFolder
@@ -15,7 +15,7 @@ from .formatting import html_table
 
 
 class AnalysisResult(Analysis):
-    """Use `to_dict()` for the figures and `save(folder)` for the report."""
+    """One model's analysis. `to_dict()` returns the figures, and `save(folder)` writes the report."""
 
     @classmethod
     def of(cls, analysis: Analysis) -> Self:
@@ -23,11 +23,11 @@ class AnalysisResult(Analysis):
 
     @property
     def verdict(self) -> list[Finding]:
-        """What the figures mean for dense tasks: each finding's `title`, `text` and curing `command`."""
+        """What the figures mean for dense tasks: findings with a `title`, a `text` and a `command` to try."""
         return verdict(self)
 
     def save(self, folder: str | os.PathLike) -> Path:
-        """Write `report.html`, `metrics.json`, `heads.csv` and the plots. Returns the report's path."""
+        """Write `report.html`, `metrics.json`, `heads.csv` and the plots. Return the report's path."""
         return AnalysisResults([self]).save(folder)
 
     def __repr__(self) -> str:

@@ -1,36 +1,40 @@
-"""The model card."""
+"""Writes the model card from `model_cards/template.md`."""
 
 import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import yaml
 from huggingface_hub import EvalResult, ModelCardData
 
-from ..core.files import CARD_FILE, CARD_PLOT_FILE, CONFIG_FILE, RUN_FILE, RUN_RESULTS_FILE
+from ..core.files import CARD_FILE, CARD_PLOT_FILE, CONFIG_FILE, RUN_FILE, RUN_RESULTS_FILE, TRAINER_STATE_FILE
+from ..core.locations import shipped
 from ..core.output_folder import OutputFolder
-from ..core.resources import shipped
-from ..core.storage import Json, read_json, read_record, read_text, write_text
+from ..core.run_record import RunRecord
+from ..core.storage import read_json, read_record, read_text, write_text
 from ..metrics.locality_accumulator import LOCALITY_TITLES
-from ..metrics.review import SCORE_TITLES
-from ..models.requirements import MIN_TRANSFORMERS
-from .card_edits import BEGIN, END, claims_note, merge_edits, pushed_note, read_edits, without_generated
-from .citations import Citation, model_citations
+from ..metrics.review import SCORE_TITLES, Curves
+from ..models import MIN_TRANSFORMERS
+from .card_edits import BEGIN, END, merge_edits, pushed_comment, read_edits, run_metadata_comment, without_generated
 from .formatting import fenced_yaml, markdown_text
 
 logger = logging.getLogger(__name__)
 
-_OPTIONS = (
-    *("num_hidden_layers", "hidden_size", "image_size", "patch_size", "use_gaussian_bias", "gaussian_bias_gate"),
-    *("pooling", "num_register_tokens", "position_embedding_type", "num_jumbo_tokens", "window_size"),
-    *("readout_blocks", "readout_smoothing"),
-)
+_SIZE_OPTIONS = ("num_hidden_layers", "hidden_size", "image_size", "patch_size")
+_METHOD_OPTIONS = ("use_gaussian_bias", "gaussian_bias_gate", "pooling", "num_register_tokens")
+_OTHER_OPTIONS = ("position_embedding_type", "num_jumbo_tokens", "window_size", "readout_blocks", "readout_smoothing")
 _RUN_KEYS = ("base_model", "datasets", "license")
 _GENERATED_KEYS = ("library_name", "pipeline_tag", "model-index")
+
+
+class Citation(NamedTuple):
+    method: str
+    title: str
+    arxiv: str
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -38,10 +42,10 @@ class CardSection:
     """What a card says about a model's task.
 
     Attributes:
-        purpose: Ends the sentence "A vision transformer ...".
+        purpose: The end of the sentence "A vision transformer ...".
         scores: The scores to show, with their titles. The first is the one that ranks models.
         options: The config fields to list besides the encoder's.
-        citations: Given a run's recipe, the methods that it trained with.
+        citations: Takes a run's recipe, and returns the papers of the training methods that it used.
     """
 
     pipeline_tag: str
@@ -49,108 +53,94 @@ class CardSection:
     scores: Mapping[str, str]
     options: tuple[str, ...] = ()
     has_classes: bool = True
-    citations: Callable[[Json], list[Citation]] = lambda recipe: []
+    citations: Callable[[dict[str, Any]], list[Citation]] = lambda recipe: []
 
 
 def plain_section(auto_class: str) -> CardSection:
     """Describe a model whose task is not known, by the pipeline of transformers that takes it."""
     from transformers.pipelines import SUPPORTED_TASKS
 
-    tags = [
-        tag
-        for tag, pipeline in SUPPORTED_TASKS.items()
-        if tag.startswith("image-") and auto_class in (known.__name__ for known in pipeline["pt"])
-    ]
-    tag = tags[0] if tags else "image-feature-extraction"
+    tag = "image-feature-extraction"
+    for name, pipeline in SUPPORTED_TASKS.items():
+        if name.startswith("image-") and any(model.__name__ == auto_class for model in pipeline["pt"]):
+            tag = name
+            break
     purpose = f"for {tag.replace('-', ' ')}"
     return CardSection(pipeline_tag=tag, purpose=purpose, scores=SCORE_TITLES, has_classes="For" in auto_class)
 
 
-def _metadata(section: CardSection, run: Json, scores: Mapping[str, float], name: str) -> Json:
-    dataset = run.get("dataset")
-    evaluations = [
-        EvalResult(
-            task_type=section.pipeline_tag,
-            dataset_type=dataset or "imagefolder",
-            dataset_name=_data_name(run),
-            dataset_split=run.get("eval_split"),
-            metric_type=key,
-            metric_name=section.scores[key],
-            metric_value=value,
-        )
-        for key, value in scores.items()
-        if key in section.scores
-    ]
+def _model_citations(config: Mapping[str, Any]) -> list[Citation]:
+    citations = []
+    if config.get("use_gaussian_bias"):
+        citations.append(Citation("Gaussian attention bias", "Locality-Attending Vision Transformer", "2603.04892"))
+    if config.get("pooling") == "prr":
+        citations.append(Citation("PRR pooling", "Locality-Attending Vision Transformer", "2603.04892"))
+    test_time_registers = config.get("num_test_time_registers", 1) if config.get("register_neurons") else 0
+    if config.get("num_register_tokens", 0) > test_time_registers:
+        citations.append(Citation("Registers", "Vision Transformers Need Registers", "2309.16588"))
+    if config.get("register_neurons"):
+        title = "Vision Transformers Don't Need Trained Registers"
+        citations.append(Citation("Test-time registers", title, "2506.08010"))
+    if config.get("position_embedding_type") == "rope":
+        citations.append(Citation("Mixed RoPE", "Rotary Position Embedding for Vision Transformer", "2403.13298"))
+    if config.get("num_jumbo_tokens"):
+        citations.append(Citation("Jumbo token", "arXiv 2502.15021", "2502.15021"))
+    if "window_size" in config:
+        citations.append(Citation("Shifted windows", "Swin Transformer", "2103.14030"))
+    return citations
+
+
+def _metadata(section: CardSection, run: RunRecord, results: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Return the YAML header that the Hub reads."""
+    dataset_id = run["dataset"] or "imagefolder"
+    dataset_name = run["dataset"] or run["data_name"]
+    evaluations = []
+    for key, title in section.scores.items():
+        score = results.get(f"eval_{key}")
+        if score is not None:
+            evaluation = EvalResult(section.pipeline_tag, dataset_id, dataset_name, key, score, metric_name=title)
+            evaluation.dataset_split = run["eval_split"]
+            evaluations.append(evaluation)
     return ModelCardData(
         library_name="transformers",
         pipeline_tag=section.pipeline_tag,
-        license=run.get("license"),
-        base_model=run.get("base_model"),
-        datasets=[dataset] if dataset else None,
+        license=run["license"],
+        base_model=run["base_model"],
+        datasets=[run["dataset"]] if run["dataset"] else None,
         tags=["vision", "modeling-locality"],
         model_name=name if evaluations else None,
         eval_results=evaluations or None,
     ).to_dict()
 
 
-def _data_name(run: Json) -> str:
-    return run.get("dataset") or run.get("data_name", "a local data set")
-
-
-def _options(config: Json, section: CardSection) -> Json:
-    options = {name: config[name] for name in (*_OPTIONS, *section.options) if name in config}
-    if section.has_classes:
-        options["num_labels"] = len(config["id2label"]) if config.get("id2label") else 2  # transformers' default
-    if config.get("register_neurons"):
-        options["register_neurons"] = f"{len(config['register_neurons'])} neurons"
-    return options
-
-
-def _classes(config: Json) -> list[tuple[int, str]]:
-    return sorted((int(index), name) for index, name in (config.get("id2label") or {}).items())
-
-
-def _generate(
-    folder: Path, home: Path, section: CardSection, run: Json, results: Json, repo_id: str | None, step: int | None
-) -> tuple[Json, str]:
+def _body(folder: Path, section: CardSection, run: RunRecord, results: Mapping[str, Any], **variables: object) -> str:
     config = read_json(folder / CONFIG_FILE)
-    name = (repo_id or home.resolve().name).rpartition("/")[2]
-    titles = {**section.scores, **LOCALITY_TITLES}
-    scores = {key: results[f"eval_{key}"] for key in titles if results.get(f"eval_{key}") is not None}
+    titles = {f"eval_{key}": title for key, title in {**section.scores, **LOCALITY_TITLES}.items()}
+    citations = _model_citations(config)
+    if run["recipe"] is not None:
+        citations += section.citations(run["recipe"])
+    log_history = _read_if_exists(folder / TRAINER_STATE_FILE).get("log_history", [])
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined)
-    environment.filters["text"] = markdown_text
+    environment.filters.update(text=markdown_text, fenced_yaml=fenced_yaml)
     body = environment.from_string(read_text(shipped("model_cards") / "template.md")).render(
-        name=name,
-        location=repo_id or ".",
-        architecture="Swin transformer" if "window_size" in config else "vision transformer",
-        purpose=section.purpose,
-        pipeline_tag=section.pipeline_tag,
-        base_model=run.get("base_model"),
-        step=step,
-        results={titles[key]: value for key, value in scores.items()},
-        samples=results.get("eval_samples"),
-        data_name=_data_name(run),
-        eval_split=run.get("eval_split", "evaluation split"),
+        variables,
+        config=config,
+        section=section,
+        run=run,
+        results=results,
+        scores={title: results[key] for key, title in titles.items() if results.get(key) is not None},
+        progress_samples=Curves.of(log_history, "loss").samples,
         has_plot=(folder / CARD_PLOT_FILE).exists(),
-        options=_options(config, section),
-        classes=_classes(config) if section.has_classes else [],
-        citations=model_citations(config) + (section.citations(run["recipe"]) if "recipe" in run else []),
+        options=_SIZE_OPTIONS + _METHOD_OPTIONS + _OTHER_OPTIONS + section.options,
+        classes=sorted((int(index), name) for index, name in (config.get("id2label") or {}).items()),
+        citations=citations,
         min_transformers=MIN_TRANSFORMERS,
-        recipe=fenced_yaml(run["recipe"]) if "recipe" in run else None,
     )
-    metadata = _metadata(section, run, scores, name)
-    claims = {key: value for key, value in metadata.items() if key in _RUN_KEYS and "recipe" in run}
-    return metadata, claims_note(claims) + body.replace(END, "").strip()
+    return body.replace(END, "").strip()
 
 
-def _read_if_there(path: Path) -> Json:
+def _read_if_exists(path: Path) -> Any:
     return read_record(path) if path.exists() else {}
-
-
-def _as_list(value: object) -> list:
-    if value is None:
-        return []
-    return value if isinstance(value, list) else [value]
 
 
 def render_card(
@@ -158,7 +148,7 @@ def render_card(
     section: CardSection,
     *,
     run_folder: Path | None = None,
-    results: Json | None = None,
+    results: Mapping[str, Any] | None = None,
     repo_id: str | None = None,
     step: int | None = None,
     remote_card: str | None = None,
@@ -166,26 +156,36 @@ def render_card(
     base_model: str | None = None,
 ) -> str:
     """Return the card of the model in `folder`, with the user's text and metadata from the local and the Hub's card."""
-    home = run_folder or folder
-    local = read_edits(read_text(home / CARD_FILE) if (home / CARD_FILE).exists() else "")
+    run_folder = run_folder or folder
+    local = read_edits(read_text(run_folder / CARD_FILE) if (run_folder / CARD_FILE).exists() else "")
     remote = read_edits(remote_card or "")
-    run = {"base_model": base_model or local.metadata.get("base_model")} | _read_if_there(home / RUN_FILE)
+    # A converted model has no run, and gets these values.
+    unknown = {"recipe": None, "dataset": None, "data_name": "a local data set", "eval_split": None, "license": None}
+    base = {"base_model": base_model or local.metadata.get("base_model")}
+    run: RunRecord = unknown | base | _read_if_exists(run_folder / RUN_FILE)
     if results is None:
-        results = _read_if_there(folder / RUN_RESULTS_FILE)
-    generated, body = _generate(folder, home, section, run, results, repo_id, step)
+        results = _read_if_exists(folder / RUN_RESULTS_FILE)
+    name = (repo_id or run_folder.resolve().name).rpartition("/")[2]
+    generated = _metadata(section, run, results, name)
+    body = _body(folder, section, run, results, name=name, location=repo_id or ".", step=step)
+    if run["recipe"] is not None:
+        body = run_metadata_comment({key: value for key, value in generated.items() if key in _RUN_KEYS}) + body
 
     metadata = {key: value for key, value in (remote.metadata | local.metadata).items() if key not in _GENERATED_KEYS}
     metadata |= generated
     if license:
         metadata["license"] = license
-    tags = [tag for part in (generated, local.metadata, remote.metadata) for tag in _as_list(part.get("tags"))]
+    tags = []
+    for source in (generated, local.metadata, remote.metadata):
+        own = source.get("tags") or []
+        tags += own if isinstance(own, list) else [own]
     metadata["tags"] = list(dict.fromkeys(tags))
     header = f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---"
-    local, remote = without_generated(local, body), without_generated(remote, body)
-    before, after = merge_edits(local, remote)
+    local = without_generated(local, body)
+    before, after = merge_edits(local, without_generated(remote, body))
     if remote_card is not None:
-        body = pushed_note(local) + body
-    return "\n\n".join(part for part in (header, before, BEGIN, body, END, after) if part) + "\n"
+        body = pushed_comment(local) + body
+    return "\n\n".join(filter(None, [header, *before, BEGIN, body, END, *after])) + "\n"
 
 
 def write_card(folder: Path, section: CardSection, **details: Any) -> None:
@@ -194,7 +194,7 @@ def write_card(folder: Path, section: CardSection, **details: Any) -> None:
 
 
 def stage_card(output: OutputFolder, stage: Path, section: CardSection, **details: Any) -> None:
-    """Write the card of the model in `stage`, which is on its way into `output`. The user's own README stays."""
+    """Write the card of the model in `stage`, a staging folder for `output`, unless `output` has a user's README."""
     readme = output.path / CARD_FILE
     if os.path.lexists(readme):
         if readme.is_symlink() or not readme.is_file() or BEGIN.encode() not in readme.read_bytes():

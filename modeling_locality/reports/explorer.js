@@ -1,18 +1,18 @@
-// The explorer of the analysis report. `explorer.py` writes its data, and `snapshots.py` says how that is packed.
+// Draws the analysis report's explorer. `explorer.py` writes its data, and `snapshots.py` describes the packing.
 
 const TYPES = { int8: Int8Array, uint8: Uint8Array, int32: Int32Array, float32: Float32Array };
 const root = document.getElementById("explorer");
 const { models, colormap, codesPerNat } = JSON.parse(document.getElementById("explorer-data").textContent);
 const control = (name) => root.querySelector(`[name=${name}]`);
 const deepest = models.reduce((a, b) => (b.blocks.length > a.blocks.length ? b : a));
-const point = [0.5, 0.5]; // down and across the whole photo, of which a model may see only the middle
+const point = [0.5, 0.5]; // the chosen (y, x) as shares of the whole photo; a model may see only a centre crop
 
 function values(packed) {
   packed.array ??= new TYPES[packed.type](Uint8Array.from(atob(packed.data), (c) => c.charCodeAt(0)).buffer);
   return packed.array;
 }
 
-// The dot product of row i of one packed matrix with row j of another.
+// Returns the dot product of row i of one packed matrix with row j of another.
 function dot(arrays, left, i, right, j) {
   const [a, b] = [values(arrays[left]), values(arrays[right])];
   const [aScales, bScales] = [values(arrays[`${left}Scales`]), values(arrays[`${right}Scales`])];
@@ -22,7 +22,7 @@ function dot(arrays, left, i, right, j) {
   return sum * aScales[i] * bScales[j];
 }
 
-// One query's probabilities over the tokens of its window.
+// Returns one query's attention over the tokens of its window.
 function attentionRow(arrays, firstRow, query, tokens) {
   const keys = Array.from({ length: tokens }, (_, key) => key);
   if (arrays.codes) {
@@ -52,7 +52,7 @@ function attention(block, arrays, patch, heads) {
   return map;
 }
 
-// What one model shows for the controls as they stand.
+// Returns the block, patch and maps that one model shows for the current controls.
 function view(model) {
   const photo = model.photos[control("photo").value];
   const depth = (deepest.blocks[control("block").value].layer + 1) / deepest.depth;
@@ -117,7 +117,7 @@ function draw() {
   });
 }
 
-// Move the point to a place in what one model sees, given as shares down and across.
+// Moves the point to a (y, x) that is given as shares of one model's input.
 function moveTo(model, seen) {
   const { share } = model.photos[control("photo").value];
   seen.forEach((at, axis) => (point[axis] = 0.5 + (Math.min(Math.max(at, 0), 0.999) - 0.5) * share[axis]));

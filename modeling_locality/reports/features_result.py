@@ -1,22 +1,26 @@
-"""What `extract_features` returns."""
+"""The result of `extract_features`, and the files that `locality features` writes."""
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from PIL import Image
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional as F
 
 from ..core.errors import UserError
+from ..core.files import FEATURES_FOLDER, PCA_FOLDER
+from ..core.locations import take_stem
 from ..core.output_folder import OutputFolder
+from ..core.progress import progress
 from ..features.frames import Frame
 from ..features.patches import PatchBatch
 from ..features.pca import Palette, PatchSample
-from .feature_files import write_features
 from .maps import PICTURE_SUFFIXES, Colors, Drawable, Maps
 
 if TYPE_CHECKING:
@@ -25,7 +29,7 @@ if TYPE_CHECKING:
 
 @dataclass(repr=False)
 class Features(Drawable):
-    """Patch features of some images. The grid covers each whole image as it was given. It draws itself as its PCA.
+    """The patch features of some images, on a grid that covers each whole image. A notebook shows their PCA.
 
     Attributes:
         patches: (images, rows, columns, width), after the final LayerNorm. Prefix tokens are left out.
@@ -52,8 +56,8 @@ class Features(Drawable):
         """Colour the patches by one PCA basis, fitted to all images without their outliers.
 
         Args:
-            mask_background: Black out the side of the first component that lies more along the borders. It suits
-                photos of one object.
+            mask_background: Split the patches by the first component, and black out the group that lies more along
+                the image borders. This suits photos of one object.
         """
         sample = PatchSample()
         for batch in self._one_by_one():
@@ -78,7 +82,7 @@ class Features(Drawable):
         return self.pca().figure()
 
     def save(self, path: str | os.PathLike) -> Path:
-        """Write the tensors as one `.safetensors`, the PCA as `.png`, `.svg` or `.pdf`, or a folder as the command."""
+        """Write the tensors as one `.safetensors`, the PCA as `.png`, `.svg` or `.pdf`, or the command's folder."""
         path = Path(path).expanduser()
         if path.suffix.lower() in PICTURE_SUFFIXES:
             return super().save(path)
@@ -91,3 +95,37 @@ class Features(Drawable):
 
     def __repr__(self) -> str:
         return f"Features(patches={tuple(self.patches.shape)}, pooled={tuple(self.pooled.shape)})"
+
+
+def require_free_for_features(output: OutputFolder) -> None:
+    output.require_free(f"{FEATURES_FOLDER}/**/*.safetensors", f"{PCA_FOLDER}/**/*.png")
+
+
+def write_features(batches: Iterable[PatchBatch], output: OutputFolder, mask_background: bool = False) -> Path:
+    """Write `features/NAME.safetensors`, and then, once the colours are fitted to all photos, `pca/NAME.png`."""
+    require_free_for_features(output)
+    sample = PatchSample()
+    stems = []
+    taken: set[str] = set()
+    for batch in batches:
+        sample.add(batch.patches, batch.outliers)
+        with output.writing("the features") as stage:
+            for patches, pooled, outliers, frame in zip(*batch, strict=True):
+                stems.append(take_stem(frame.name, taken))
+                path = stage / FEATURES_FOLDER / f"{stems[-1]}.safetensors"
+                path.parent.mkdir(parents=True, exist_ok=True)
+                tensors = {"patches": patches.contiguous(), "pooled": pooled.contiguous(), "outliers": outliers}
+                height, width = frame.extent
+                save_file(tensors, path, {"name": frame.name, "height": str(height), "width": str(width)})
+    palette = Palette(sample, mask_background)
+    for stem in progress(stems, "Drawing"):
+        with safe_open(output.path / FEATURES_FOLDER / f"{stem}.safetensors", "pt") as file:
+            colors = (255 * palette.colors(file.get_tensor("patches"))).round().byte().numpy()
+            size = [int(file.metadata()[side]) for side in ("width", "height")]
+        scale = min(1.0, 1024 / max(size))  # a picture has its photo's size, up to 1,024 pixels
+        size = [max(1, round(side * scale)) for side in size]
+        with output.writing("the pictures") as stage:
+            path = stage / PCA_FOLDER / f"{stem}.png"
+            path.parent.mkdir(parents=True)
+            Image.fromarray(colors).resize(size, Image.Resampling.NEAREST).save(path)
+    return output.path

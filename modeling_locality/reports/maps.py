@@ -1,4 +1,4 @@
-"""Maps over photos, as results that draw themselves."""
+"""Attention, similarity and PCA maps over photos, which can be saved as pictures or shown in a notebook."""
 
 import io
 import math
@@ -18,14 +18,13 @@ from ..features.frames import Frame
 
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 MAX_DRAWN_IMAGES = 16
-_INCHES = 2.4
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 class Drawable(ABC):
-    """A picture of the first 16 images."""
+    """A result that can draw its first 16 images."""
 
     @abstractmethod
     def figure(self) -> "Figure":
@@ -51,20 +50,19 @@ class Drawable(ABC):
         return buffer.getvalue()
 
 
-def _sheet(frames: Sequence[Frame], titles: Sequence[str]) -> tuple["Figure", np.ndarray]:
-    """Return `axes[image, panel]`, each with its photo. A few photos share a row where they have few panels."""
+def _photo_panels(frames: Sequence[Frame], titles: Sequence[str]) -> tuple["Figure", np.ndarray]:
+    """Return a figure and its `axes[image, panel]`, each showing its photo. Photos with few panels share a row."""
     from matplotlib.figure import Figure
 
     frames = frames[:MAX_DRAWN_IMAGES]
-    columns = min(len(titles) * len(frames), 6 // len(titles) * len(titles) or 7)
-    cells = len(titles) if columns % len(titles) == 0 else math.ceil(len(titles) / columns) * columns
-    rows = math.ceil(cells * len(frames) / columns)
-    shape = float(np.clip(np.median([frame.size[0] / frame.size[1] for frame in frames]), 0.25, 2))
-    figure = Figure(figsize=(_INCHES * columns + 0.6, (_INCHES * shape + 0.3) * rows), layout="constrained")
-    every = figure.subplots(rows, columns, squeeze=False).ravel()
-    for axis in every:
-        axis.set_axis_off()
-    axes = every[: cells * len(frames)].reshape(len(frames), cells)[:, : len(titles)]
+    photos_per_row = min(len(frames), max(1, 6 // len(titles)))
+    columns = min(photos_per_row * len(titles), 7)
+    cells_per_photo = len(titles) if len(titles) <= columns else math.ceil(len(titles) / columns) * columns
+    rows = math.ceil(cells_per_photo * len(frames) / columns)
+    aspect = float(np.clip(np.median([frame.size[0] / frame.size[1] for frame in frames]), 0.25, 2))
+    figure = Figure(figsize=(2.4 * columns + 0.6, (2.4 * aspect + 0.3) * rows), layout="constrained")
+    cells = figure.subplots(rows, columns, squeeze=False, subplot_kw={"frame_on": False, "xticks": [], "yticks": []})
+    axes = cells.ravel()[: cells_per_photo * len(frames)].reshape(len(frames), -1)[:, : len(titles)]
     for frame, row in zip(frames, axes, strict=True):
         height, width = frame.size
         for axis, title in zip(row, titles, strict=True):
@@ -74,10 +72,9 @@ def _sheet(frames: Sequence[Frame], titles: Sequence[str]) -> tuple["Figure", np
     return figure, axes
 
 
-def _lay(axis: Any, values: Tensor, frame: Frame, **style: Any) -> Any:
-    return axis.imshow(
-        values.numpy(), extent=(0, frame.extent[1], frame.extent[0], 0), interpolation="nearest", **style
-    )
+def _draw_map(axis: Any, values: Tensor, frame: Frame, **style: Any) -> Any:
+    height, width = frame.extent
+    return axis.imshow(values.numpy(), extent=(0, width, height, 0), interpolation="nearest", **style)
 
 
 @dataclass(repr=False)
@@ -87,7 +84,7 @@ class Maps(Drawable):
     Attributes:
         maps: Attention is (images, heads, rows, columns), and similarity (images, rows, columns).
         frames: Each image's `name`, its own `size`, and a small `photo`.
-        points: The (x, y) that was asked about, by the image's index.
+        points: The (x, y) of the query patch, by the image's index.
     """
 
     maps: Tensor
@@ -97,19 +94,21 @@ class Maps(Drawable):
 
     def figure(self, heads: bool | None = None) -> "Figure":
         """Draw the mean over heads, and with `heads` each head too. By default that is done for a single image."""
-        maps = self.maps if self.maps.ndim == 4 else self.maps[:, None]
-        panels, titles = maps.mean(1, keepdim=True), ["", self.title]
-        if maps.shape[1] > 1 and (len(maps) == 1 if heads is None else heads):
+        is_attention = self.maps.ndim == 4
+        maps = self.maps if is_attention else self.maps[:, None]
+        panels = maps.mean(1, keepdim=True)
+        titles = ["", self.title]
+        if maps.shape[1] > 1 and (heads or (heads is None and len(maps) == 1)):
             panels = torch.cat([panels, maps], 1)
             titles += [f"Head {head + 1}" for head in range(maps.shape[1])]
-        figure, axes = _sheet(self.frames, titles)
-        is_attention = self.maps.ndim == 4
+        figure, axes = _photo_panels(self.frames, titles)
         for index, (row, frame, values) in enumerate(zip(axes, self.frames, panels, strict=False)):
             for axis, panel in zip(row[1:], values, strict=True):
                 shown = panel / panel.max().clamp_min(1e-30) if is_attention else panel
-                image = _lay(axis, shown, frame, cmap="inferno", alpha=0.75, vmin=0, vmax=1)
-            for axis in row if index in self.points else ():
-                axis.plot(*self.points[index], marker="+", color="cyan", markersize=10)
+                image = _draw_map(axis, shown, frame, cmap="inferno", alpha=0.75, vmin=0, vmax=1)
+            if index in self.points:
+                for axis in row:
+                    axis.plot(*self.points[index], marker="+", color="cyan", markersize=10)
         label = "Share of the panel's peak" if is_attention else "Cosine"
         figure.colorbar(image, ax=figure.axes, label=label, shrink=0.8, aspect=30)
         return figure
@@ -132,9 +131,9 @@ class Colors(Drawable):
     frames: list[Frame]
 
     def figure(self) -> "Figure":
-        figure, axes = _sheet(self.frames, ["", "PCA"])
+        figure, axes = _photo_panels(self.frames, ["", "PCA"])
         for row, frame, colors in zip(axes, self.frames, self.colors, strict=False):
-            _lay(row[1], colors, frame)
+            _draw_map(row[1], colors, frame)
         return figure
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

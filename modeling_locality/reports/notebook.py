@@ -1,1 +1,1 @@
-from .formatting import html_table, png_bytes  # noqa: F401  # MOVED
+from .formatting import html_table  # noqa: F401  # MOVED

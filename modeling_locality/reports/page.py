@@ -1,4 +1,4 @@
-"""One offline HTML page of sections."""
+"""Writes a report as one HTML page that works offline."""
 
 import base64
 import io
@@ -13,27 +13,24 @@ from PIL import Image
 
 from ..analysis.verdict import Finding
 from ..core.files import REPORT_FILE
-from ..core.storage import Json, write_text
+from ..core.storage import write_text
 
 
 @dataclass
 class Section:
-    """A part of the page: a title, a caption, and pictures (by their captions), a table or a list of points.
-
-    `shades` tints some cells of the table, by (row, column), from 0 to 1.
-    """
+    """A titled part of the page. It is left out unless it has pictures, a table or bullet points."""
 
     title: str
     text: str = ""
-    pictures: list[tuple[str, str]] = field(default_factory=list)
-    table: Sequence[Sequence[str]] = ()
-    shades: Mapping[tuple[int, int], float] = field(default_factory=dict)
+    pictures: Sequence[tuple[str, str]] = ()  # each is a caption and a data URL
+    table: Sequence[Sequence[object]] = ()  # the first row is the header
+    shades: Mapping[tuple[int, int], float] = field(default_factory=dict)  # a tint from 0 to 1, by (row, column)
     points: Sequence[str] = ()
     is_folded: bool = False
 
 
 def data_url(image: Image.Image) -> str:
-    """Encode a picture that holds photos, as JPEG, which takes a fraction of PNG's room."""
+    """Encode a picture as a JPEG data URL. For photos, that is much smaller than PNG."""
     buffer = io.BytesIO()
     image.convert("RGB").save(buffer, "JPEG", quality=80, subsampling=0)
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
@@ -46,7 +43,7 @@ def picture(*args, **kwargs):  # noqa: ANN  # MOVED
 
 
 def _with_code(text: str) -> Markup:
-    """Escape text, and set what stands in backticks as code."""
+    """Escape text, and format the parts in backticks as code."""
     return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
@@ -57,7 +54,7 @@ def write_page(
     notices: Sequence[str],
     sections: Sequence[Section],
     verdicts: Sequence[tuple[str, Sequence[Finding]]] = (),
-    explorer: Json | None = None,
+    explorer: Mapping[str, object] | None = None,
 ) -> Path:
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     environment.filters["prose"] = _with_code

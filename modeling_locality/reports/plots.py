@@ -1,8 +1,8 @@
-"""The report's charts. Each takes the results of one or more models, and draws them on shared axes."""
+"""Draws the reports' charts. Several models' analyses are drawn side by side, on shared axes."""
 
 import base64
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image
 
-from ..analysis.figures import Analysis
-from ..analysis.recorders import NORM_EDGES
-from ..core.storage import Json
+from ..analysis.hooks import NORM_EDGES
+from ..analysis.result import Analysis
 from .page import data_url
 
 Results = Sequence[Analysis]
@@ -45,15 +44,14 @@ def short(name: str, length: int = 44) -> str:
     return name if len(name) <= length else f"…{name[1 - length :]}"
 
 
-def panels(
-    titles: Sequence[str], rows: int = 1, columns: int | None = None, **sharing: Any
-) -> tuple[Figure, np.ndarray]:
-    """One titled column per title. A single column goes without its title, which the report already gives."""
+def panels(titles: Sequence[str], rows: int = 1, columns: int = 0, **sharing: Any) -> tuple[Figure, np.ndarray]:
+    """Return a figure and its `axes[row, column]`. A single title is left out, since the report already shows it."""
     columns = columns or len(titles)
     figure = Figure(figsize=(0.6 + 3.7 * columns, 0.3 + 2.7 * rows), layout="constrained")
     axes = figure.subplots(rows, columns, squeeze=False, **sharing)
-    for axis, title in zip(axes.flat, titles if len(titles) > 1 else (), strict=False):
-        axis.set_title(short(title))
+    if len(titles) > 1:
+        for axis, title in zip(axes.flat, titles, strict=False):
+            axis.set_title(short(title))
     return figure, axes
 
 
@@ -62,7 +60,7 @@ def save_figure(figure: Figure, path: Path) -> None:
 
 
 def _model_panels(results: Results, rows: int, **sharing: Any) -> tuple[Figure, np.ndarray]:
-    """`axes[row, model]`. One model's rows lie side by side, to fill the page's width."""
+    """Return a figure and its `axes[row, model]`. A single model's rows lie side by side, to fill the page."""
     if len(results) > 1:
         return panels([result.name for result in results], rows, **sharing)
     figure, axes = panels([], 1, rows)
@@ -74,8 +72,8 @@ def _block_axis(axis: Axes) -> None:
     axis.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
-def plain_log(axis: Axis) -> None:
-    """Log ticks as plain numbers; matplotlib's own are math text, which is off."""
+def _plain_log(axis: Axis) -> None:
+    """Label a log axis with plain numbers. The default labels are math text, which `STYLE` turns off."""
     axis.set_major_formatter("{x:g}")
     axis.set_minor_formatter("")
 
@@ -84,8 +82,8 @@ def _blocks_and_values(per_head: Sequence[Sequence[float]]) -> tuple[np.ndarray,
     return np.repeat(np.arange(1, len(per_head) + 1), [len(heads) for heads in per_head]), np.concatenate(per_head)
 
 
-def by_head(results: Results, metrics: Sequence[str]) -> Figure | None:
-    """A dot per head, and a line through each block's mean."""
+def by_head(results: Results, *metrics: str) -> Figure | None:
+    """Draw each metric with a dot per head, and a line through the blocks' means."""
     results = [result for result in results if metrics[0] in result.summary | result.gaussians]
     if not results:
         return None
@@ -102,8 +100,8 @@ def by_head(results: Results, metrics: Sequence[str]) -> Figure | None:
     return figure
 
 
-def draw_plane(figure: Figure, axes: np.ndarray, summaries: Sequence[Json]) -> None:
-    """Every head in the MAD-entropy plane, coloured by its depth, for as many summaries as there are axes."""
+def draw_plane(figure: Figure, axes: np.ndarray, summaries: Sequence[Mapping[str, Any]]) -> None:
+    """Draw each summary's heads in the MAD-entropy plane, coloured by depth, and hide the axes that are left over."""
     for axis, summary in zip(axes.flat, summaries, strict=False):
         blocks, mad = _blocks_and_values(summary["mad"])
         depth = (blocks - 1) / max(blocks.max() - 1, 1)
@@ -125,34 +123,32 @@ def plane(results: Results) -> Figure:
 
 
 def outliers(results: Results) -> Figure:
-    """The share of outliers by block, above the distribution of patch norms and the prefix tokens' norms."""
-    has_outliers = any(any(result.summary["outlier_fraction"]) for result in results)
-    figure, axes = _model_panels(results, 1 + has_outliers, sharey="row")
-    norms = axes[-1]
-    used = np.flatnonzero(sum(counts for result in results for counts in result.norm_histograms.values()))
-    prefix = [norm for result in results for block in result.summary["prefix_norms"] for norm in block if norm > 0]
-    limits = min([NORM_EDGES[used[0]], *prefix]) / 1.3, max([NORM_EDGES[used[-1] + 1], *prefix]) * 1.3
-    top = max(0.01, *(1.1 * max(result.summary["outlier_fraction"]) for result in results))
-    for share_axis, norm_axis, result in zip(axes[0], norms, results, strict=True):
+    """Draw each block's distribution of token norms, and above that its share of outliers if there are any."""
+    largest_share = max(max(result.summary["outlier_fraction"]) for result in results)
+    figure, axes = _model_panels(results, 2 if largest_share else 1, sharey="row")
+    shown_norms = []
+    for share_axis, norm_axis, result in zip(axes[0], axes[-1], results, strict=True):
         blocks = np.arange(1, len(result.layouts) + 1)
-        if has_outliers:
+        if largest_share:
             share_axis.bar(blocks, result.summary["outlier_fraction"], color="#c2452d")
-            share_axis.set_ylim(0, top)
+            share_axis.set_ylim(0, max(0.01, 1.1 * largest_share))
             share_axis.yaxis.set_major_formatter(PercentFormatter(1))
-        counts = np.stack([result.norm_histograms[layer] for layer in range(len(blocks))], axis=1)
+        counts = np.stack([result.norm_histograms[block - 1] for block in blocks], axis=1)
+        used_bins = np.flatnonzero(counts.any(1))
+        shown_norms += [NORM_EDGES[used_bins[0]], NORM_EDGES[used_bins[-1] + 1]]
         share = np.ma.masked_equal(counts / counts.sum(0), 0)
         mesh = norm_axis.pcolormesh(np.r_[0, blocks] + 0.5, NORM_EDGES, share, norm=LogNorm(1e-5, 1), cmap="Blues")
         if result.layouts[0].num_prefix:
-            where, values = _blocks_and_values(result.summary["prefix_norms"])
-            norm_axis.scatter(where, values, marker="_", color="#c2452d", label="prefix tokens (mean)")
+            prefix_blocks, norms = _blocks_and_values(result.summary["prefix_norms"])
+            norm_axis.scatter(prefix_blocks, norms, marker="_", color="#c2452d", label="prefix tokens (mean)")
             norm_axis.legend(loc="lower right")
-        norm_axis.set(yscale="log", ylim=limits)
-        plain_log(norm_axis.yaxis)
+            shown_norms += norms[norms > 0].tolist()
         _block_axis(share_axis)
         _block_axis(norm_axis)
     axes[0, 0].set_ylabel("Outlier patches")
-    norms[0].set_ylabel("Token norm")
-    plain_log(figure.colorbar(mesh, ax=list(norms), label="Share of patches").ax.yaxis)
+    axes[-1, 0].set(ylabel="Token norm", yscale="log", ylim=(min(shown_norms) / 1.3, max(shown_norms) * 1.3))
+    _plain_log(axes[-1, 0].yaxis)
+    _plain_log(figure.colorbar(mesh, ax=list(axes[-1]), label="Share of patches").ax.yaxis)
     return figure
 
 
@@ -177,13 +173,13 @@ def history(results: Results) -> Figure | None:
     figure, axes = _model_panels(results, 2, sharey="row")
     for column, result in zip(axes.T, results, strict=True):
         steps = [entry["step"] for entry in result.history]
-        for axis, metric in zip(column, ("mad", "entropy"), strict=True):
-            lowest = np.array([[min(heads) for heads in entry[metric]] for entry in result.history]).T
+        for axis, metric, title in zip(column, ("mad", "entropy"), ("MAD", "entropy"), strict=True):
+            lowest = np.transpose([list(map(min, entry[metric])) for entry in result.history])  # (blocks, steps)
             colors = matplotlib.colormaps["viridis"](np.linspace(0, 1, len(lowest)))
             for block, (values, color) in enumerate(zip(lowest, colors, strict=True), 1):
                 label = f"block {block}" if block in (1, len(lowest)) else None
                 axis.plot(steps, values, color=color, marker=".", label=label)
-            axis.set(xlabel="Training step", ylabel=f"Lowest {'MAD' if metric == 'mad' else metric} of a block")
+            axis.set(xlabel="Training step", ylabel=f"Lowest {title} of a block")
         column[0].legend()
     return figure
 
@@ -198,7 +194,7 @@ def drawing() -> Iterator[None]:
 def picture(
     folder: Path, name: str, draw: Callable[[], Figure | None], caption: str = "", has_photos: bool = False
 ) -> list[tuple[str, str]]:
-    """Save a figure as `name.png`, and return it ready for embedding. Nothing, if there is nothing to draw."""
+    """Save what `draw` returns as `name.png`, and return it as a section's `pictures`, which are empty for None."""
     path = folder / f"{name}.png"
     with drawing():
         figure = draw()

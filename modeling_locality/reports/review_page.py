@@ -1,13 +1,14 @@
-"""The report on a trained model: its score, its classes, its mistakes, and what to do next."""
+"""Writes the report on a trained model: its scores, its classes, its mistakes, and what to do next."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
-from PIL import Image, ImageOps
+from PIL import Image
 
 from ..core.errors import some
 from ..metrics.image_log import THUMBNAIL_SIDE, Example
@@ -16,29 +17,39 @@ from . import plots
 from .advice import advice
 from .overlays import overlay, with_legend
 from .page import Section, data_url, write_page
-from .plots import picture
 
 MAX_CONFUSED_CLASSES = 20
 MAX_LISTED_CLASSES = 200
 
-_GAP = 6
+
+def summary_text(review: Review) -> str:
+    """Return the report's first sentences, which give the main score and the worst class."""
+    results = review.results
+    text = f"{SCORE_TITLES[review.score]} is {results[review.score]:.1%} on {results['samples']} images"
+    if interval := results.get(f"{review.score}_interval"):
+        text += f" (95% interval {interval[0]:.1%} to {interval[1]:.1%})"
+    worst = next(iter(review.worst_first))
+    mistake = review.commonest_mistake(worst)
+    if mistake is None:
+        return f"{text}."
+    return (
+        f"{text}. The worst class is “{review.class_names[worst]}”, at {review.class_scores[worst]:.1%} "
+        f"{review.class_title}. It is most often mistaken for “{review.class_names[mistake]}” "
+        f"({review.confusion_rate(worst, mistake):.0%} of its {review.unit})."
+    )
 
 
-def _curves(review: Review) -> Figure | None:
+def plot_curves(review: Review) -> Figure | None:
     curves = review.curves
     if max(len(curves.training_loss), len(curves.score)) < 2:
         return None
-    figure, axes = plots.panels(["Loss", SCORE_TITLES[review.score]])
-    loss_axis, score_axis = axes[0]
-    for axis, points, label in (
-        (loss_axis, curves.training_loss, "training"),
-        (loss_axis, curves.evaluation_loss, "evaluation"),
-        (score_axis, curves.score, "evaluation"),
-    ):
-        steps, values = [step for step, _ in points], [value for _, value in points]
-        axis.plot(steps, values, marker=".", label=label, color="C0" if label == "training" else "C1")
+    label = f"evaluation on {curves.samples} images" if curves.samples else "evaluation"
+    figure, [[loss_axis, score_axis]] = plots.panels(["Loss", SCORE_TITLES[review.score]])
+    loss_axis.plot(curves.training_loss.keys(), curves.training_loss.values(), "C0.-", label="training")
+    for axis, curve in ((loss_axis, curves.evaluation_loss), (score_axis, curves.score)):
+        axis.plot(curve.keys(), curve.values(), "C1.-", label=label)
         axis.set_xlabel("Training step")
-    loss_axis.legend()
+        axis.legend()
     score_axis.yaxis.set_major_formatter(PercentFormatter(1))
     return figure
 
@@ -46,73 +57,68 @@ def _curves(review: Review) -> Figure | None:
 def _classes(review: Review) -> Section:
     table = [["Class", review.class_title, f"Share of the {review.unit}", "Most often mistaken for"]]
     shades = {}
-    for index in review.worst_first[:MAX_LISTED_CLASSES]:
-        score, other = review.class_scores[index] or 0.0, review.commonest_mistake(index)
-        mistake = "" if other is None else f"{review.class_names[other]} ({review.taken_for(index, other):.0%})"
+    for index, score in list(review.worst_first.items())[:MAX_LISTED_CLASSES]:
+        other = review.commonest_mistake(index)
+        mistake = "" if other is None else f"{review.class_names[other]} ({review.confusion_rate(index, other):.0%})"
         shades[len(table), 1] = score
-        table.append([review.class_names[index], f"{score:.1%}", f"{review.share(index):.2%}", mistake])
-    text = f"The worst first, and at most {MAX_LISTED_CLASSES}."
-    absent = [name for index, name in enumerate(review.class_names) if not review.share(index)]
+        table.append([review.class_names[index], f"{score:.1%}", f"{review.shares[index]:.2%}", mistake])
+    text = f"The worst classes come first, and at most {MAX_LISTED_CLASSES} are listed."
+    absent = [name for name, share in zip(review.class_names, review.shares, strict=True) if not share]
     if absent:
-        text += f" Not in the labels of these images: {some(absent, 10)}."
+        text += f" These classes do not occur in the labels: {some(absent, 10)}."
     return Section(f"{review.class_title} by class", text, table=table, shades=shades)
 
 
 def _confusion(review: Review) -> Section:
-    rows = review.worst_first[:MAX_CONFUSED_CLASSES]
-    columns = sorted({*rows, *(other for other in map(review.commonest_mistake, rows) if other is not None)})
-    table = [["Truth, and what was predicted", *(review.class_names[index] for index in columns)]]
-    shades: dict[tuple[int, int], float] = {}
-    for truth in sorted(rows):
-        shares = [review.taken_for(truth, prediction) for prediction in columns]
-        shades |= {(len(table), column): share for column, share in enumerate(shares, 1)}
-        table.append([review.class_names[truth], *(f"{share:.0%}" if share >= 0.005 else "" for share in shares)])
-    text = f"Each row is a true class, and shows where its {review.unit} went."
+    rows = sorted(list(review.worst_first)[:MAX_CONFUSED_CLASSES])
+    mistakes = [index for index in map(review.commonest_mistake, rows) if index is not None]
+    columns = sorted({*rows, *mistakes})
+    table = [["True class, by predicted class", *(review.class_names[index] for index in columns)]]
+    shades = {}
+    for row, truth in enumerate(rows, 1):
+        table.append([review.class_names[truth]])
+        for column, prediction in enumerate(columns, 1):
+            rate = review.confusion_rate(truth, prediction)
+            shades[row, column] = rate
+            table[row].append(f"{rate:.0%}" if rate >= 0.005 else "")
+    text = f"Each row is a true class, and shows what its {review.unit} were predicted to be."
     if len(rows) < len(review.worst_first):
         text += f" These are the {len(rows)} worst classes."
     return Section("Confusion matrix", text, table=table, shades=shades)
 
 
-def _example(example: Example, review: Review) -> tuple[str, str]:
-    names, picture = review.class_names, Image.fromarray(example.photo)
-    if isinstance(example.truth, np.ndarray):
-        caption = f"{example.name}: {example.score:.0%} of its pixels are right"
-        panels = [picture, overlay(example.photo, example.truth), overlay(example.photo, example.prediction)]
-        step = picture.width + _GAP
-        strip = Image.new("RGB", (max(3 * step - _GAP, THUMBNAIL_SIDE), picture.height), "white")
-        for place, panel in enumerate(panels):
-            strip.paste(panel, (place * step, 0))
-        picture = with_legend(strip, names, np.union1d(example.truth, example.prediction).tolist())
-    else:
-        caption = (
-            f"{example.name}: labelled “{names[example.truth]}” (probability {example.score:.0%}), predicted "
-            f"“{names[example.prediction]}”"
+def _examples(title: str, examples: Sequence[Example], review: Review) -> Section:
+    pictures = []
+    for name, _, (caption, photo, masks) in examples:
+        step = photo.shape[1] + 6  # leaves a gap between the panels
+        row = Image.new("RGB", (max(step * (1 + len(masks)), THUMBNAIL_SIDE), len(photo)), "white")
+        row.paste(Image.fromarray(photo))
+        for place, mask in enumerate(masks, 1):
+            row.paste(overlay(photo, mask), (place * step, 0))
+        row = with_legend(row, review.class_names, np.unique(masks).tolist())
+        pictures.append((f"{name}: {caption}", data_url(row)))
+    return Section(title, review.thumbnail_text, pictures)
+
+
+def _sections(review: Review, folder: Path, curves_name: str) -> list[Section]:
+    scores = [[title, f"{review.results[key]:.1%}"] for key, title in SCORE_TITLES.items() if key in review.results]
+    scores_text = (
+        "The interval is a bootstrap over images. It shows what other images like these might score, and is too "
+        "narrow for frames of one video."
+    )
+    curves_text = "The evaluation loss is plain cross-entropy, and the training loss may have further terms."
+    if review.curves.samples not in (None, review.results["samples"]):
+        curves_text += (
+            f" The evaluations during training scored {review.curves.samples} images and the final one scored "
+            f"{review.results['samples']}, so these curves are only a rough guide to the final score."
         )
-        picture = ImageOps.contain(picture, (160, 160), Image.Resampling.NEAREST)
-    return caption, data_url(picture)
-
-
-def review_sections(review: Review, folder: Path, curves_name: str = "curves") -> list[Section]:
-    results = review.results
-    scores = [[title, f"{results[name]:.1%}"] for name, title in SCORE_TITLES.items() if name in results]
-    layout = "From left to right: the photo, the truth and the prediction." if review.unit == "pixels" else ""
     return [
-        Section(
-            "Scores",
-            "The interval is a bootstrap over images. It shows what other images like these might score, and is too "
-            "narrow for frames of one video.",
-            table=[["Score", "Value"], *scores],
-        ),
-        Section(
-            "Training",
-            "The evaluation loss is plain cross-entropy, and the training loss may have further terms. With "
-            "`progress_samples`, the evaluation curves are of that many images.",
-            picture(folder, curves_name, lambda: _curves(review)),
-        ),
+        Section("Scores", scores_text, table=[["Score", "Value"], *scores]),
+        Section("Training", curves_text, plots.picture(folder, curves_name, partial(plot_curves, review))),
         _classes(review),
         _confusion(review),
-        Section("The worst images", layout, [_example(example, review) for example in review.log.worst]),
-        Section("Typical images", layout, [_example(example, review) for example in review.log.typical]),
+        _examples("The worst images", review.log.worst, review),
+        _examples("Typical images", review.log.typical, review),
     ]
 
 
@@ -122,15 +128,13 @@ def write_reviews(
     appendix: Sequence[Section] = (),
     opening: Sequence[Section] = (),
 ) -> Path:
-    """Write one page on these named models. The `appendix` is folded away, before the advice."""
-    sections, last = list(opening), []
-    for index, (name, review) in enumerate(reviews):
-        own = review_sections(review, folder, f"curves_{index + 1}")
-        own.append(Section("What to do next", points=advice(review)))
-        if len(reviews) > 1:
-            own = [replace(section, title=f"{section.title}: {name}") for section in own]
-        sections += own[:-1]
-        last.append(own[-1])
-    folded = [replace(section, is_folded=True) for section in appendix]
-    summaries = [(name, review.opening) for name, review in reviews]
-    return write_page(folder, "Model report", summaries, [], [*sections, *folded, *last])
+    """Write one page on these named models: the `opening`, each model's scores, the folded `appendix`, and advice."""
+    sections = list(opening)
+    closing = [replace(section, is_folded=True) for section in appendix]
+    for number, (name, review) in enumerate(reviews, 1):
+        suffix = f": {name}" if len(reviews) > 1 else ""
+        for section in _sections(review, folder, f"curves_{number}"):
+            sections.append(replace(section, title=section.title + suffix))
+        closing.append(Section(f"What to do next{suffix}", points=advice(review)))
+    summaries = [(name, summary_text(review)) for name, review in reviews]
+    return write_page(folder, "Model report", summaries, [], sections + closing)

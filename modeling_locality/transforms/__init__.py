@@ -1,1 +1,1 @@
-"""Augmentation, and the preprocessing for evaluation."""
+"""CutMix and the other augmentations, and the image processors for evaluation."""

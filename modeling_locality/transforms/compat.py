@@ -1,4 +1,4 @@
-"""torchvision's private names. `tests/test_compat.py` fails when one of them changes.
+"""Wraps the private names of torchvision that we use. `tests/test_compat.py` fails when one of them changes.
 
 Its AutoAugment and RandAugment draw one set of operations for a whole batch, from the global generator. To draw for
 each image we need their tables, which have no public form.

@@ -1,10 +1,10 @@
-"""AutoAugment, RandAugment and ColorJitter on a batch.
+"""Applies AutoAugment, RandAugment or ColorJitter to a batch.
 
 Each image draws its own operations. Images that drew the same one go through torchvision's kernel together.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import numpy as np
@@ -16,12 +16,13 @@ from .compat import Step, apply_named_operation, auto_augment_policies, magnitud
 from .randomness import RowRandom
 
 POLICIES = ("cifar10", "imagenet", "rand", "jitter")
-_RAND_OPERATIONS, _RAND_LEVEL = 2, 9
+_RAND_OPERATIONS = 2
+_RAND_LEVEL = 9
 _JITTER = {"Brightness": 0.4, "Contrast": 0.4, "Color": 0.4}
-_JITTER_STEPS = 4  # on each side of zero: with steps, images can share a call
+_JITTER_STEPS = 4  # magnitudes on each side of zero; they are discrete so that images can share a kernel call
 
 Operation = tuple[str, float]  # torchvision's name for it, and its signed magnitude
-Stage = list[Operation | None]  # one per image
+Stage = list[Operation | None]  # one operation for each image of the batch
 
 
 @cache
@@ -31,54 +32,51 @@ def _operation(policy: str, name: str, level: int | None, negative: bool, size: 
 
 
 def draw_jitter(random: RowRandom, strengths: Mapping[str, float]) -> list[Stage]:
-    """Each of these operations once, in a random order, at a random magnitude within its strength."""
+    """Draw each of these operations once per image, in a random order and at a magnitude within its strength."""
     names = list(strengths)
-    orders = np.argsort([random.uniform() for _ in names], axis=0)
-    return [
-        [
-            (names[which], strengths[names[which]] * (step / _JITTER_STEPS - 1))
-            for which, step in zip(order, random.integers(2 * _JITTER_STEPS + 1).tolist(), strict=True)
-        ]
-        for order in orders
-    ]
+    stages = []
+    for indices in np.argsort([random.uniform() for _ in names], axis=0):
+        stage: Stage = []
+        for index, step in zip(indices, random.integers(2 * _JITTER_STEPS + 1).tolist(), strict=True):
+            stage.append((names[index], strengths[names[index]] * (step / _JITTER_STEPS - 1)))
+        stages.append(stage)
+    return stages
 
 
 def draw_operations(policy: str, random: RowRandom, size: tuple[int, int]) -> list[Stage]:
-    """What to do to each image, stage by stage, with the same odds as torchvision's transform."""
+    """Draw the operations for each image, with the same probabilities as torchvision's transform."""
     if policy == "jitter":
         return draw_jitter(random, _JITTER)
-    steps: list[list[Step]]
+    steps_by_stage: list[Sequence[Step]] = []
     if policy == "rand":
         names = rand_augment_operations()
-        steps = [
-            [(names[which], 1.0, _RAND_LEVEL) for which in random.integers(len(names))] for _ in range(_RAND_OPERATIONS)
-        ]
+        for _ in range(_RAND_OPERATIONS):
+            steps_by_stage.append([(names[index], 1.0, _RAND_LEVEL) for index in random.integers(len(names))])
     else:
-        policies = auto_augment_policies(policy)
-        chosen = [policies[which] for which in random.integers(len(policies))]
-        steps = [list(stage) for stage in zip(*chosen, strict=True)]
-    return [
-        [
-            _operation(policy, name, level, negative, size) if chance < probability else None
-            for (name, probability, level), chance, negative in zip(
-                stage, random.uniform().tolist(), (random.uniform() < 0.5).tolist(), strict=True
-            )
-        ]
-        for stage in steps
-    ]
+        pairs = auto_augment_policies(policy)
+        steps_by_stage += zip(*[pairs[index] for index in random.integers(len(pairs))], strict=True)
+    stages = []
+    for steps in steps_by_stage:
+        chances = random.uniform().tolist()
+        negatives = (random.uniform() < 0.5).tolist()
+        stage: Stage = []
+        for (name, probability, level), chance, negative in zip(steps, chances, negatives, strict=True):
+            stage.append(_operation(policy, name, level, negative, size) if chance < probability else None)
+        stages.append(stage)
+    return stages
 
 
 def _apply(images: Tensor, name: str, magnitude: float) -> Tensor:
     if name == "Hue":
         return F.adjust_hue(images, magnitude)
     if name == "Blur":
-        reach = min(round(3 * magnitude), min(images.shape[-2:]) - 1)
-        return F.gaussian_blur(images, [2 * reach + 1] * 2, [magnitude] * 2) if reach else images
+        radius = min(round(3 * magnitude), min(images.shape[-2:]) - 1)
+        return F.gaussian_blur(images, [2 * radius + 1] * 2, [magnitude] * 2) if radius else images
     return apply_named_operation(images, name, magnitude)
 
 
 def apply_operations(images: Tensor, stages: list[Stage]) -> None:
-    """Change (batch, 3, height, width) uint8 images in place."""
+    """Apply the drawn operations in place to (batch, 3, height, width) uint8 images."""
     for stage in stages:
         groups: dict[Operation, list[int]] = defaultdict(list)
         for index, operation in enumerate(stage):

@@ -1,4 +1,4 @@
-"""Building a `LocalityImageProcessor`, also from any other model's preprocessing."""
+"""Builds a `LocalityImageProcessor`, also from another model's preprocessing, and applies its normalisation."""
 
 import copy
 import math
@@ -12,33 +12,30 @@ from torch import Tensor
 from transformers import BaseImageProcessor
 
 from ..core.validation import checked_size
-from ..models import LocalityImageProcessor
-from ..models.configuration_base import as_pair
+from ..models import LocalityImageProcessor, as_pair
 
-_FIELDS = (
-    *("do_resize", "size", "resample", "do_center_crop", "crop_size"),
-    *("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"),
-)
+_SIZE_FIELDS = ("do_resize", "size", "do_center_crop", "crop_size")
+_COLOR_FIELDS = ("resample", "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
 
 
 def cropping_processor(size: int | Sequence[int], crop_ratio: float = 1.0, **settings: Any) -> LocalityImageProcessor:
-    """Resize so that `size` is `crop_ratio` of the shorter side, then crop the centre. A rectangle is squeezed."""
+    """Return a processor that resizes the shorter side to `size / crop_ratio`, and then crops the centre to `size`."""
     height, width = as_pair(size)
-    before = [math.floor(side / crop_ratio) for side in (height, width)]
-    resized = {"shortest_edge": before[0]} if height == width else {"height": before[0], "width": before[1]}
+    resized = {"shortest_edge": math.floor(height / crop_ratio)}
+    if height != width:  # the photo is squeezed into a rectangular size
+        resized = {"height": math.floor(height / crop_ratio), "width": math.floor(width / crop_ratio)}
     crop = {"height": height, "width": width}
     return LocalityImageProcessor(size=resized, do_center_crop=True, crop_size=crop, **settings)
 
 
 def color_settings(processor: LocalityImageProcessor | None) -> dict[str, Any]:
-    names = ("resample", "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
-    return {} if processor is None else {name: getattr(processor, name) for name in names}
+    return {} if processor is None else {name: getattr(processor, name) for name in _COLOR_FIELDS}
 
 
 def scaling_processor(
     input_size: int | Sequence[int] | None, inherited: LocalityImageProcessor | None, **settings: Any
 ) -> LocalityImageProcessor:
-    """A processor that keeps the whole photo: at its own size, or resized to a shorter side or a (height, width)."""
+    """Return a processor that never crops. `input_size` is a shorter side, a (height, width), or None to not resize."""
     if input_size is None:
         return LocalityImageProcessor(do_resize=False, **color_settings(inherited), **settings)
     height, width = checked_size("input_size", input_size)
@@ -49,8 +46,8 @@ def scaling_processor(
 def from_timm_config(cfg: Mapping[str, Any], size: Sequence[int] | None = None) -> LocalityImageProcessor:
     size = size or cfg.get("input_size", (3, 224, 224))[1:]
     resample = Image.Resampling[cfg.get("interpolation", "bicubic").upper()]
-    settings = {"resample": resample, **{f"image_{name}": cfg[name] for name in ("mean", "std") if name in cfg}}
-    processor = cropping_processor(size, cfg.get("crop_pct") or 0.875, **settings)
+    colors = {f"image_{name}": cfg[name] for name in ("mean", "std") if name in cfg}
+    processor = cropping_processor(size, cfg.get("crop_pct") or 0.875, resample=resample, **colors)
     side = dict(processor.size).get("shortest_edge")
     if cfg.get("crop_mode") == "squash" and side:
         return LocalityImageProcessor(**(processor.to_dict() | {"size": {"height": side, "width": side}}))
@@ -63,36 +60,38 @@ def from_transformers_processor(processor: BaseImageProcessor) -> LocalityImageP
     if hasattr(processor, "data_config"):
         return from_timm_config(processor.data_config)
     settings = processor.to_dict()
-    return LocalityImageProcessor(**{name: settings[name] for name in _FIELDS if settings.get(name) is not None})
+    names = [name for name in _SIZE_FIELDS + _COLOR_FIELDS if settings.get(name) is not None]
+    return LocalityImageProcessor(**{name: settings[name] for name in names})
 
 
 def at_size(processor: LocalityImageProcessor, size: int | Sequence[int]) -> LocalityImageProcessor:
-    """The same colours and framing, with another output size."""
-    current, wanted = output_size(processor), as_pair(size)
-    if current == wanted:
+    """Return a processor with another output size, and the same normalisation and crop ratio."""
+    current = output_size(processor)
+    height, width = as_pair(size)
+    if current == (height, width):
         return processor
-    resized = dict(processor.size) if processor.do_resize and current else {}
-    ratio = min(current) / min(resized.values()) if current and resized else 1.0
     if current and not processor.do_center_crop:
-        framing = LocalityImageProcessor(size=dict(zip(("height", "width"), wanted, strict=True)))
+        framing = LocalityImageProcessor(size={"height": height, "width": width})
+    elif current and processor.do_resize:
+        framing = cropping_processor(size, min(current) / min(dict(processor.size).values()))
     else:
-        framing = cropping_processor(wanted, ratio)
+        framing = cropping_processor(size)
     changed = copy.copy(processor)
-    for name in ("do_resize", "size", "do_center_crop", "crop_size"):
+    for name in _SIZE_FIELDS:
         setattr(changed, name, getattr(framing, name))
     return changed
 
 
 def with_fixed_size(processor: LocalityImageProcessor, fallback: int | Sequence[int]) -> LocalityImageProcessor:
-    """A segmenter's processor keeps each photo's shape; batches need one size, so they get its training size."""
+    """Return a processor with one output size, as batches need. A segmenter's has none, and gets its training size."""
     return processor if output_size(processor) else at_size(processor, processor.tile_size or fallback)
 
 
 def output_size(processor: BaseImageProcessor) -> tuple[int, int] | None:
-    """The (height, width) that an image processor gives every image, or None if it varies."""
+    """Return the (height, width) that an image processor gives every image, or None if it varies."""
     for switch, name in (("do_center_crop", "crop_size"), ("do_resize", "size")):
-        size = dict(getattr(processor, name, None) or {}) if getattr(processor, switch, False) else {}
-        if size.get("height") and size.get("width"):
+        size = dict(getattr(processor, name, None) or {})
+        if getattr(processor, switch, False) and size.get("height") and size.get("width"):
             return size["height"], size["width"]
     return None
 
@@ -103,14 +102,16 @@ def seen_share(processor: LocalityImageProcessor, size: Sequence[int]) -> tuple[
         return 1.0, 1.0
     resized = dict(processor.size) if processor.do_resize else {}
     scale = (resized.get("shortest_edge") or min(size)) / min(size)
-    height, width = resized.get("height") or size[0] * scale, resized.get("width") or size[1] * scale
+    height = resized.get("height") or size[0] * scale
+    width = resized.get("width") or size[1] * scale
     return processor.crop_size["height"] / height, processor.crop_size["width"] / width
 
 
 def mean_and_std(processor: LocalityImageProcessor) -> tuple[Tensor, Tensor]:
-    """(channels, 1, 1) tensors on the 0-255 scale, such that `pixel_values = (pixels - mean) / std`."""
+    """Return (channels, 1, 1) tensors on the 0-255 scale, such that `pixel_values = (pixels - mean) / std`."""
     factor = processor.rescale_factor if processor.do_rescale else 1.0
-    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
+    mean = processor.image_mean if processor.do_normalize else 0.0
+    std = processor.image_std if processor.do_normalize else 1.0
     return torch.tensor(mean).view(-1, 1, 1) / factor, torch.tensor(std).view(-1, 1, 1) / factor
 
 

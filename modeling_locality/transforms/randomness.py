@@ -1,4 +1,4 @@
-"""Random numbers that belong to a row, drawn for a whole batch at once."""
+"""Gives each data set row its own random numbers, so that augmentation does not depend on workers or resuming."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,20 +10,20 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def _scramble(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function (Steele, Lea and Flood, 2014)."""
+    """Apply SplitMix64's output function (Steele, Lea and Flood, 2014)."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
 
 
 def sample_seeds(context: Sequence[int], indices: Sequence[int] | np.ndarray) -> list[int]:
-    """One seed per index, unrelated between contexts such as (seed, epoch)."""
+    """Return one seed per index. Another `context`, such as another (seed, epoch), gives unrelated seeds."""
     base = np.random.SeedSequence([value % 2**64 for value in context]).generate_state(1, np.uint64)
     return (_scramble(base + np.asarray(indices, dtype=np.uint64) * _GOLDEN) >> np.uint64(1)).tolist()
 
 
 class RowRandom:
-    """Each row's stream depends on its `sample_seed` alone. Rows without one get a seed from torch's generator."""
+    """Draws one number per row at each call, from the row's `sample_seed`. torch's generator seeds rows without one."""
 
     def __init__(self, rows: Sequence[Mapping[str, Any]]) -> None:
         seeds = [row.get("sample_seed") for row in rows]
@@ -43,9 +43,9 @@ class RowRandom:
         return (self.uniform() * stop).astype(np.int64)
 
     def per_row(self) -> list[np.random.Generator]:
-        """A generator for each row, for work that goes image by image."""
+        """Return a generator for each row, for augmentations that go image by image."""
         return [np.random.default_rng(seed) for seed in self._next().tolist()]
 
     def shared(self) -> np.random.Generator:
-        """One generator for the batch, which depends on every row."""
+        """Return one generator for the whole batch, whose seed depends on every row."""
         return np.random.default_rng(int(np.bitwise_xor.reduce(_scramble(self._next().cumsum()))))

@@ -26,8 +26,10 @@ def test_an_accuracys_interval_is_the_binomial_one():
 
 def test_pairing_finds_a_gain_that_two_separate_intervals_would_hide():
     first, second = segmentations(np.random.default_rng(0), 50)
-    assert score_interval(first)[1] > score_interval(second)[0] and difference_interval(first, second)[0] > 0
-    assert difference_interval(first, first) == [0, 0] and difference_interval(first[:1], second[:1]) is None
+    assert score_interval(first)[1] > score_interval(second)[0]
+    assert difference_interval(first, second)[0] > 0
+    assert difference_interval(first, first) == [0, 0]
+    assert difference_interval(first[:1], second[:1]) is None
 
 
 @pytest.mark.slow

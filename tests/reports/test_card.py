@@ -5,7 +5,7 @@ import yaml
 from huggingface_hub import ModelCard
 
 from modeling_locality.core.storage import write_record
-from modeling_locality.models.requirements import MIN_TRANSFORMERS
+from modeling_locality.models import MIN_TRANSFORMERS
 from modeling_locality.reports.card import render_card, write_card
 from modeling_locality.reports.card_edits import BEGIN, END
 from modeling_locality.reports.formatting import markdown_text
@@ -25,10 +25,13 @@ def test_a_runs_card_is_true_and_private(cli, tmp_path):
     )
     cli("train", write_recipe(tmp_path), *flags, "--locality_images", 4, "--output_dir", folder)
     card = ModelCard.load(folder / "README.md")
-    assert card.data.pipeline_tag == "image-classification" and card.data.license is card.data.base_model is None
+    assert card.data.pipeline_tag == "image-classification"
+    assert card.data.license is card.data.base_model is None
     assert card.data.eval_results[0].metric_value == read_json(folder / "all_results.json")["eval_accuracy"]
-    assert tmp_path.name not in str(card) and "| `use_gaussian_bias` | True |" in card.text
-    assert "](locality.png)" in card.text and (folder / "locality.png").exists()
+    assert tmp_path.name not in str(card)
+    assert "| `use_gaussian_bias` | True |" in card.text
+    assert "](locality.png)" in card.text
+    assert (folder / "locality.png").exists()
     assert yaml.safe_load(card.text.split("```yaml")[1].split("```")[0])["learning_rate"] == 0.01
 
 
@@ -49,6 +52,17 @@ def test_the_users_text_and_metadata_are_kept_from_both_copies(tmp_path):
     card = ModelCard(render_card(tmp_path, section, repo_id="user/name", remote_card=edited + "\nAdded on the Hub.\n"))
     assert (card.data.license, card.data.base_model) == ("mit", "user/base")
     assert [card.text.count(text) for text in ("My introduction.", "To all.", "Added on the Hub.", "## Use")] == [1] * 4
+
+
+@pytest.mark.parametrize("samples", [16, 100])
+def test_a_card_says_when_the_evaluations_during_training_scored_a_subset(tmp_path, samples):
+    save(tiny(), tmp_path)
+    write_record(tmp_path / "trainer_state.json", {"log_history": [{"step": 1, "eval_samples": samples}]})
+    results = {"eval_accuracy": 0.5, "eval_samples": 100, "train_samples": 14}
+    card = render_card(tmp_path, TASKS["classification"].card, results=results)
+    assert "Measured on 100 images" in card
+    assert "trained on 14 images" in card
+    assert (f"during training scored only {samples} of them" in card) == (samples < 100)
 
 
 def test_names_stay_text_in_markdown():
@@ -81,4 +95,5 @@ def test_a_card_lists_the_classes_and_cites_only_what_is_used(tmp_path, fields, 
         write_record(tmp_path / "run.json", {"recipe": recipe})
     card = render_card(tmp_path, TASKS["classification"].card)
     assert set(re.findall(r"arxiv.org/abs/([\d.]+)", card)) == papers
-    assert "| 0 | cat |\n| 1 | &#60;dog&#62; |\n| 2 | eel |" in card and f"{MIN_TRANSFORMERS} or newer" in card
+    assert "| 0 | cat |\n| 1 | &#60;dog&#62; |\n| 2 | eel |" in card
+    assert f"{MIN_TRANSFORMERS} or newer" in card

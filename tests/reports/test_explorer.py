@@ -61,11 +61,13 @@ def test_pointing_at_a_patch_draws_what_attention_maps_gives(browser, tmp_path):
     stage.press("ArrowDown")
     check((38, 14), 0, 1)
     assert "block 1, head 2, row 4, column 10" in page.locator("output").first.text_content()
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360 and trouble == []
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert trouble == []
 
 
 def test_without_scripts_the_verdict_and_the_pictures_show(browser, tmp_path):
     page = browser.new_context(java_script_enabled=False).new_page()
     page.goto(ml.analyze(tiny(), torch.randn(2, 3, 16, 16)).save(tmp_path).as_uri())
-    assert page.locator(".verdict").is_visible() and page.get_by_alt_text("Sample photos").is_visible()
+    assert page.locator(".verdict").is_visible()
+    assert page.get_by_alt_text("Sample photos").is_visible()
     assert not page.locator("#explorer").is_visible()

@@ -1,11 +1,10 @@
-"""A classifier's predictions, and their table."""
+"""Predicts the classes of images, and writes them as a table."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ...core.devices import evaluating, precision, to_model
 from ...core.files import LABELS_FILE
@@ -39,36 +38,35 @@ class LabelPrediction:
         return html_table(("Label", "Score"), zip(self.labels, self.scores, strict=True), self.name)
 
 
-def _scores(logits: Tensor, config: PreTrainedConfig) -> Tensor:
-    if is_regressor(config):
-        return logits
-    return logits.sigmoid() if config.problem_type == "multi_label_classification" else logits.softmax(1)
-
-
 def predict_labels(
     model: PreTrainedModel, processor: LocalityImageProcessor, rows: Iterable[Row], options: PredictionOptions
 ) -> Iterator[LabelPrediction]:
     config = model.config
-    of_one_size = with_fixed_size(processor, config.image_size)
-    for batch in Images(iter(rows)).batches(lambda: of_one_size, options.batch_size):
+    fixed_size_processor = with_fixed_size(processor, config.image_size)
+    for batch in Images(iter(rows)).batches(lambda: fixed_size_processor, options.batch_size):
         require_patches(batch.pixel_values, config)
         with evaluating(model), precision(model, options.bf16):
-            logits = model(pixel_values=to_model(batch.pixel_values, model)).logits.float()
-        best = _scores(logits, config).topk(min(options.top_k, config.num_labels))
+            outputs = model(pixel_values=to_model(batch.pixel_values, model)).logits.float()
+        if config.problem_type == "multi_label_classification":
+            outputs = outputs.sigmoid()
+        elif not is_regressor(config):
+            outputs = outputs.softmax(1)
+        best = outputs.topk(min(options.top_k, config.num_labels))
         for name, scores, ids in zip(batch.names, best.values.tolist(), best.indices.tolist(), strict=True):
             yield LabelPrediction(name, [config.id2label[index] for index in ids], scores)
 
 
 def write_labels(predictions: Iterable[LabelPrediction], output: OutputFolder) -> Path:
-    """Write `predictions.csv`: `file, label, score`, then `label_2, score_2` and so on."""
+    """Write `predictions.csv`, with the columns `file, label, score`, then `label_2, score_2` and so on."""
     output.require_free(LABELS_FILE)
-    header, table = ["file", "label", "score"], []
+    header = ["file", "label", "score"]
+    table = []
     for prediction in predictions:
         row: list[object] = [prediction.name]
         for label, score in zip(prediction.labels, prediction.scores, strict=True):
             row += [label, round(score, 6)]
         table.append(row)
-    top_k = len(table[0]) // 2 if table else 1
+    top_k = max(map(len, table), default=0) // 2
     for rank in range(2, top_k + 1):
         header += [f"label_{rank}", f"score_{rank}"]
     with output.writing("the predictions") as stage:

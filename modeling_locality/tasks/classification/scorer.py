@@ -1,4 +1,4 @@
-"""Scoring a classifier. The Trainer and `evaluate` both use this."""
+"""Scores a classifier, for the Trainer and for `evaluate`."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -13,12 +14,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ...backbones.spec import label_names
 from ...core.devices import to_model
 from ...core.errors import UserError
-from ...core.storage import Json
+from ...metrics.image_log import Thumbnail
 from ...metrics.intervals import hit_counts, score_interval
 from ...metrics.review import Review
 from ...metrics.scorer import Accuracy, Scorer
-from ...models.image_processing_locality import LocalityImageProcessor
-from ...models.losses import classification_loss
+from ...models import LocalityImageProcessor, classification_loss
 from ...transforms.processors import as_photo
 
 
@@ -31,7 +31,8 @@ class ClassificationScorer(Scorer):
 
     def __init__(self, processor: LocalityImageProcessor | None = None) -> None:
         super().__init__()
-        self.metric, self.processor = Accuracy(), processor
+        self.metric = Accuracy()
+        self.processor = processor
 
     def add(self, model: PreTrainedModel, batch: Mapping[str, Any]) -> None:
         if "labels" not in batch:
@@ -41,38 +42,41 @@ class ClassificationScorer(Scorer):
         if is_regressor(model.config):
             raise UserError("A regression model has no accuracy. Under a Trainer, give it `compute_metrics`.")
         ids = labels.argmax(1) if labels.ndim == 2 else labels
-        self.metric.add(logits, ids)
-        self._log(batch, logits.float().softmax(1).cpu(), ids.tolist())
+        counts = hit_counts(self.metric.add(logits, ids))
+        probabilities = logits.float().softmax(1).cpu()
+        predictions = probabilities.topk(1).indices[:, 0].tolist()
+        names = batch.get("names", [None] * len(ids))
+        for index, (truth, prediction) in enumerate(zip(ids.tolist(), predictions, strict=True)):
+            probability = float(probabilities[index, truth])
+            caption = (
+                f"labelled “{model.config.id2label.get(truth)}” (probability {probability:.0%}), "
+                f"predicted “{model.config.id2label[prediction]}”"
+            )
+            thumbnail = partial(self._thumbnail, caption, batch["pixel_values"][index])
+            self.log.add(names[index] or str(len(self.log.scores)), probability, counts[index], thumbnail)
+            self.log.confusion[truth, prediction] += 1
         if labels.ndim == 1 and model.config.problem_type == "multi_label_classification":
             labels = F.one_hot(labels, logits.shape[1])
         self.count(len(labels), classification_loss(logits, labels, model.config.problem_type), len(labels))
 
-    def _log(self, batch: Mapping[str, Any], probabilities: Tensor, truths: list[int]) -> None:
-        predictions = probabilities.topk(1).indices[:, 0].tolist()
-        for index, (truth, prediction) in enumerate(zip(truths, predictions, strict=True)):
-            name = batch["names"][index] if "names" in batch else None
-            draw = partial(self._example, batch["pixel_values"][index], truth, prediction)
-            [counts] = hit_counts([truth == prediction])
-            self.log.add(name or str(len(self.log.scores)), float(probabilities[index, truth]), counts, draw)
-            self.log.confusion[truth, prediction] += 1
+    def _thumbnail(self, caption: str, pixel_values: Tensor) -> Thumbnail:
+        photo = Image.fromarray(as_photo(pixel_values, self.processor))
+        return Thumbnail(caption, np.array(ImageOps.contain(photo, (160, 160), Image.Resampling.NEAREST)))
 
-    def _example(self, pixel_values: Tensor, truth: int, prediction: int) -> tuple[np.ndarray, int, int]:
-        return as_photo(pixel_values, self.processor), truth, prediction
-
-    def compute(self) -> Json:
+    def compute(self) -> dict[str, Any]:
         return super().compute() | {"accuracy_interval": score_interval(self.log.counts)}
 
-    def review(self, config: PreTrainedConfig, results: Json) -> Review:
+    def review(self, config: PreTrainedConfig, results: dict[str, Any]) -> Review:
         totals: Counter[int] = Counter()
         for (truth, _), count in self.log.confusion.items():
             totals[truth] += count
-        hits = self.log.confusion
+        accuracies = {index: self.log.confusion[index, index] / total for index, total in totals.items()}
         return Review(
             results=results,
             score="accuracy",
             class_names=label_names(config),
             class_title="Accuracy",
-            class_scores=[hits[i, i] / totals[i] if totals[i] else None for i in range(config.num_labels)],
+            class_scores=[accuracies.get(index) for index in range(config.num_labels)],
             unit="images",
             suspect_below=0.05,
             log=self.log,

@@ -1,13 +1,13 @@
-"""Scoring the teacher by k-NN while it trains."""
+"""Scores the DINO teacher's features by k-NN accuracy during training."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
 from ...core.devices import to_model
-from ...core.storage import Json
 from ...metrics.scorer import Accuracy, Scorer
-from ...protocols.neighbours import Features, knn_scores
+from ...protocols.pooled import Features, knn_scores
 from .model import Dino
 
 
@@ -17,13 +17,14 @@ def teacher_features(model: Dino, pixel_values: Tensor) -> Tensor:
 
 
 class KnnScorer(Scorer):
-    """k-NN accuracy where there is a `memory` of labelled features; otherwise only a count."""
+    """Classifies by the nearest neighbours in `memory`, the labelled features. Without it, only images are counted."""
 
     metric: Accuracy
 
     def __init__(self, memory: Features | None = None) -> None:
         super().__init__()
-        self.memory, self.metric = memory, Accuracy()
+        self.memory = memory
+        self.metric = Accuracy()
 
     def add(self, model: Dino, batch: Mapping[str, Tensor]) -> None:
         if self.memory is not None and "labels" in batch:
@@ -32,6 +33,8 @@ class KnnScorer(Scorer):
             self.metric.add(scores, batch["labels"])
         self.count(len(batch["pixel_values"]))
 
-    def compute(self) -> Json:
+    def compute(self) -> dict[str, Any]:
         scores = super().compute()
-        return ({"knn_accuracy": scores["accuracy"]} if self.metric.counts[0] else {}) | {"samples": scores["samples"]}
+        if not self.metric.counts[0]:
+            return {"samples": scores["samples"]}
+        return {"knn_accuracy": scores["accuracy"], "samples": scores["samples"]}

@@ -1,4 +1,4 @@
-"""A segmenter's predictions, and their files."""
+"""Predicts the masks of photos, and writes them as files."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,10 +16,8 @@ from ...core.locations import take_stem
 from ...core.output_folder import OutputFolder
 from ...core.storage import write_csv
 from ...data.rows import Row
-from ...models import LocalityImageProcessor
-from ...models.configuration_base import as_pair
-from ...reports.formatting import png_bytes
-from ...reports.overlays import class_color, draw_legend_inside, mask_image, overlay
+from ...models import LocalityImageProcessor, as_pair
+from ...reports.overlays import PALETTE, class_color, overlay, with_legend
 from ...transforms.processors import as_photo
 from ..framing import require_patches
 from ..task import PredictionOptions
@@ -33,8 +31,8 @@ class MaskPrediction:
     Attributes:
         name: The photo's file name, or its place in the input.
         mask: (height, width) class ids at the photo's own size: uint8, or uint16 above 256 classes.
-        class_names: By id.
-        photo: (height, width, 3) uint8.
+        class_names: The classes' names, by id.
+        photo: The photo as a (height, width, 3) uint8 array.
     """
 
     name: str
@@ -46,7 +44,10 @@ class MaskPrediction:
         """Return the photo with each class's colour laid over it, and a legend along its foot if there is room."""
         picture = overlay(self.photo, self.mask)
         if legend:
-            draw_legend_inside(picture, self.class_names, np.flatnonzero(np.bincount(self.mask.ravel())).tolist())
+            ids = np.flatnonzero(np.bincount(self.mask.ravel())).tolist()
+            strip = with_legend(Image.new("RGB", (picture.width, 0)), self.class_names, ids)
+            if 0 < strip.height <= picture.height / 3:
+                picture.paste(strip, (0, picture.height - strip.height), mask=Image.new("L", strip.size, 215))
         return picture
 
     def __repr__(self) -> str:
@@ -56,8 +57,10 @@ class MaskPrediction:
         height, width = self.mask.shape
         return f"MaskPrediction({self.name!r}, {width}x{height}: {some(shares)})"
 
-    def _repr_png_(self) -> bytes:
-        return png_bytes(self.overlay())
+    def _repr_png_(self) -> bytes | None:
+        picture = self.overlay()
+        picture.thumbnail((800, 800))  # the picture is stored in the notebook's file
+        return picture._repr_png_()
 
 
 def predict_masks(
@@ -89,9 +92,11 @@ def write_masks(predictions: Iterable[MaskPrediction], class_names: Sequence[str
     for prediction in predictions:
         stem = take_stem(prediction.name, taken)
         with output.writing(f"the mask of {prediction.name}") as stage:
-            mask_path, overlay_path = stage / MASKS_FOLDER / f"{stem}.png", stage / OVERLAYS_FOLDER / f"{stem}.jpg"
-            for path in (mask_path, overlay_path):
-                path.parent.mkdir(parents=True)
-            mask_image(prediction.mask).save(mask_path)
-            prediction.overlay().save(overlay_path, quality=90)
+            (stage / MASKS_FOLDER / stem).parent.mkdir(parents=True)
+            (stage / OVERLAYS_FOLDER / stem).parent.mkdir(parents=True)
+            mask = Image.fromarray(prediction.mask)
+            if prediction.mask.dtype == np.uint8:
+                mask.putpalette(PALETTE.tobytes())  # viewers show it in colour, and the values stay class ids
+            mask.save(stage / MASKS_FOLDER / f"{stem}.png")
+            prediction.overlay().save(stage / OVERLAYS_FOLDER / f"{stem}.jpg", quality=90)
     return output.path

@@ -1,7 +1,8 @@
-"""From a photo of any size to its mask, in bounded memory."""
+"""Segments a photo of any size in bounded memory, by cutting a large one into overlapping tiles."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -9,10 +10,10 @@ from transformers import PreTrainedModel
 
 from ...core.devices import to_model
 from ...core.errors import UserError
+from ...extensions.image_files import MAX_PIXELS
+from ...extensions.segmentation import resized_argmax
 from ...features.whole_photos import MAX_WHOLE_PATCHES
 from ...models import LocalityImageProcessor
-from ...models.image_files import MAX_PIXELS
-from ...models.image_processing_locality import resized_argmax
 from ...transforms.crops import resize_mask
 
 MAX_WHOLE_PIXELS = 2**20 + 2**18
@@ -21,47 +22,40 @@ TILE_OVERLAP = 0.25
 
 
 def tile_starts(length: int, tile: int) -> list[int]:
-    """Evenly spaced starts, so that the tiles cover `length` and neighbours overlap by at least a quarter."""
+    """Return evenly spaced offsets, so that the tiles cover `length` and overlap by at least a quarter."""
     gaps = math.ceil(max(length - tile, 0) / (tile * (1 - TILE_OVERLAP)))
-    return [round(index * (length - tile) / gaps) for index in range(gaps + 1)] if gaps else [0]
+    return [round(index * (length - tile) / max(gaps, 1)) for index in range(gaps + 1)]
 
 
-def _tent(length: int) -> Tensor:
+def _blend_weights(length: int) -> Tensor:
+    """Return weights that rise linearly from both ends of a tile to its middle."""
     ramp = torch.arange(1, length + 1)
     return torch.minimum(ramp, ramp.flip(0)) / length
 
 
-def _overlap_add(piece: Tensor, carry: Tensor | None, finished: int, dim: int) -> tuple[Tensor, Tensor]:
-    """Add what earlier tiles left over, and split into the part that no later tile touches and the new leftover."""
-    if carry is not None:
-        piece.narrow(dim, 0, carry.shape[dim]).add_(carry)
-    done, rest = piece.split([finished, piece.shape[dim] - finished], dim)
-    return done, rest.clone()
+def _overlap_add(logits: Tensor, overlap: Tensor | None, step: int, dim: int) -> tuple[Tensor, Tensor]:
+    """Add the previous tile's `overlap` to `logits`. Return the first `step` positions, and the next overlap."""
+    if overlap is not None:
+        logits.narrow(dim, 0, overlap.shape[dim]).add_(overlap)
+    finished, rest = logits.split([step, logits.shape[dim] - step], dim)
+    return finished, rest.clone()
 
 
 def tiled_argmax(logits_of: Callable[[Tensor], Tensor], image: Tensor, tile: Sequence[int]) -> Tensor:
-    """The class map of overlapping tiles' logits, each weighted by a tent that falls towards its border.
-
-    Only the logits of overlaps that a later tile still adds to are kept.
-    """
+    """Return the class map from the blended logits of overlapping tiles. Only unfinished overlaps stay in memory."""
     height, width = image.shape[-2:]
-    rows, columns = min(tile[0], height), min(tile[1], width)
-    tops, lefts = tile_starts(height, rows), tile_starts(width, columns)
-    weight = torch.outer(_tent(rows), _tent(columns))
-
-    def band(top: int) -> Iterator[tuple[slice, Tensor]]:
-        carry = None
-        for left, stop in zip(lefts, [*lefts[1:], width], strict=True):
-            logits = logits_of(image[..., top : top + rows, left : left + columns])
-            done, carry = _overlap_add(logits.mul_(weight.to(logits.device)), carry, stop - left, dim=2)
-            yield slice(left, stop), done
-
+    rows = min(tile[0], height)
+    columns = min(tile[1], width)
+    weights = torch.outer(_blend_weights(rows), _blend_weights(columns))
     mask = torch.empty(height, width, dtype=torch.int16)
-    from_above: list[Tensor | None] = [None] * len(lefts)
-    for top, bottom in zip(tops, [*tops[1:], height], strict=True):
-        for index, (span, strip) in enumerate(band(top)):
-            done, from_above[index] = _overlap_add(strip, from_above[index], bottom - top, dim=1)
-            mask[top:bottom, span] = done.max(0).indices
+    from_above: dict[int, Tensor] = {}
+    for top, bottom in pairwise([*tile_starts(height, rows), height]):
+        from_left = None
+        for left, right in pairwise([*tile_starts(width, columns), width]):
+            logits = logits_of(image[..., top : top + rows, left : left + columns])
+            logits, from_left = _overlap_add(logits.mul_(weights.to(logits.device)), from_left, right - left, dim=2)
+            logits, from_above[left] = _overlap_add(logits, from_above.get(left), bottom - top, dim=1)
+            mask[top:bottom, left:right] = logits.max(0).indices
     return mask
 
 
@@ -81,9 +75,9 @@ def segment(
     tile_size: Sequence[int] | None = None,
     average_flips: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The class map at the size of a (3, height, width) uint8 photo, and its logits if it was seen whole.
+    """Return the class map of a (3, height, width) uint8 photo at its own size, and the logits unless tiles were used.
 
-    A photo too large to see whole is cut into tiles of the size that the model trained on. `tile_size` forces tiles.
+    A photo that is too large for one forward pass is cut into tiles of the training size. `tile_size` forces tiles.
     """
     size = tuple(image.shape[-2:])
     if processor.do_resize:

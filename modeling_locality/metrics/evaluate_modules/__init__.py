@@ -1,1 +1,0 @@
-"""Adapters for the `evaluate` library. It loads each from a folder of the metric's name."""
