@@ -1,1 +1,1 @@
-"""Uploading to the Hugging Face Hub."""
+"""Uploads models to the Hugging Face Hub."""

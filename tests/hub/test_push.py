@@ -44,8 +44,10 @@ def test_a_classifier_pushed_while_it_trains(hub, tmp_path):
     command = train_command(write_recipe(tmp_path), *flags, *pushing, "--output_dir", tmp_path / "run")
     run(*command, env=hub.environment(tmp_path / "writer"))
     first, last = hub.commits["user/name"]
-    assert ModelCard(last["README.md"].decode()).data.license == "mit" and "locality.png" in last
-    assert "checkpoint at step 6" in first["README.md"].decode() and "last-checkpoint/optimizer.pt" in first
+    assert ModelCard(last["README.md"].decode()).data.license == "mit"
+    assert "locality.png" in last
+    assert "checkpoint at step 6" in first["README.md"].decode()
+    assert "last-checkpoint/optimizer.pt" in first
     check_round_trip(hub, tmp_path, tmp_path / "run", AutoModelForImageClassification)
     hub.commits["user/name"].append(first)
     check_round_trip(hub, tmp_path, tmp_path / "run/checkpoint-6", AutoModelForImageClassification)
@@ -59,15 +61,15 @@ def test_a_segmenter_survives_failed_pushes_and_is_pushed_later(hub, tmp_path):
         write_recipe(tmp_path), *flags, "--push_to_hub", "--hub_model_id", "user/name", "--output_dir", folder
     )
     printed = run(*command, env=env, status=1)
-    assert "Training goes on" in printed and "error: Could not push" in printed and "Traceback" not in printed
+    assert "Training goes on" in printed
+    assert "error: Could not push" in printed
+    assert "Traceback" not in printed
     hub.refuses_commits = False
     hub.commits["user/name"].append({"README.md": b"Written on the Hub."})
     (folder / "notes.log").write_text("private")
     run(sys.executable, "-m", "modeling_locality", "push", folder, "user/name", env=env)
     card = ModelCard(hub.files("user/name")["README.md"].decode())
-    assert (
-        card.data.license is None
-        and card.data.pipeline_tag == "image-segmentation"
-        and "Written on the Hub." in card.text
-    )
+    assert card.data.license is None
+    assert card.data.pipeline_tag == "image-segmentation"
+    assert "Written on the Hub." in card.text
     check_round_trip(hub, tmp_path, folder, AutoModelForSemanticSegmentation)

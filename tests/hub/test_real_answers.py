@@ -1,11 +1,15 @@
 """Answers that the real Hub gives, from the stand-in."""
 
+import shutil
 import sys
 
 import pytest
-from huggingface_hub import ModelCard
+import torch
+from huggingface_hub import HfApi, ModelCard, snapshot_download
+from huggingface_hub.errors import OfflineModeIsEnabled
+from safetensors.torch import load_file
 
-from tests.support.files import class_folders, noise, write_parquet, write_recipe
+from tests.support.files import TINY_DINO, class_folders, noise, write_parquet, write_recipe
 from tests.support.models import save, tiny
 from tests.support.processes import run
 
@@ -34,16 +38,103 @@ def test_a_push_survives_rate_limits_and_outages_and_waits_as_told(hub, push):
         "/commit/": [(429, {"Retry_After": 17}), (429, {"RateLimit": '"api";r=0;t=55'}), (503, {})],
     }
     push()
-    assert hub.waits == [1, 3, 2, 17, 55, 16] and len(hub.commits["user/name"]) == 2
-    assert (
-        "model.safetensors" in hub.files("user/name") and b"Written on the Hub." in hub.files("user/name")["README.md"]
-    )
+    assert hub.waits == [1, 3, 2, 17, 55, 16]
+    assert len(hub.commits["user/name"]) == 2
+    assert "model.safetensors" in hub.files("user/name")
+    assert b"Written on the Hub." in hub.files("user/name")["README.md"]
 
 
 @pytest.mark.parametrize("answers", [[(503, {})] * 20, [(429, {"Retry_After": 86400})], [(403, {})]])
 def test_a_hub_that_stays_down_ends_in_a_message(hub, push, answers):
     hub.outages = {"/commit/": list(answers)}
-    assert "Could not push" in push(status=1) and sum(hub.waits) <= 3600 and not hub.commits["user/name"]
+    assert "Could not push" in push(status=1)
+    assert sum(hub.waits) <= 3600
+    assert not hub.commits["user/name"]
+
+
+@pytest.mark.parametrize(
+    ("path", "status"),
+    [("/storage/", 520), ("/objects/batch", 520), ("/validate-yaml", 502)],  # the client itself does not retry a 520
+)
+def test_a_failed_upload_of_the_weights_or_a_gateways_page_is_retried(hub, push, tmp_path, path, status):
+    hub.outages = {path: [(status, {})] * 2}
+    push()
+    assert hub.waits == [1, 2]
+    assert list(hub.large_files.values()) == [(tmp_path / "model/model.safetensors").read_bytes()]
+    assert hub.files("user/name")["model.safetensors"] in hub.large_files.values()
+
+
+@pytest.mark.parametrize(
+    ("error", "waits", "status"),
+    [
+        (ConnectionError("Xet: network error"), [1, 2], 0),
+        (TimeoutError("Xet: timed out"), [1, 2], 0),
+        (RuntimeError("Xet: data processing error"), [], 1),
+        (KeyError("commitUrl"), [], 1),
+        (OfflineModeIsEnabled("offline"), [], 1),
+    ],
+)
+def test_an_error_of_the_client_is_retried_or_ends_in_a_message(hub, push, monkeypatch, error, waits, status):
+    errors = [error, error]
+    upload = HfApi.preupload_lfs_files
+
+    def failing_upload(*args, **kwargs):
+        if errors:
+            raise errors.pop()
+        return upload(*args, **kwargs)
+
+    monkeypatch.setattr(HfApi, "preupload_lfs_files", failing_upload)
+    printed = push(status=status)
+    assert hub.waits == waits
+    assert str(error) in printed
+    assert ("model.safetensors" in hub.files("user/name")) == (status == 0)
+
+
+@pytest.mark.usefixtures("blank_plots")
+@pytest.mark.parametrize(("path", "status"), [("/commit/", 400), ("/storage/", 403)])
+def test_a_refused_push_during_training_only_warns(hub, train, path, status):
+    hub.outages = {path: [(status, {})]}
+    assert "Could not push" in train()
+    [tree] = hub.commits["user/name"]
+    assert "all_results.json" in tree
+
+
+@pytest.mark.usefixtures("blank_plots")
+@pytest.mark.parametrize("kind", ["plain", "lora", "dino"])
+def test_a_run_resumes_from_its_pushed_checkpoint(hub, train, tmp_path, kind):
+    lora = ("--model", save(tiny(), tmp_path / "base"), "--trainable", "lora", "--lora_rank", 2)
+    flags = ("--max_steps", 4, "--save_strategy", "steps", "--save_steps", 2, "--hub_strategy", "checkpoint")
+    flags += {"plain": (), "lora": lora, "dino": TINY_DINO}[kind]
+    train(*flags)
+    del hub.commits["user/name"][1:]
+    for content in hub.files("user/name").values():
+        assert tmp_path.name.encode() not in content
+        assert b"hf_secret" not in content
+
+    (tmp_path / "run").rename(tmp_path / "whole")
+    snapshot_download("user/name", allow_patterns="last-checkpoint/*", local_dir=tmp_path / "download")
+    shutil.copytree(tmp_path / "download/last-checkpoint", tmp_path / "run/checkpoint-2")
+    for name in ("run.json", "recipe.yaml"):
+        shutil.copy(tmp_path / "whole" / name, tmp_path / "run")
+    train(*flags)
+    assert b"checkpoint at step 4" in hub.commits["user/name"][1]["README.md"]  # a fresh start would push step 2
+    weights = [load_file(tmp_path / name / "model.safetensors") for name in ("run", "whole")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("older_modules", [0, 21])
+def test_a_push_sends_exactly_the_checkpoints_own_code(hub, push, tmp_path, older_modules):
+    folder = tmp_path / "model"
+    importer = folder / "modeling_locality_vit.py"
+    for index in range(older_modules):  # earlier releases saved modules that this one lacks, imported indirectly
+        importer.write_text(f"{importer.read_text()}\nfrom .older_{index} import name\n")
+        importer = folder / f"older_{index}.py"
+        importer.write_text("name = 1\n")
+    code = {path.name: path.read_bytes() for path in folder.glob("*.py")}
+    (folder / "my_script.py").write_text("private")
+    push()
+    assert code
+    assert {path: content for path, content in hub.files("user/name").items() if path.endswith(".py")} == code
 
 
 @pytest.mark.parametrize(("flags", "commits"), [((), 2), (("--hub_strategy", "end"), 1), (("--hub_always_push",), 7)])
@@ -54,16 +145,20 @@ def test_a_run_does_not_commit_every_epoch(hub, train, flags, commits):
 
 def test_private_refuses_a_public_repository_before_any_work(hub, push, train, tmp_path):
     hub.commits["user/name"] = []
-    assert "is public" in push("--private", status=2) and "is public" in train("--hub_private_repo", status=2)
-    assert not [path for _, path in hub.requests if "upload" in path] and not any(tmp_path.glob("run/checkpoint-*"))
+    assert "is public" in push("--private", status=2)
+    assert "is public" in train("--hub_private_repo", status=2)
+    assert not [path for _, path in hub.requests if "upload" in path]
+    assert not any(tmp_path.glob("run/checkpoint-*"))
     del hub.commits["user/name"]
     push("--private")
     push("--private")
-    assert hub.private["user/name"] and hub.commits["user/name"]
+    assert hub.private["user/name"]
+    assert hub.commits["user/name"]
 
 
 def test_a_wrong_licence_is_named(hub, push, tmp_path):
-    assert "Did you mean 'mit'" in push("--license", "MIT", status=2) and not hub.requests
+    assert "Did you mean 'mit'" in push("--license", "MIT", status=2)
+    assert not hub.requests
     (tmp_path / "model/README.md").write_text("---\nlicense: mine\n---\n")
     assert "must be one of" in push(status=2)
 
@@ -100,4 +195,5 @@ def test_a_few_images_download_one_split(hub, tmp_path):
     )
     printed = run(sys.executable, "-c", code, save(tiny(), tmp_path / "model"), env=hub.environment(tmp_path / "home"))
     fetched = {path.rpartition("/")[2] for method, path in hub.requests if method == "GET" and "parquet" in path}
-    assert "2 images" in printed and fetched == {"validation-00000-of-00001.parquet"}
+    assert "2 images" in printed
+    assert fetched == {"validation-00000-of-00001.parquet"}

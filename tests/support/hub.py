@@ -16,6 +16,7 @@ class StandInHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits = {}  # repository -> a list of whole trees
         self.private = {}  # by repository
+        self.large_files = {}  # what was uploaded through LFS, by SHA-256
         self.refuses_commits = False
         self.outages = {}  # a part of a path -> the (status, headers) answers that such requests get first
         self.requests = []  # (method, path)
@@ -53,7 +54,8 @@ class _Handler(BaseHTTPRequestHandler):
         for part, answers in self.server.outages.items():
             if part in path and answers:
                 status, headers = answers.pop(0)
-                self.answer({"error": "try again later"}, status, **headers)
+                page = b"<html>Bad gateway</html>" if status == 502 else {"error": "try again later"}
+                self.answer(page, status, **headers)
                 return True
         return False
 
@@ -86,6 +88,12 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_PUT(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if not self.is_down(self.path):
+            self.server.large_files[hashlib.sha256(body).hexdigest()] = body
+            self.answer({})
+
     def do_POST(self):
         hub, path = self.server, urlparse(self.path).path
         body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -103,6 +111,12 @@ class _Handler(BaseHTTPRequestHandler):
             if license not in (None, "mit", "apache-2.0", "other"):
                 return self.answer({"errors": [{"message": '"license" must be one of [apache-2.0, mit, ...]'}]}, 400)
             return self.answer({})
+        if path.endswith(".git/info/lfs/objects/batch"):
+            objects = json.loads(body)["objects"]
+            for entry in objects:
+                if entry["oid"] not in hub.large_files:
+                    entry["actions"] = {"upload": {"href": f"{hub.url}/storage/{entry['oid']}"}}
+            return self.answer({"transfer": "basic", "objects": objects})
         repo, action = re.fullmatch(r"/api/\w+/([^/]+/[^/]+)/([\w-]+)/.*", path).groups()
         if action == "paths-info":
             files, asked = hub.files(repo), parse_qs(body.decode())["paths"]
@@ -110,11 +124,17 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer([{"type": "file", "path": n, "size": len(files[n]), "oid": "0" * 40} for n in found])
         if action == "preupload":
             listed = json.loads(body)["files"]
-            return self.answer(
-                {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in listed]}
-            )
+            for file in listed:
+                is_large = file["path"].endswith((".safetensors", ".pt", ".pth", ".bin"))  # as in .gitattributes
+                file.update(uploadMode="lfs" if is_large else "regular", shouldIgnore=False)
+            return self.answer({"files": listed})
         if hub.refuses_commits:
             return self.answer({"error": "quota exceeded"}, 403)
-        added = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
-        hub.commits[repo].append(hub.files(repo) | {file["path"]: base64.b64decode(file["content"]) for file in added})
+        tree = dict(hub.files(repo))
+        for line in map(json.loads, body.splitlines()):
+            if line["key"] == "file":
+                tree[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "lfsFile":
+                tree[line["value"]["path"]] = hub.large_files[line["value"]["oid"]]
+        hub.commits[repo].append(tree)
         return self.answer({"commitUrl": f"{hub.url}/{repo}/commit/{hub.sha(repo)}", "commitOid": hub.sha(repo)})
