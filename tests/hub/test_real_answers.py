@@ -8,7 +8,9 @@ import torch
 from huggingface_hub import HfApi, ModelCard, snapshot_download
 from huggingface_hub.errors import OfflineModeIsEnabled
 from safetensors.torch import load_file
+from transformers import TrainingArguments
 
+from modeling_locality import CutMixCollator, LocalityTrainer
 from tests.support.files import TINY_DINO, class_folders, noise, write_parquet, write_recipe
 from tests.support.models import save, tiny
 from tests.support.processes import run
@@ -120,6 +122,22 @@ def test_a_run_resumes_from_its_pushed_checkpoint(hub, train, tmp_path, kind):
     assert b"checkpoint at step 4" in hub.commits["user/name"][1]["README.md"]  # a fresh start would push step 2
     weights = [load_file(tmp_path / name / "model.safetensors") for name in ("run", "whole")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_the_trainer_resumes_from_the_downloaded_folder(hub, tmp_path):
+    rows = [{"image": noise(seed), "label": seed % 2} for seed in range(8)]
+
+    def trainer(name, **settings):
+        args = TrainingArguments(tmp_path / name, max_steps=4, save_steps=2, disable_tqdm=True, **settings)
+        return LocalityTrainer(tiny(), args, data_collator=CutMixCollator(3), train_dataset=rows)
+
+    whole = trainer("whole", push_to_hub=True, hub_model_id="user/name", hub_strategy="all_checkpoints")
+    whole.train()
+    snapshot_download("user/name", local_dir=tmp_path / "download")
+    resumed = trainer("resumed")
+    resumed.train(resume_from_checkpoint=str(tmp_path / "download/checkpoint-2"))
+    assert not (tmp_path / "resumed/checkpoint-2").exists()
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("older_modules", [0, 21])
