@@ -133,7 +133,7 @@ def outliers(results: Results) -> Figure:
             share_axis.bar(blocks, result.summary["outlier_fraction"], color="#c2452d")
             share_axis.set_ylim(0, max(0.01, 1.1 * largest_share))
             share_axis.yaxis.set_major_formatter(PercentFormatter(1))
-        counts = np.stack([result.norm_histograms[block - 1] for block in blocks], axis=1)
+        counts = np.stack([result.norm_histograms[layer] for layer in range(len(blocks))], axis=1)
         used_bins = np.flatnonzero(counts.any(1))
         shown_norms += [NORM_EDGES[used_bins[0]], NORM_EDGES[used_bins[-1] + 1]]
         share = np.ma.masked_equal(counts / counts.sum(0), 0)
