@@ -3,10 +3,19 @@
 Importing the package registers its models with transformers' Auto classes. Only the names in `__all__` are public.
 """
 
+import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .core import threads  # noqa: F401 (before torch loads)
+# `python -m modeling_locality` is the command line, which sets up OpenMP before torch loads. Python imports this file
+# before `__main__.py`, and `sys.argv[0]` is "-m" until then.
+if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] == __name__:
+    from locality_command import openmp_settings
+
+    os.environ.update(openmp_settings())
+
+from .extensions import install
 from .models import (
     LocalityImageProcessor,
     LocalitySwinBackbone,
@@ -38,6 +47,8 @@ if TYPE_CHECKING:
     from .tasks.segmentation.collator import SegmentationCollator
     from .trainer.locality_callback import LocalityCallback
     from .trainer.trainer import LocalityTrainer
+
+install()
 
 __version__ = "0.1.0"
 

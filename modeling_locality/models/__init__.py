@@ -1,20 +1,30 @@
 """Configs, models and the image processor, registered with the Auto classes.
 
-The other files here are copied into every saved checkpoint as remote code. They must stay flat siblings, joined by
-`from .name import X`, and import only torch, torchvision, transformers and what those require.
+The other files here are copied into saved checkpoints as remote code, so they hold only what a loaded model needs and
+import only torch, torchvision, transformers and what those require. `extensions` supplies the rest.
 """
 
 import transformers
 
-from .block import move_peaks_to_register
-from .configuration_base import LocalityConfig, as_pair
 from .configuration_locality_swin import LocalitySwinConfig
 from .configuration_locality_vit import LocalityViTConfig
-from .embeddings import resize_position_table
-from .gaussian_bias import Gaussian, GaussianBias
 from .image_processing_locality import LocalityImageProcessor
-from .losses import IGNORE, classification_loss, cross_entropy, share_of_step
-from .modeling_base import HEAD_PREFIXES, BackboneModel, ClassificationModel, SegmentationModel
+from .locality_base import (
+    HEAD_PREFIXES,
+    IGNORE,
+    MIN_TRANSFORMERS,
+    BackboneModel,
+    ClassificationModel,
+    Gaussian,
+    GaussianBias,
+    LocalityConfig,
+    SegmentationModel,
+    as_pair,
+    classification_loss,
+    cross_entropy,
+    resize,
+    share_of_step,
+)
 from .modeling_locality_swin import (
     LocalitySwinBackbone,
     LocalitySwinForImageClassification,
@@ -22,15 +32,15 @@ from .modeling_locality_swin import (
     LocalitySwinModel,
 )
 from .modeling_locality_vit import (
+    JOINING_POOLINGS,
     LocalityViTBackbone,
     LocalityViTForImageClassification,
     LocalityViTForSemanticSegmentation,
     LocalityViTModel,
+    move_peaks_to_register,
+    read_out,
+    resize_position_table,
 )
-from .pooling import JOINING_POOLINGS
-from .readout import read_out
-from .requirements import MIN_TRANSFORMERS
-from .segmentation_heads import resize
 
 __all__ = [
     "HEAD_PREFIXES",
@@ -67,7 +77,7 @@ __all__ = [
 
 
 class _NoVideoProcessor:
-    """Pipelines try to load a video processor, and without a local class they ask whether to run remote code."""
+    """Stops pipelines from asking whether to run remote code, which they do if no video processor is registered."""
 
     @classmethod
     def from_pretrained(cls, *args: object, **kwargs: object) -> None:

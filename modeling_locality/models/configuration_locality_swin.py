@@ -1,15 +1,10 @@
 """The config of the locality Swin."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
 
 from huggingface_hub.dataclasses import strict
-from transformers.activations import ACT2CLS
 
-from .configuration_base import FORMAT_VERSION, LocalityConfig, as_pair
-
-if TYPE_CHECKING:  # from a local folder, older transformers copies only the files that this one names
-    from .requirements import MIN_TRANSFORMERS  # noqa: F401
+from .locality_base import Grid, LocalityConfig, as_pair
 
 
 @strict
@@ -30,8 +25,12 @@ class LocalitySwinConfig(LocalityConfig):
         "AutoModelForSemanticSegmentation": "LocalitySwinForSemanticSegmentation",
         "AutoBackbone": "LocalitySwinBackbone",
     }
-    num_prefix_tokens: ClassVar[int] = 0
-    use_absolute_embeddings: ClassVar[bool] = False
+    choices = {"pooling": ("mean", "prr")}
+    # Swin has no class token, registers, readout or position table.
+    num_class_tokens = 0
+    num_prefix_tokens = 0
+    blocks_read = ()
+    use_absolute_embeddings = False
 
     image_size: int | list[int] | tuple[int, int] = 224
     patch_size: int = 4
@@ -54,10 +53,7 @@ class LocalitySwinConfig(LocalityConfig):
     gaussian_bias_gate: bool = False
     segmentation_head: str = "linear"
     semantic_loss_ignore_index: int = 255
-    format_version: int = FORMAT_VERSION
-
-    def __post_init__(self, **kwargs: Any) -> None:
-        self._finish(len(self.depths), kwargs)
+    format_version: int = 1
 
     @property
     def num_hidden_layers(self) -> int:
@@ -68,20 +64,8 @@ class LocalitySwinConfig(LocalityConfig):
     def hidden_size(self) -> int:
         return self.embed_dim * 2 ** (len(self.depths) - 1)
 
-    def stage_grid(self, stage: int, size: Sequence[int] | None = None) -> tuple[int, int]:
-        """The (rows, columns) of a stage, from 0, for an input of `size` or else of `image_size`."""
+    def stage_grid(self, stage: int, size: Sequence[int] | None = None) -> Grid:
+        """Return the grid of a stage, counted from 0, for an input of `size` or else of `image_size`."""
         height, width = as_pair(self.image_size if size is None else size)
         stride = self.patch_size * 2**stage
         return (height + stride - 1) // stride, (width + stride - 1) // stride
-
-    def validate_options(self) -> None:
-        self._check_shared_fields()
-        self._require_at_least(1, "embed_dim", "window_size")
-        self._require_choice("pooling", ("mean", "prr"))
-        self._require_choice("hidden_act", list(ACT2CLS))
-        if len(self.depths) != len(self.num_heads) or min((*self.depths, *self.num_heads), default=0) < 1:
-            raise ValueError("`depths` and `num_heads` must each list one positive number per stage.")
-        if any(self.embed_dim * 2**stage % heads for stage, heads in enumerate(self.num_heads)):
-            raise ValueError(f"`num_heads` ({self.num_heads}) must divide each stage's width, `embed_dim` * 2^stage.")
-        if self.mlp_ratio * self.embed_dim < 1:
-            raise ValueError(f"`mlp_ratio` is too small; got {self.mlp_ratio}.")

@@ -1,9 +1,22 @@
-"""Mimetic initialisation (arXiv 2305.09828): attention starts as it tends to look after pre-training."""
+"""Mimetic initialisation (arXiv 2305.09828): attention starts with the weights that pre-training tends to give."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .attention import LocalityViTAttention
+from ..models import LocalityViTModel
+from ..models.locality_base import LocalityAttention
+
+
+@torch.no_grad()
+def initialize_mimetic(model: LocalityViTModel) -> None:
+    """Overwrite a new model's attention weights, patch projection and position table."""
+    for layer in model.layers:
+        _initialize_attention(layer.attention)
+    # With weights of `initializer_range`, a patch's content would be a fifth of the size of its position embedding.
+    nn.init.kaiming_uniform_(model.embeddings.projection.weight, a=5**0.5)
+    table = sine_cosine_table(model.config.grid, model.config.hidden_size)
+    assert model.embeddings.position_embeddings is not None
+    model.embeddings.position_embeddings[0, -len(table) :] = table
 
 
 def _factors(noise: float, diagonal: float, width: int, rank: int) -> tuple[Tensor, Tensor]:
@@ -14,10 +27,10 @@ def _factors(noise: float, diagonal: float, width: int, rank: int) -> tuple[Tens
     return left[:, :rank] * roots, right.T[:, :rank] * roots
 
 
-@torch.no_grad()
-def initialize_attention(attention: LocalityViTAttention) -> None:
+def _initialize_attention(attention: LocalityAttention) -> None:
     """Make each head attend to tokens like its own, and subtract what it finds."""
-    width, head_dim = attention.config.hidden_size, attention.head_dim
+    width = attention.config.hidden_size
+    head_dim = attention.head_dim
     for start in range(0, width, head_dim):
         query, key = _factors(0.7, 0.7, width, head_dim)
         attention.q_proj.weight[start : start + head_dim] = query.T
