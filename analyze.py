@@ -2,7 +2,7 @@
 
 import sys
 
-from modeling_locality.cli import main
+from locality_command import main
 
 if __name__ == "__main__":
     sys.exit(main(["analyze", *sys.argv[1:]]))

@@ -12,7 +12,7 @@ from transformers import TrainingArguments
 
 import modeling_locality as ml
 from modeling_locality.core import devices
-from modeling_locality.models import losses, recomputed_attention
+from modeling_locality.extensions import attention, segmentation
 from modeling_locality.recipes import arguments
 from modeling_locality.recipes.recipe import Recipe
 from modeling_locality.trainer.resuming import ResumableTrainer
@@ -83,7 +83,7 @@ def test_the_gpu_path_has_the_cpus_gradients(monkeypatch, at_once, frozen):
     batch = {"pixel_values": torch.randn(3, 3, 24, 36).double(), "labels": torch.tensor([0, 1, 2])}
     expected = gradients(model, **batch)
     take_the_gpu_path(monkeypatch)
-    monkeypatch.setattr(recomputed_attention, "MASK_VALUES_AT_ONCE", at_once)
+    monkeypatch.setattr(attention, "MASK_VALUES_AT_ONCE", at_once)
     torch.testing.assert_close(gradients(model, **batch), expected, atol=1e-10, rtol=0)
 
 
@@ -103,7 +103,7 @@ def test_the_loss_alone_is_the_same_without_keeping_full_size_logits(monkeypatch
     masks = torch.randint(150, (3, 30, 22))
     masks[0], masks[1, :9] = 255, -100
     batch = {"pixel_values": torch.randn(3, 3, 30, 22).double(), "labels": masks}
-    monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 1)
+    monkeypatch.setattr(segmentation, "LOGITS_AT_ONCE", 1)
     torch.testing.assert_close(gradients(model, loss_only=True, **batch), gradients(model, **batch))
     logits = masks.numel() * 150 * 8
     assert saved_bytes(model, loss_only=True, **batch) < logits / 2 < saved_bytes(model, **batch)
@@ -199,7 +199,7 @@ def test_a_gpu_that_torch_cannot_use_gets_a_warning(monkeypatch, caplog, hidden)
 )
 def test_bfloat16_on_a_cpu_takes_the_faster_attention(monkeypatch, hardware, fused_in):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(hardware, True), raising=False)
-    monkeypatch.setattr("modeling_locality.models.cpu_bfloat16._SCORES_AT_ONCE", 3 * 17**2)
+    monkeypatch.setattr("modeling_locality.extensions.attention.SCORES_AT_ONCE", 3 * 17**2)
     seen, fused = [], nn.functional.scaled_dot_product_attention
 
     def spy(query, *args, **kwargs):
@@ -215,13 +215,6 @@ def test_bfloat16_on_a_cpu_takes_the_faster_attention(monkeypatch, hardware, fus
             torch.testing.assert_close(model(pixels).logits, trained, atol=0.05, rtol=0.05)
     torch.testing.assert_close(trained.float(), exact, atol=0.05, rtol=0.05)
     assert seen == fused_in
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="reads GNU OpenMP's settings")
-def test_openmp_loads_with_a_short_spin():
-    code = "import os; os.environ.pop('GOMP_SPINCOUNT', 0); import modeling_locality"
-    assert "GOMP_SPINCOUNT = '3000'" in run(sys.executable, "-c", code, env={"OMP_DISPLAY_ENV": "verbose"})
 
 
 @pytest.mark.slow

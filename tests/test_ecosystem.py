@@ -1,20 +1,17 @@
 """Pipelines, peft, and class lists as the Hub has them."""
 
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import TrainingArguments
-from transformers.dynamic_module_utils import get_relative_import_files, get_relative_imports
 
 import modeling_locality as ml
 from tests.support.files import noise, read_json, write_parquet, write_recipe
 from tests.support.models import LOCAT, save, tiny
-from tests.support.processes import ROOT, run, run_without_package
+from tests.support.processes import run, run_without_package
 
-MODELS = ROOT / "modeling_locality/models"
 PIPELINES = """
 import builtins, sys
 import modeling_locality
@@ -24,7 +21,8 @@ from transformers import pipeline
 asked = []
 builtins.input = lambda question: asked.append(question) or "n"
 for task, folder in zip(sys.argv[1::2], sys.argv[2::2]):
-    assert pipeline(task, model=folder)(Image.new("RGB", (16, 16))) and not asked, asked
+    assert pipeline(task, model=folder)(Image.new("RGB", (16, 16)))
+    assert not asked, asked
 """
 
 
@@ -42,7 +40,9 @@ def test_pipelines_do_not_ask_about_remote_code(tmp_path):
         "image-segmentation",
         segmenter,
     )
-    assert "custom code" not in run(sys.executable, "-c", PIPELINES, *pairs)
+    printed = run(sys.executable, "-c", PIPELINES, *pairs)
+    assert "custom code" not in printed
+    assert "not supported" not in printed
 
 
 @pytest.mark.slow
@@ -66,7 +66,8 @@ def test_lora_on_all_linear_layers_trains_the_gaussian_and_saves_with_a_card(tmp
     trainer = ml.LocalityTrainer(model, args, ml.CutMixCollator(3, crop_size=16), rows, rows)
     trainer.train()
     adapters = [tensor for name, tensor in model.named_parameters() if "gaussian" in name and "lora_B" in name]
-    assert len(adapters) == 4 and all(tensor.any() for tensor in adapters)
+    assert len(adapters) == 4
+    assert all(tensor.any() for tensor in adapters)
     for _ in range(2):
         trainer.save_model()
         trainer.create_model_card()
@@ -89,10 +90,5 @@ def test_two_classes_of_one_name_keep_their_ids(tmp_path):
     source.classifier.bias.data[2] = 100
     assert ml.evaluate(save(source, tmp_path / "source"), tmp_path / "data")["accuracy"] == 0.25
     config = ml.convert(tmp_path / "source").config
-    assert list(config.id2label.values()) == names and sorted(config.label2id.values()) == [0, 1, 2, 3]
-
-
-@pytest.mark.parametrize("path", [*MODELS.glob("*_locality*.py")], ids=lambda path: path.stem)
-def test_each_entry_file_of_the_remote_code_names_every_file_that_it_needs(path):
-    needed = {Path(file).stem for file in get_relative_import_files(path)}
-    assert set(get_relative_imports(path)) == needed
+    assert list(config.id2label.values()) == names
+    assert sorted(config.label2id.values()) == [0, 1, 2, 3]

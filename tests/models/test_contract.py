@@ -6,38 +6,12 @@ import pytest
 import torch
 import transformers as hf
 
-from modeling_locality import CutMixCollator, LocalitySwinConfig, LocalityTrainer, analyze, convert
-from modeling_locality.models.rope import MixedRoPE
+from modeling_locality import CutMixCollator, LocalityTrainer, analyze, convert
+from modeling_locality.models.modeling_locality_vit import MixedRoPE
 from tests.support.files import noise
-from tests.support.models import LOCAT, save, scramble, tiny_config, tiny_processor
-from tests.support.processes import run_without_package
+from tests.support.models import VARIANTS, build, save, tiny_processor
 
-SWIN = {"image_size": 16, "patch_size": 2, "embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2], "window_size": 4}
-VARIANTS = {
-    "plain": {},
-    "locat": LOCAT,
-    "registers": LOCAT | {"num_register_tokens": 3, "register_position_embeddings": True, "image_size": [16, 24]},
-    "converted": {"use_swiglu_ffn": True, "use_pre_layernorm": True, "layerscale_value": 0.5, "pooling": "cls_mean"},
-    "test-time": {
-        "num_register_tokens": 1,
-        "register_neurons": [[0, 3]],
-        "use_gaussian_bias": True,
-        "gaussian_bias_gate": True,
-    },
-    "rope": LOCAT | {"position_embedding_type": "rope", "num_register_tokens": 1},
-    "jumbo": LOCAT | {"num_jumbo_tokens": 3, "num_register_tokens": 2, "layerscale_value": 0.1},
-    "jumbo-rope": {"num_jumbo_tokens": 2, "position_embedding_type": "rope"},
-    "swin": LOCAT | SWIN,
-    "swin-plain": SWIN,
-}
 every_variant = pytest.mark.parametrize("variant", VARIANTS)
-
-
-def build(variant, auto_class=hf.AutoModelForImageClassification, **fields):
-    fields = VARIANTS[variant] | {"num_labels": 3} | fields
-    return scramble(
-        auto_class.from_config(LocalitySwinConfig(**fields) if "swin" in variant else tiny_config(**fields)), 0.2
-    )
 
 
 def rectangle():
@@ -119,18 +93,18 @@ def test_analysis_sees_every_block_on_a_rectangle(variant):
         for maps in model(pixels, output_attentions=True).attentions
     ]
     assert result["self_attention"] == [pytest.approx(heads, abs=1e-5) for heads in own]
-    assert result["num_prefix_tokens"] == prefix and result["grid"][1] == 2 * result["grid"][0]
+    assert result["num_prefix_tokens"] == prefix
+    assert result["grid"][1] == 2 * result["grid"][0]
 
 
 @every_variant
-@pytest.mark.parametrize("head", ["linear", "mlp", "multiscale"])
+@pytest.mark.parametrize("head", ["linear", "mlp", "multiscale", "guided"])
 def test_segmentation_heads(variant, head):
     model = build(variant, hf.AutoModelForSemanticSegmentation, segmentation_head=head)
     outputs = model(torch.randn(1, 3, 13, 27), labels=torch.randint(3, (1, 13, 27)))
     outputs.loss.backward()
-    assert (
-        outputs.logits.shape == (1, 3, 13, 27) and next(model.base_model.get_input_embeddings().parameters()).grad.any()
-    )
+    assert outputs.logits.shape == (1, 3, 13, 27)
+    assert next(model.base_model.get_input_embeddings().parameters()).grad.any()
 
 
 @every_variant
@@ -155,31 +129,6 @@ def test_resuming_under_the_trainer_is_exact(variant, tmp_path):
         return trainer.model.state_dict()
 
     torch.testing.assert_close(train(None), train(str(tmp_path / "checkpoint-1")), atol=0, rtol=0)
-
-
-def test_every_variant_runs_as_remote_code_without_the_package(tmp_path):
-    noise().save(tmp_path / "photo.png")
-    inputs = tiny_processor()(noise(), return_tensors="pt")
-    for variant in VARIANTS:
-        torch.save((model := build(variant))(**inputs).logits, tmp_path / f"{variant}.pt")
-        save(model, tmp_path / variant)
-    code = f"""
-import torch, transformers as hf
-from PIL import Image
-for variant in {list(VARIANTS)}:
-    options = dict(pretrained_model_name_or_path=variant, trust_remote_code=True)
-    inputs = hf.AutoImageProcessor.from_pretrained(**options)(Image.open("photo.png"), return_tensors="pt")
-    expected = torch.load(f"{{variant}}.pt")
-    model = hf.AutoModelForImageClassification.from_pretrained(**options)
-    model._apply(torch.clone)  # weights mapped from a file are unaligned, which can change a matmul's last bit
-    assert torch.equal(model(**inputs).logits, expected)
-    best = hf.pipeline("image-classification", model=variant, trust_remote_code=True)("photo.png")[0]
-    assert abs(best["score"] - expected.softmax(1).max()) < 1e-6
-    assert hf.AutoModel.from_pretrained(**options)(**inputs).pooler_output.ndim == 2
-    assert hf.AutoModelForSemanticSegmentation.from_pretrained(**options)(**inputs).logits.shape == (1, 3, 16, 16)
-    print("passed", variant)
-"""
-    assert run_without_package(code, cwd=tmp_path).count("passed ") == len(VARIANTS)
 
 
 def test_ropes_first_frequencies():

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from modeling_locality import LocalityViTConfig, LocalityViTModel
-from modeling_locality.models import lean_attention
-from modeling_locality.models.gaussian_bias import GaussianBias
-from modeling_locality.models.lean_attention import LeanGaussianAttention
+from modeling_locality.extensions import lean_attention
+from modeling_locality.extensions.lean_attention import LeanGaussianAttention
+from modeling_locality.models import GaussianBias
 from tests.support.formulas import dense_bias
 from tests.support.models import LOCAT, scramble, tiny
 
@@ -68,7 +68,8 @@ def test_at_zero_input_the_variance_is_one():
     mask = module(torch.zeros(1, 1, 65, 4), (8, 8)).mask(torch.float32)[0, 0]
     assert mask[1, 1].item() == pytest.approx(0.693147)  # softplus(0)
     assert mask[1, 2].item() == pytest.approx(0.693147 * 0.634736, rel=1e-5)  # exp(-1 / 2.2)
-    assert not mask[0].any() and not mask[:, 0].any()
+    assert not mask[0].any()
+    assert not mask[:, 0].any()
 
 
 def test_the_bias_adds_2340_parameters_to_vit_base():

@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from transformers import SegformerImageProcessor
+from transformers import SegformerImageProcessor, pipeline
 from transformers.modeling_outputs import SemanticSegmenterOutput
 
 from modeling_locality import LocalityImageProcessor
-from modeling_locality.models import image_processing_locality
+from modeling_locality.extensions import segmentation
+from tests.support.models import save, tiny
 
 
 def palette_image():
@@ -38,10 +39,10 @@ def test_images_load_as_they_look(image, color):
 
 
 def test_resizing_a_few_classes_at_a_time_changes_nothing(monkeypatch):
-    monkeypatch.setattr(image_processing_locality, "_VALUES_AT_ONCE", 2 * 13 * 17)
+    monkeypatch.setattr(segmentation, "SCORES_AT_ONCE", 2 * 13 * 17)
     logits = torch.randn(7, 4, 5)
     expected = torch.nn.functional.interpolate(logits[None], (13, 17), mode="bilinear")[0].argmax(0)
-    assert torch.equal(image_processing_locality.resized_argmax(logits, (13, 17)), expected)
+    assert torch.equal(segmentation.resized_argmax(logits, (13, 17)), expected)
 
 
 @pytest.mark.parametrize("sizes", [None, [(9, 7), (4, 12)]])
@@ -53,3 +54,17 @@ def test_the_post_processor_returns_scores_as_segformers_does(sizes):
     )
     assert type(ours[0]) is type(theirs[0])
     torch.testing.assert_close([dict(each) for each in ours], [dict(each) for each in theirs])
+
+
+def test_a_pipeline_refuses_to_clip_a_sensor_image_and_takes_one_that_was_read(tmp_path):
+    processor = LocalityImageProcessor(size=16, intensity={"window": [1000, 3000], "bands": None})
+    classify = pipeline("image-classification", model=str(save(tiny(), tmp_path, processor)))
+    path = tmp_path / "deep.png"
+    Image.fromarray(np.full((16, 16), 1400, np.uint16)).save(path)
+    with pytest.raises(ValueError, match="read_for_pipeline"):
+        classify(str(path))
+    by_hand = LocalityImageProcessor(size=16)(Image.new("L", (16, 16), 51), return_tensors="pt")
+    expected = classify.model(**by_hand).logits.softmax(1).max().item()
+    assert classify(classify.image_processor.read_for_pipeline(path))[0]["score"] == pytest.approx(expected, abs=1e-6)
+    for form in (path, Image.open(path), np.array(Image.open(path))):
+        assert torch.equal(processor(form, return_tensors="pt").pixel_values, by_hand.pixel_values)

@@ -3,7 +3,7 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 
 import modeling_locality as ml
-from modeling_locality.models.readout import read_out
+from modeling_locality.models import read_out
 from tests.support.files import mask_folders, read_json
 from tests.support.models import SEGMENTER, save, tiny, tiny_config
 

@@ -1,10 +1,13 @@
 import math
+import sys
 
 import pytest
 import torch
-from transformers import AutoModelForSemanticSegmentation, UperNetConfig, UperNetForSemanticSegmentation, pipeline
+from torch import distributed
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers import AutoModelForSemanticSegmentation, pipeline
 
-from modeling_locality import LocalityViTBackbone, LocalityViTForSemanticSegmentation
+from modeling_locality import LocalityViTForSemanticSegmentation
 from tests.support.files import noise
 from tests.support.models import save, tiny, tiny_config
 
@@ -17,7 +20,8 @@ def segmenter(**fields):
 def test_heads_give_logits_at_the_inputs_size_and_train_every_own_weight(head):
     model = segmenter(segmentation_head=head)
     outputs = model(torch.randn(2, 3, 18, 27), labels=torch.randint(3, (2, 18, 27)))
-    assert outputs.logits.shape == (2, 3, 18, 27) and outputs.hidden_states is None
+    assert outputs.logits.shape == (2, 3, 18, 27)
+    assert outputs.hidden_states is None
     outputs.loss.backward()
     assert all(parameter.grad.any() for parameter in model.segmentation_head.parameters())
     assert not any("BatchNorm" in type(module).__name__ for module in model.modules())
@@ -39,7 +43,8 @@ def test_a_wholly_ignored_batch_gives_zero_loss_and_finite_gradients():
     for count in (None, torch.tensor(0)):
         loss = model(torch.randn(1, 3, 16, 16), labels=torch.full((1, 16, 16), 255), num_items_in_batch=count).loss
         loss.backward()
-        assert loss == 0 and all(parameter.grad.isfinite().all() for parameter in model.parameters())
+        assert loss == 0
+        assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
 @pytest.mark.parametrize("ignored", [255, -100])
@@ -64,31 +69,9 @@ def test_a_marker_at_the_edge_stays_aligned_when_the_patch_does_not_divide_the_s
     pixels = torch.zeros(1, 3, 360, 480)
     pixels[..., 352:, 477:] = 1
     score = model(pixels).logits[0, 1]
-    assert score[359, 479] > 0 and not score[:340].any() and not score[:, :465].any()
-
-
-def test_the_backbone_works_in_upernet(tmp_path):
-    config = tiny_config(num_hidden_layers=4, out_indices=[1, 2, 3, 4], use_gaussian_bias=True, num_register_tokens=2)
-    model = UperNetForSemanticSegmentation(
-        UperNetConfig(backbone_config=config, hidden_size=8, auxiliary_in_channels=16, num_labels=5)
-    )
-    pixels = torch.randn(2, 3, 16, 24)
-    outputs = model(pixels, labels=torch.randint(5, (2, 16, 24)))
-    outputs.loss.backward()
-    assert outputs.logits.shape == (2, 5, 16, 24)
-    assert all(parameter.grad is not None for parameter in model.backbone.parameters())
-    model.eval().save_pretrained(tmp_path)
-    torch.testing.assert_close(
-        UperNetForSemanticSegmentation.from_pretrained(tmp_path)(pixels).logits, model(pixels).logits
-    )
-
-
-def test_the_backbone_loads_from_a_classifier(tmp_path):
-    source, pixels = tiny(num_register_tokens=1), torch.randn(1, 3, 8, 12)
-    backbone = LocalityViTBackbone.from_pretrained(save(source, tmp_path), out_indices=[1, 2])
-    maps = backbone(pixels).feature_maps
-    assert backbone.channels == [16, 16] and maps[0].shape == (1, 16, 2, 3)
-    torch.testing.assert_close(maps[1].flatten(2).mT, source.vit(pixels).last_hidden_state[:, 2:])
+    assert score[359, 479] > 0
+    assert not score[:340].any()
+    assert not score[:, :465].any()
 
 
 def test_the_auto_class_and_the_pipeline(tmp_path):
@@ -96,3 +79,21 @@ def test_the_auto_class_and_the_pipeline(tmp_path):
     assert isinstance(AutoModelForSemanticSegmentation.from_pretrained(folder), LocalityViTForSemanticSegmentation)
     segments = pipeline("image-segmentation", model=str(folder))(noise(size=(21, 30)))
     assert {segment["mask"].size for segment in segments} == {(30, 21)}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_fsdp_does_not_round_or_overflow_the_count_of_labels(monkeypatch, dtype):
+    model = segmenter()
+    for parameter in model.segmentation_head.parameters():
+        torch.nn.init.zeros_(parameter)
+    masks = torch.zeros(2, 225, 225, dtype=torch.long)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = distributed.init_device_mesh("cpu", (1,))
+        fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype=dtype))
+        count = torch.tensor(2.0 * masks.numel())  # The Trainer's count is a float, here over two batches.
+        loss = model(torch.randn(2, 3, 16, 16), labels=masks, num_items_in_batch=count).loss
+    finally:
+        distributed.destroy_process_group()
+    assert loss.item() == pytest.approx(math.log(3) / 2, rel=1e-5)

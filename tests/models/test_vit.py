@@ -4,7 +4,7 @@ import torch
 from transformers import ViTConfig, ViTForImageClassification
 
 from modeling_locality import LocalityViTForImageClassification, LocalityViTForSemanticSegmentation, LocalityViTModel
-from modeling_locality.models.embeddings import resize_position_table
+from modeling_locality.models import resize_position_table
 from tests.support.models import SIZES, save, scramble, tiny, tiny_config
 
 
@@ -71,7 +71,8 @@ def test_prr_sends_every_patch_an_uneven_gradient_and_cls_none():
         return torch.autograd.grad(outputs.loss, outputs.hidden_states[-1])[0][0, 1:].norm(dim=-1)
 
     prr = patch_gradients("prr")
-    assert prr.min() > 0 and prr.max() > 2 * prr.min()
+    assert prr.min() > 0
+    assert prr.max() > 2 * prr.min()
     assert not patch_gradients("cls").any()
 
 
@@ -112,3 +113,15 @@ def test_a_new_head_may_start_random_and_the_backbone_is_kept(tmp_path):
 def test_a_wrong_input_shape_is_explained(shape):
     with pytest.raises(ValueError, match="must be"):
         tiny()(torch.zeros(shape))
+
+
+@pytest.mark.parametrize("grid", [(3, 9), (11, 4)])
+def test_on_mps_the_antialiased_resize_needs_no_backward_kernel(monkeypatch, grid):
+    table = torch.randn(1, 1 + 6 * 6, 4, requires_grad=True)
+    expected = resize_position_table(table, (6, 6), grid, True)
+    monkeypatch.setattr(torch.Tensor, "is_mps", True)
+    monkeypatch.delattr(torch.nn.functional, "interpolate")
+    found = resize_position_table(table, (6, 6), grid, True)
+    torch.testing.assert_close(found, expected)
+    direction = torch.randn_like(found)
+    torch.testing.assert_close(*(torch.autograd.grad(resized, table, direction) for resized in (found, expected)))

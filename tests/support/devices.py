@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 
 def take_the_gpu_path(monkeypatch):
-    monkeypatch.setattr("modeling_locality.models.attention._on_cpu", lambda tensor: False)
+    monkeypatch.setattr("modeling_locality.extensions.attention._on_cpu", lambda tensor: False)
 
 
 class LikeMps(TorchFunctionMode):

@@ -1,7 +1,7 @@
 import torch
 
 import modeling_locality as ml
-from modeling_locality.models.mimetic import sine_cosine_table
+from modeling_locality.extensions.mimetic import sine_cosine_table
 from tests.support.models import tiny_config
 
 SIZES = {"hidden_size": 96, "num_attention_heads": 3, "image_size": 32, "num_hidden_layers": 1}
@@ -16,7 +16,8 @@ def test_the_table_holds_sines_and_cosines_of_the_row_and_the_column():
 def test_values_and_outputs_multiply_to_noise_less_the_identity():
     attention = ml.LocalityViTModel(tiny_config(**SIZES, mimetic_init=True)).layers[0].attention
     noise = attention.o_proj.weight @ attention.v_proj.weight + 0.4 * torch.eye(96)
-    assert abs(noise.diagonal().mean()) < 0.02 and abs(noise.std() * 96**0.5 - 0.4) < 0.02
+    assert abs(noise.diagonal().mean()) < 0.02
+    assert abs(noise.std() * 96**0.5 - 0.4) < 0.02
 
 
 def test_a_classifier_starts_more_local_and_loading_keeps_its_weights(tmp_path):
