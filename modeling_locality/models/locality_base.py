@@ -368,7 +368,8 @@ class LocalityPreTrainedModel(PreTrainedModel):
         """Run the encoder so that it keeps `stages`. Also return the optional outputs that `kwargs` ask for."""
         optional = OptionalOutputs(self.config, kwargs)
         needed = [*stages, *self.config.blocks_read, *optional.stages]
-        outputs = self.base_model(pixel_values, **kwargs | {"output_hidden_states": needed, "return_dict": True})
+        kwargs = kwargs | {"output_hidden_states": needed, "tie_last_hidden_states": False, "return_dict": True}
+        outputs = self.base_model(pixel_values, **kwargs)
         for hidden_states in outputs.hidden_states:
             optional.add_stage(hidden_states)
         return outputs, optional.fields(outputs.last_hidden_state) | {"attentions": outputs.attentions}

@@ -66,3 +66,11 @@ def test_the_backbone_works_in_depth_estimators(tmp_path, decoder, fields):
     assert depth.shape[2] == 1.5 * depth.shape[1]
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(type(model).from_pretrained(tmp_path)(pixels).predicted_depth, depth)
+
+
+def test_tying_the_last_hidden_state_does_not_normalise_the_feature_maps_twice():
+    backbone = tiny(LocalityViTBackbone)
+    pixels = torch.randn(1, 3, 16, 16)
+    tied = backbone(pixels, output_hidden_states=True, tie_last_hidden_states=True)
+    assert torch.equal(tied.feature_maps[0], backbone(pixels).feature_maps[0])
+    assert torch.equal(tied.hidden_states[-1], backbone.vit(pixels).last_hidden_state)
