@@ -35,7 +35,7 @@ COLUMNS = {
 }
 
 
-def score_readouts(source, location, ignore_index):
+def score_readouts(source: str, location: str, ignore_index: int | None) -> list[dict]:
     model = ml.convert(source, readout="auto", data=location, ignore_index=ignore_index, input_size=INPUT_SIZE)
     pretrained, backbone = open_backbone(model)
     last = (len(backbone.blocks),)
@@ -65,13 +65,13 @@ def score_readouts(source, location, ignore_index):
     )
 
 
-def score_registers(source, converted, location, ignore_index):
+def score_registers(source: str, converted: str, location: str, ignore_index: int | None) -> list[dict]:
     flags = {"eval_split": "test", "max_train_samples": MEMORY_IMAGES, "input_size": INPUT_SIZE}
     scores = ml.evaluate([source, converted], location, protocol="hummingbird", ignore_index=ignore_index, **flags)
     return [record | {"model": name} for record, name in zip(scores["models"], COLUMNS["registers"], strict=True)]
 
 
-def _cell(record):
+def _cell(record: dict | None) -> str:
     if record is None:
         return "None chosen"
     if record["outcome"] is None:
@@ -84,7 +84,7 @@ def _cell(record):
     return text
 
 
-def table(kind):
+def table(kind: str) -> str:
     """Return the stored results of one kind as a Markdown table."""
     rows = [["Model", "Data", *(name.capitalize() for name in COLUMNS[kind])]]
     for path in sorted((RESULTS / kind).glob("*/*.json")):

@@ -1,1 +1,1 @@
-"""Locality figures, probes of outlier tokens, and findings in words."""
+"""Measures where a model attends and what its outlier tokens hold, and puts the results into words."""

@@ -1,69 +1,82 @@
-"""A result in plain sentences and headline figures."""
+"""Describes an analysis in headline figures and plain sentences."""
 
 import numpy as np
 
 from ..metrics.tokens import FEW_OUTLIERS
 from .result import Analysis
 
-# Between the two groups of the CutMix study (arXiv 2605.16390): at most 0.024 with it, at least 0.210 without.
+# The CutMix study (arXiv 2605.16390) found a lowest MAD of at most 0.024 with CutMix, and at least 0.210 without.
 LOCAL_MAD = 0.1
+# A head that stays on its own patch has a low MAD too. One that gives a third of its attention to other patches, spread
+# evenly over the image, has about 0.13, so with this much on other patches a low MAD must come from near ones.
+MIN_ON_OTHER_PATCHES = 1 / 3
+
+
+def mixing_heads(result: Analysis) -> np.ndarray:
+    """Return, for the heads of all layers in order, whether each one really attends to other patches."""
+    elsewhere = np.concatenate(result.summary["self_attention"]) + np.concatenate(result.summary["prefix_attention"])
+    return 1 - elsewhere >= MIN_ON_OTHER_PATCHES
+
+
+def local_heads(result: Analysis) -> np.ndarray:
+    """Return, for the heads of all layers in order, whether each one attends to nearby patches."""
+    return mixing_heads(result) & (np.concatenate(result.summary["mad"]) < LOCAL_MAD)
 
 
 def headline(result: Analysis) -> dict[str, str]:
-    """The three headline figures as text, each with its interval."""
-    figures = {
-        "Lowest MAD": ("min_mad", result.summary["min_mad"], ".3f"),
-        "Mean entropy": ("mean_entropy", result.mean_entropy, ".3f"),
-        "Outlier patches": ("max_outlier_fraction", result.summary["max_outlier_fraction"], ".2%"),
-    }
-    texts = {}
-    for title, (key, value, style) in figures.items():
+    """Return the three headline figures as text, each with its interval."""
+
+    def text(key: str, value: float, style: str) -> str:
         interval = result.intervals[key]
-        texts[title] = f"{value:{style}}" + (f" ({interval[0]:{style}} to {interval[1]:{style}})" if interval else "")
-    return texts
+        return f"{value:{style}} ({interval[0]:{style}} to {interval[1]:{style}})" if interval else f"{value:{style}}"
+
+    return {
+        "Lowest MAD": text("min_mad", result.summary["min_mad"], ".3f"),
+        "Mean entropy": text("mean_entropy", result.mean_entropy, ".3f"),
+        "Outlier patches": text("max_outlier_fraction", result.summary["max_outlier_fraction"], ".2%"),
+    }
 
 
 def findings(result: Analysis) -> list[str]:
+    """Return a few sentences on the model's attention and outliers."""
     summary = result.summary
     mad = summary["mad"]
+    is_local = local_heads(result)
+    verb = "attend" if is_local.sum() > 1 else "attends"
+    sentences = [
+        f"{is_local.sum() or 'None'} of its {len(is_local)} heads {verb} locally (MAD under {LOCAL_MAD}, with at least "
+        "a third of the attention on other patches)."
+    ]
     layer = int(np.argmin([min(heads) for heads in mad]))
     head = int(np.argmin(mad[layer]))
-    local, total = sum(value < LOCAL_MAD for heads in mad for value in heads), sum(map(len, mad))
-    opening = (
-        f"{local} of its {total} heads {'attends' if local == 1 else 'attend'} locally (MAD under {LOCAL_MAD})."
-        if local
-        else f"None of its {total} heads attends locally (MAD under {LOCAL_MAD})."
+    lowest = (
+        f"The lowest MAD, {summary['min_mad']:.3f}, is that of head {head + 1} of block {layer + 1}, which looks "
+        f"{summary['mad_pixels'][layer][head]:.1f} px away on average."
     )
-    closest = (
-        f"The most local, head {head + 1} of block {layer + 1}, looks {summary['mad_pixels'][layer][head]:.1f} px away "
-        f"on average (MAD {summary['min_mad']:.3f})"
-    )
-    own = summary["self_attention"][layer][head]
-    if own > 0.5:
-        closest += f", largely because {own:.0%} of its attention stays on the patch itself"
-    sentences = [opening, f"{closest}."]
+    for key, place in (("self_attention", "the patch itself"), ("prefix_attention", "CLS or registers")):
+        if summary[key][layer][head] > 0.5:
+            lowest += f" {summary[key][layer][head]:.0%} of its attention stays on {place}."
+    sentences.append(lowest)
     if len(mad) > 1:
-        sentences.append(
-            f"Mean MAD goes from {np.mean(mad[0]):.2f} in the first block to {np.mean(mad[-1]):.2f} in the last."
-        )
+        first = np.mean(mad[0])
+        last = np.mean(mad[-1])
+        sentences.append(f"From the first block to the last, mean MAD goes from {first:.2f} to {last:.2f}.")
     if result.layouts[0].window:
         sentences.append("Its attention is confined to windows, which bounds these distances.")
-    return [*sentences, _outlier_sentence(result), *_probe_sentences(result)]
 
-
-def _outlier_sentence(result: Analysis) -> str:
-    summary, layer = result.summary, result.outlier_layer
     fraction = summary["max_outlier_fraction"]
     if not fraction:
-        return "Its later blocks have no high-norm outlier tokens."
-    if fraction < FEW_OUTLIERS:
-        return f"Its later blocks have almost no high-norm outlier tokens (at most {fraction:.2%} of patches)."
+        sentences.append("Its later blocks have no high-norm outlier tokens.")
+    elif fraction < FEW_OUTLIERS:
+        sentences.append(f"Its later blocks have almost no high-norm outliers (at most {fraction:.2%} of patches).")
+    else:
+        sentences.append(f"It has high-norm outlier tokens: {fraction:.1%} of patches. {outlier_norms(result)}")
+    return sentences + result.probes["notes"] if result.probes else sentences
+
+
+def outlier_norms(result: Analysis) -> str:
+    layer = result.outlier_layer
     return (
-        f"It has high-norm outlier tokens: {fraction:.1%} of patches in block {layer + 1}, where an image's largest "
-        f"norm averages {summary['max_patch_norm'][layer]:.0f} against a median of "
-        f"{summary['median_patch_norm'][layer]:.0f}."
+        f"In block {layer + 1}, a photo's largest patch norm averages {result.summary['max_patch_norm'][layer]:.0f}, "
+        f"against a median of {result.summary['median_patch_norm'][layer]:.0f}."
     )
-
-
-def _probe_sentences(result: Analysis) -> list[str]:
-    return [] if result.probes is None else list(result.probes["notes"])

@@ -1,11 +1,10 @@
-"""Watchers that keep what the report shows. What they keep does not grow with the number of images."""
+"""The hooks that collect an analysis's metrics and sample maps. They keep only a few numbers per image."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,40 +12,35 @@ from torch import Tensor, nn
 
 from ..backbones.hooks import AttentionCall, Hook
 from ..data.inputs import Batch
-from ..features.attention import locate_patch, spread
+from ..features.attention import locate_patch, to_grid
 from ..metrics.layout import TokenLayout
 from ..metrics.locality_accumulator import LocalityAccumulator
-from ..metrics.tokens import OutlierRule, token_norms
-from ..models import LocalityImageProcessor
-from ..models.gaussian_bias import Gaussian
+from ..metrics.tokens import token_norms
+from ..models import Gaussian, LocalityImageProcessor
 from ..transforms.processors import as_photo, seen_share
 
 NORM_EDGES = np.logspace(-3, 6, 9 * 24 + 1)
+NUM_SAMPLES = 3
 
 
 class MetricsHook(Hook):
+    """Feeds the accumulator. For each layer, it also counts patch norms in `NORM_EDGES` and outliers on the grid."""
+
     def __init__(self, accumulator: LocalityAccumulator) -> None:
         self.accumulator = accumulator
+        self.norm_histograms: dict[int, np.ndarray] = {}
+        self.outlier_places: dict[int, np.ndarray] = {}
 
     def on_attention(self, layer: int, call: AttentionCall) -> None:
         self.accumulator.add_attention(layer, call.logits, call.num_images, call.query.shape[1], call.layout)
 
     def on_block(self, layer: int, hidden_states: Tensor, layout: TokenLayout) -> None:
         self.accumulator.add_tokens(layer, hidden_states, layout)
-
-
-class NormHook(Hook):
-    """By layer: a histogram of patch norms over `NORM_EDGES`, and how often each grid place holds an outlier."""
-
-    def __init__(self, rule: OutlierRule) -> None:
-        self.rule = rule
-        self.histograms: dict[int, Any] = defaultdict(int)
-        self.places: dict[int, Any] = defaultdict(int)
-
-    def on_block(self, layer: int, hidden_states: Tensor, layout: TokenLayout) -> None:
         norms = token_norms(hidden_states)[:, layout.num_prefix :].cpu()
-        self.histograms[layer] += np.histogram(norms.numpy().clip(NORM_EDGES[0], NORM_EDGES[-1]), NORM_EDGES)[0]
-        self.places[layer] += self.rule(norms).sum(0).view(layout.grid).numpy()
+        histogram, _ = np.histogram(norms.numpy().clip(NORM_EDGES[0], NORM_EDGES[-1]), NORM_EDGES)
+        places = self.accumulator.rule(norms).sum(0).view(layout.grid).numpy()
+        self.norm_histograms[layer] = histogram + self.norm_histograms.get(layer, 0)
+        self.outlier_places[layer] = places + self.outlier_places.get(layer, 0)
 
 
 @dataclass
@@ -55,7 +49,7 @@ class Sample:
 
     name: str
     photo: np.ndarray
-    seen_share: tuple[float, float]  # of the whole photo's height and width, around its centre
+    seen_share: tuple[float, float]  # The centre crop kept these shares of the photo's height and width.
     cls_attention: dict[int, np.ndarray] = field(default_factory=dict)
     patch_attention: dict[int, np.ndarray] = field(default_factory=dict)
     norms: dict[int, np.ndarray] = field(default_factory=dict)
@@ -66,34 +60,31 @@ def centre_patch(layout: TokenLayout) -> tuple[int, int]:
 
 
 class SampleHook(Hook):
-    def __init__(self, count: int) -> None:
-        self.count = count
+    """Keeps the attention maps and patch norms of the first few photos."""
+
+    def __init__(self) -> None:
         self.samples: list[Sample] = []
-        self._current: list[Sample] = []
 
     def start(self, batch: Batch, processor: LocalityImageProcessor | None) -> None:
-        """Undo the normalisation of the input itself, so that the maps line up with the photo whatever was cropped."""
-        wanted = batch.pixel_values[: self.count - len(self.samples)]
-        self._current = [
-            Sample(name, as_photo(image, processor), seen_share(processor, size) if size and processor else (1, 1))
-            for name, image, size in zip(batch.names, wanted, batch.sizes, strict=False)
-        ]
+        """Prepare for a batch. Each photo is rebuilt from `pixel_values`, so its maps line up whatever was cropped."""
+        self._current = []
+        for index, pixels in enumerate(batch.pixel_values[: NUM_SAMPLES - len(self.samples)]):
+            size = batch.sizes[index]
+            share = seen_share(processor, size) if size and processor else (1, 1)
+            self._current.append(Sample(batch.names[index], as_photo(pixels, processor), share))
         self.samples += self._current
 
     def on_attention(self, layer: int, call: AttentionCall) -> None:
-        if not self._current:
-            return
         layout = call.layout
-        window, centre = locate_patch(layout, *centre_patch(layout))
 
-        def maps(token: int) -> Tensor:
-            logits = call.logits(slice(len(self._current)), slice(token, token + 1))[:, window, :, 0]
-            return spread(logits.softmax(-1).mean(1).cpu(), layout, window)
+        def attention_map(image: int, window: int, token: int) -> np.ndarray:
+            logits = call.logits(slice(image, image + 1), slice(token, token + 1))[0, window, :, 0]
+            return to_grid(logits.softmax(-1).mean(0).cpu(), layout, window).numpy()
 
-        for sample, values in zip(self._current, maps(centre), strict=True):
-            sample.patch_attention[layer] = values.numpy()
-        for sample, values in zip(self._current, maps(0) if layout.has_cls else (), strict=False):
-            sample.cls_attention[layer] = values.numpy()
+        for image, sample in enumerate(self._current):
+            sample.patch_attention[layer] = attention_map(image, *locate_patch(layout, *centre_patch(layout)))
+            if layout.has_cls:
+                sample.cls_attention[layer] = attention_map(image, window=0, token=0)
 
     def on_block(self, layer: int, hidden_states: Tensor, layout: TokenLayout) -> None:
         for sample, states in zip(self._current, hidden_states, strict=False):
@@ -101,28 +92,32 @@ class SampleHook(Hook):
 
 
 class GaussianHook:
-    """By layer and head, the mean width (standard deviation, in patches) and strength of the learned Gaussians."""
+    """Averages each head's Gaussian bias over the images: its standard deviation in patches, and its strength."""
 
     def __init__(self) -> None:
-        self._sums: dict[int, Any] = defaultdict(int)
+        self._sums: dict[int, np.ndarray] = {}  # (heads, 2) by layer
         self._counts: dict[int, int] = defaultdict(int)
 
     @contextmanager
     def attached(self, encoder: nn.Module) -> Iterator[None]:
+        # The class is matched by name, because a model that was loaded as remote code has its own copy of it.
         modules = [module for module in encoder.modules() if type(module).__name__ == "GaussianBias"]
         with ExitStack() as stack:
             for layer, module in enumerate(modules):
-                stack.enter_context(module.register_forward_hook(partial(self._record, layer)))
+                stack.enter_context(module.register_forward_hook(partial(self._add, layer)))
             yield
 
-    def _record(self, layer: int, module: nn.Module, inputs: tuple, gaussian: Gaussian) -> None:
+    def _add(self, layer: int, module: nn.Module, inputs: tuple, gaussian: Gaussian) -> None:
         patches = len(gaussian.row_offsets) * len(gaussian.column_offsets)
         width = ((-0.5 / gaussian.row_rate).sqrt() + (-0.5 / gaussian.column_rate).sqrt()) / 2
         values = torch.cat([width, gaussian.strength], dim=2)[..., -patches:]
-        self._sums[layer] += values.mean(-1).sum(0).cpu().numpy().astype(np.float64)
+        self._sums[layer] = values.mean(-1).sum(0).cpu().double().numpy() + self._sums.get(layer, 0)
         self._counts[layer] += len(values)
 
     def summary(self) -> dict[str, list[list[float]]]:
-        means = [self._sums[layer] / self._counts[layer] for layer in sorted(self._sums)]
-        names = ("gaussian_width", "gaussian_strength") if means else ()
-        return {name: [mean[:, index].tolist() for mean in means] for index, name in enumerate(names)}
+        summary = defaultdict(list)
+        for layer, sums in self._sums.items():
+            widths, strengths = (sums / self._counts[layer]).T.tolist()
+            summary["gaussian_width"].append(widths)
+            summary["gaussian_strength"].append(strengths)
+        return dict(summary)

@@ -1,7 +1,8 @@
-"""Streaming images through a model, and measuring where it looks."""
+"""Streams images through a model, and measures where it attends."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 import torch
@@ -17,11 +18,10 @@ from ..core.validation import require_between
 from ..data.inputs import DEMO_PHOTOS, Images
 from ..metrics.locality_accumulator import LocalityAccumulator
 from ..metrics.tokens import OutlierRule
-from .hooks import GaussianHook, MetricsHook, NormHook, SampleHook
-from .result import Analysis, Origin
+from .hooks import GaussianHook, MetricsHook, SampleHook
+from .probes import probe_outliers
+from .result import Analysis, AnalysisSettings, Origin
 from .snapshots import SnapshotHook
-
-NUM_SAMPLES = 3
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -40,11 +40,12 @@ class AnalysisOptions:
 
 
 def measure_locality(pretrained: Pretrained, backbone: Backbone, images: Images, options: AnalysisOptions) -> Analysis:
-    processor, rule = pretrained.batch_processor(options.image_size), options.rule
-    accumulator = LocalityAccumulator(rule, options.renormalize)
-    norms, samples, gaussians = NormHook(rule), SampleHook(NUM_SAMPLES), GaussianHook()
+    processor = pretrained.batch_processor(options.image_size)
+    metrics = MetricsHook(LocalityAccumulator(options.rule, options.renormalize))
+    samples = SampleHook()
+    gaussians = GaussianHook()
     explorer = SnapshotHook(backbone, options.explorer_bytes)
-    observer = HookedModel(backbone, [MetricsHook(accumulator), norms, samples, explorer])
+    model = HookedModel(backbone, [metrics, samples, explorer])
     sizes: set[tuple[int, ...]] = set()
     bar = tqdm(desc="Analysing", total=images.count, unit="image", leave=False, delay=2, disable=None)
     with gaussians.attached(backbone.encoder), bar:
@@ -53,31 +54,29 @@ def measure_locality(pretrained: Pretrained, backbone: Backbone, images: Images,
             if len(sizes) > 1:
                 raise UserError(f"All `pixel_values` must have one size; got {sorted(sizes)}.")
             samples.start(batch, processor() if any(batch.sizes) else pretrained.stored_processor)
-            observer(batch.pixel_values)
+            model(batch.pixel_values)
             bar.update(len(batch.names))
     if not sizes:
         raise UserError("There are no images to analyse.")
-    per_image = accumulator.per_image()
-    if not all(np.isfinite(values).all() for layers in per_image.values() for values in layers):
-        raise UserError(
-            f"{pretrained.name} gives NaN or infinite values on these images; check its weights and inputs."
-        )
+    per_image = metrics.accumulator.per_image()
+    if not all(np.isfinite(values).all() for values in chain.from_iterable(per_image.values())):
+        raise UserError(f"{pretrained.name} gives NaN or infinite values here. Check its weights and the images.")
 
-    family = require_family(pretrained.model, "observe")
+    family = require_family(pretrained.model, "analyse")
     analysis = Analysis(
         name=shown_name(pretrained.name),
         per_image=per_image,
-        layouts=[observer.layouts[layer] for layer in range(len(backbone.blocks))],
-        settings={
-            "data": images.description,
-            "image_size": list(sizes.pop()),
-            "renormalize": options.renormalize,
-            "outlier_ratio": rule.ratio,
-            "outlier_threshold": rule.threshold,
-        },
+        layouts=list(model.layouts.values()),
+        settings=AnalysisSettings(
+            data=images.description,
+            image_size=list(sizes.pop()),
+            renormalize=options.renormalize,
+            outlier_ratio=options.rule.ratio,
+            outlier_threshold=options.rule.threshold,
+        ),
         gaussians=gaussians.summary(),
-        norm_histograms=dict(norms.histograms),
-        outlier_places=dict(norms.places),
+        norm_histograms=metrics.norm_histograms,
+        outlier_places=metrics.outlier_places,
         samples=samples.samples,
         notices=images.notices,
         snapshots=explorer.snapshots(),
@@ -86,12 +85,10 @@ def measure_locality(pretrained: Pretrained, backbone: Backbone, images: Images,
             data=None if images.place == DEMO_PHOTOS else images.place,
             converts=family.converts(pretrained.model),
             gains_from_readout=family.gains_from_readout,
-            has_test_time_register=bool(getattr(getattr(backbone.encoder, "config", None), "register_neurons", None)),
+            has_test_time_register=bool(getattr(pretrained.config, "register_neurons", None)),
         ),
     )
     if options.probes:
-        from .probes import probe_outliers  # scikit-learn is slow to import
-
         batches = images.batches(processor, options.batch_size)
-        analysis.probes = probe_outliers(backbone, batches, analysis.outlier_layer, rule)
+        analysis.probes = probe_outliers(backbone, batches, analysis.outlier_layer, options.rule)
     return analysis

@@ -1,18 +1,11 @@
-"""What outlier tokens hold, by the three tests of "Vision Transformers Need Registers" (arXiv 2309.16588)."""
+"""Tests what outlier tokens hold, with the three probes of "Vision Transformers Need Registers" (arXiv 2309.16588)."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator
-from sklearn.dummy import DummyClassifier, DummyRegressor
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression, RidgeCV
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import Normalizer, StandardScaler
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -22,35 +15,60 @@ from ..data.inputs import Batch
 from ..metrics.layout import TokenLayout
 from ..metrics.tokens import OutlierRule, token_norms
 
-MIN_OUTLIERS, MIN_IMAGES, MIN_LABELLED_IMAGES = 100, 8, 40
-MAX_TOKENS, MAX_PER_IMAGE = 20_000, 16  # of each kind
+MIN_OUTLIERS = 100
+MIN_IMAGES = 8
+MIN_LABELLED_IMAGES = 40
+MAX_OUTLIERS = 20_000
+MAX_OUTLIERS_PER_IMAGE = 16
+
+
+class ProbeResults(TypedDict, total=False):
+    """Each probe's score by kind of token: `normal`, `outlier` and, for the class, `cls`."""
+
+    layer: int
+    num_outliers: int
+    num_images: int
+    neighbour_cosine: dict[str, float]
+    position_accuracy: dict[str, float]
+    position_accuracy_by_guessing: dict[str, float]
+    pixel_error: dict[str, float]
+    pixel_error_by_guessing: dict[str, float]
+    class_accuracy: dict[str, float]
+    notes: list[str]
+
+
+class _Tokens(NamedTuple):
+    images: np.ndarray  # the index of each token's image
+    states: np.ndarray
+    pixels: np.ndarray
+    cosines: np.ndarray
+    positions: np.ndarray
 
 
 def neighbour_cosine(embeddings: Tensor) -> Tensor:
-    """(images, width, rows, columns) -> each patch's mean cosine with those of its 4 neighbours that exist."""
+    """Return each patch's mean cosine with its up to 4 neighbours, for (images, width, rows, columns) embeddings."""
     unit = F.normalize(embeddings.float(), dim=1)
 
-    def around(maps: Tensor) -> Tensor:
+    def sum_neighbours(maps: Tensor) -> Tensor:
         padded = F.pad(maps, (1, 1, 1, 1))
         return padded[..., :-2, 1:-1] + padded[..., 2:, 1:-1] + padded[..., 1:-1, :-2] + padded[..., 1:-1, 2:]
 
-    return (unit * around(unit)).sum(1) / around(torch.ones_like(unit[:, 0])).clamp_min(1)
+    return (unit * sum_neighbours(unit)).sum(1) / sum_neighbours(torch.ones_like(unit[:, 0])).clamp_min(1)
 
 
-class _Collector(Hook):
-    """From each image, some of its outliers and equally many normal patches."""
+class _TokenHook(Hook):
+    """Collects some of each image's outliers in one layer, and equally many normal patches."""
+
+    batch: Batch
 
     def __init__(self, layer: int, rule: OutlierRule) -> None:
-        self.layer, self.rule = layer, rule
+        self.layer = layer
+        self.rule = rule
         self.rng = np.random.default_rng(0)
-        self.tokens: dict[str, dict[str, list[np.ndarray]]] = {
-            "normal": defaultdict(list),
-            "outlier": defaultdict(list),
-        }
+        self.tokens: dict[str, list[_Tokens]] = {"normal": [], "outlier": []}
         self.cls: list[np.ndarray] = []
         self.labels: list[int | None] = []
         self.count = 0
-        self.batch: Batch
 
     def on_patches(self, embeddings: Tensor) -> None:
         self._cosines = neighbour_cosine(embeddings).cpu()
@@ -60,94 +78,89 @@ class _Collector(Hook):
             return
         states = hidden_states.float().cpu()
         patches = states[:, layout.num_prefix :]
-        cosines = F.adaptive_avg_pool2d(self._cosines, layout.grid).flatten(1)  # Swin's grid has shrunk by now
-        (rows, columns), (height, width) = layout.grid, layout.patch_size
+        cosines = F.adaptive_avg_pool2d(self._cosines, layout.grid).flatten(1)  # Swin's grid has shrunk by now.
         inputs = self.batch.pixel_values.float().cpu()
-        inputs = F.pad(inputs, (0, columns * width - inputs.shape[3], 0, rows * height - inputs.shape[2]))
+        height, width = np.multiply(layout.grid, layout.patch_size).tolist()
+        inputs = F.pad(inputs, (0, width - inputs.shape[3], 0, height - inputs.shape[2]))
         pixels = F.unfold(inputs, layout.patch_size, stride=layout.patch_size).mT
         for image, is_outlier in enumerate(self.rule(token_norms(patches)).numpy()):
-            count = min(is_outlier.sum(), (~is_outlier).sum(), MAX_PER_IMAGE)
+            count = min(is_outlier.sum(), (~is_outlier).sum(), MAX_OUTLIERS_PER_IMAGE)
             if not count:
                 continue
             for kind, members in (("normal", ~is_outlier), ("outlier", is_outlier)):
                 chosen = self.rng.choice(np.flatnonzero(members), count, replace=False)
-                for name, values in (("state", patches), ("pixels", pixels), ("cosine", cosines)):
-                    self.tokens[kind][name].append(values[image, chosen].numpy())
-                self.tokens[kind]["position"].append(chosen)
+                values = [tensor[image, chosen].numpy() for tensor in (patches, pixels, cosines)]
+                self.tokens[kind].append(_Tokens._make([np.full(count, len(self.labels)), *values, chosen]))
             if layout.has_cls:
                 self.cls.append(states[image, 0].numpy().copy())
             self.labels.append(self.batch.labels[image])
             self.count += int(count)
 
 
-def _held_out(
-    model: BaseEstimator, features: list, targets: list, is_test: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Fit on some images' tokens; return predictions and targets for the others'. Norms are removed first."""
+def _probe(estimator: Any, states: np.ndarray, targets: np.ndarray, is_test: np.ndarray) -> float:
+    """Fit on unit-length tokens. Return the test tokens' accuracy for class targets, or their mean L2 error."""
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import Normalizer, StandardScaler
 
-    def part(values: list, chosen: np.ndarray) -> np.ndarray:
-        return np.concatenate([values[index] for index in np.flatnonzero(chosen)])
-
-    known, wanted = part(targets, ~is_test), part(targets, is_test)
-    if known.ndim == 1 and len(set(known.tolist())) == 1:
-        return np.full_like(wanted, known[0]), wanted
+    known = targets[~is_test]
+    wanted = targets[is_test]
+    if targets.ndim == 1 and (known == known[0]).all():  # scikit-learn refuses to fit a single class.
+        return float((wanted == known[0]).mean())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.filterwarnings("ignore", "The number of unique classes")
-        fitted = make_pipeline(Normalizer(), StandardScaler(), model).fit(part(features, ~is_test), known)
-    return fitted.predict(part(features, is_test)), wanted
+        fitted = make_pipeline(Normalizer(), StandardScaler(), estimator).fit(states[~is_test], known)
+    predicted = fitted.predict(states[is_test]).reshape(wanted.shape)
+    return float(np.mean(predicted == wanted if targets.ndim == 1 else np.linalg.norm(predicted - wanted, axis=1)))
 
 
-def _accuracy(model: BaseEstimator, features: list, targets: list, is_test: np.ndarray) -> float:
-    return float(np.equal(*_held_out(model, features, targets, is_test)).mean())
+def probe_outliers(backbone: Backbone, batches: Iterable[Batch], layer: int, rule: OutlierRule) -> ProbeResults:
+    """Compare the outlier tokens after `layer` with normal ones. A quarter of the images are held out for scoring."""
+    from sklearn.dummy import DummyClassifier, DummyRegressor  # scikit-learn is slow to import.
+    from sklearn.linear_model import LogisticRegression, RidgeCV
 
-
-def _pixel_error(model: BaseEstimator, features: list, targets: list, is_test: np.ndarray) -> float:
-    predicted, wanted = _held_out(model, features, targets, is_test)
-    return float(np.linalg.norm(predicted.reshape(wanted.shape) - wanted, axis=1).mean())
-
-
-def probe_outliers(backbone: Backbone, batches: Iterable[Batch], layer: int, rule: OutlierRule) -> dict[str, Any]:
-    """Each test's score for normal and outlier tokens after `layer`, and notes in plain words."""
-    collector = _Collector(layer, rule)
-    observer = HookedModel(backbone, [collector])
+    hook = _TokenHook(layer, rule)
+    model = HookedModel(backbone, [hook])
     for batch in batches:
-        collector.batch = batch
-        observer(batch.pixel_values)
-        if collector.count >= MAX_TOKENS:
+        hook.batch = batch
+        model(batch.pixel_values)
+        if hook.count >= MAX_OUTLIERS:
             break
-    images, tokens = len(collector.labels), collector.tokens
-    result: dict[str, Any] = {"layer": layer, "num_outliers": collector.count, "num_images": images}
-    if collector.count < MIN_OUTLIERS or images < MIN_IMAGES:
-        note = f"There are too few outliers to judge what they hold: {collector.count} in {images} images, where"
-        return result | {"notes": [f"{note} the probes need {MIN_OUTLIERS} in {MIN_IMAGES}."]}
+    num_images = len(hook.labels)
+    result = ProbeResults(layer=layer, num_outliers=hook.count, num_images=num_images)
+    if hook.count < MIN_OUTLIERS or num_images < MIN_IMAGES:
+        note = f"There are too few outliers to judge what they hold: {hook.count} in {num_images} images, where"
+        result["notes"] = [f"{note} the probes need {MIN_OUTLIERS} in {MIN_IMAGES}."]
+        return result
 
-    is_test = np.random.default_rng(0).permutation(images) < images // 4
-    result["neighbour_cosine"] = {kind: float(np.concatenate(t["cosine"]).mean()) for kind, t in tokens.items()}
+    is_test = np.random.default_rng(0).permutation(num_images) < num_images // 4
+    kinds = {kind: _Tokens(*map(np.concatenate, zip(*parts, strict=True))) for kind, parts in hook.tokens.items()}
+
+    def scores(estimator: Any, target: str) -> dict[str, float]:
+        return {kind: _probe(estimator, t.states, getattr(t, target), is_test[t.images]) for kind, t in kinds.items()}
+
     classifier = LogisticRegression(max_iter=200)
-    # Outliers favour a few places and flat patches, which makes theirs easier to guess without reading the token.
-    for name, score, model, target in (
-        ("position_accuracy", _accuracy, classifier, "position"),
-        ("position_accuracy_by_guessing", _accuracy, DummyClassifier(), "position"),
-        ("pixel_error", _pixel_error, RidgeCV(np.logspace(0, 5, 6)), "pixels"),
-        ("pixel_error_by_guessing", _pixel_error, DummyRegressor(), "pixels"),
-    ):
-        result[name] = {kind: score(model, t["state"], t[target], is_test) for kind, t in tokens.items()}
-    cosine = result["neighbour_cosine"]
+    cosine = result["neighbour_cosine"] = {kind: float(tokens.cosines.mean()) for kind, tokens in kinds.items()}
+    # Outliers favour a few places and flat patches, so each score comes with that of a guess that ignores the token.
+    result["position_accuracy"] = scores(classifier, "positions")
+    result["position_accuracy_by_guessing"] = scores(DummyClassifier(), "positions")
+    result["pixel_error"] = scores(RidgeCV(np.logspace(0, 5, 6)), "pixels")
+    result["pixel_error_by_guessing"] = scores(DummyRegressor(), "pixels")
     degree = "more" if cosine["outlier"] > cosine["normal"] else "less"
-    notes = [
-        f"Outliers sit on patches that resemble their neighbours {degree}"
-        f" than others do (cosine {cosine['outlier']:.2f} against {cosine['normal']:.2f})."
+    notes = result["notes"] = [
+        f"Outliers sit on patches that resemble their neighbours {degree} than others do (cosine "
+        f"{cosine['outlier']:.2f} against {cosine['normal']:.2f})."
     ]
-    if None in collector.labels:
+    if None in hook.labels:
         notes.append("The class probe needs labelled data.")
-    elif images < MIN_LABELLED_IMAGES:
-        notes.append(f"The class probe needs {MIN_LABELLED_IMAGES} images with outliers; there are {images}.")
+    elif num_images < MIN_LABELLED_IMAGES:
+        notes.append(f"The class probe needs {MIN_LABELLED_IMAGES} images with outliers; there are {num_images}.")
     else:
-        one_each = {kind: [states[:1] for states in t["state"]] for kind, t in tokens.items()}
-        one_each |= {"cls": [state[None] for state in collector.cls]} if collector.cls else {}
-        labels = [np.array([label]) for label in collector.labels]
-        result["class_accuracy"] = {
-            kind: _accuracy(classifier, states, labels, is_test) for kind, states in one_each.items()
-        }
-    return result | {"notes": notes}
+        one_per_image = {"cls": hook.cls} if hook.cls else {}
+        for kind, parts in hook.tokens.items():
+            one_per_image[kind] = [part.states[0] for part in parts]
+        result["class_accuracy"] = {}
+        for kind, states in one_per_image.items():
+            result["class_accuracy"][kind] = _probe(classifier, np.stack(states), np.array(hook.labels), is_test)
+    return result

@@ -1,9 +1,9 @@
-"""What an analysis found."""
+"""The result of analysing one model on one set of images."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -11,24 +11,20 @@ from ..metrics.intervals import bootstrap_interval
 from ..metrics.layout import TokenLayout
 from ..metrics.locality_accumulator import PerImage, late_layers, summarize
 from .hooks import Sample
+from .probes import ProbeResults
 from .snapshots import BlockSnapshot
 
 
-def _interval(layers: list[np.ndarray], over_heads: Callable[[np.ndarray], float]) -> list[float] | None:
-    """The interval of a figure that is a mean over images, and then reduced `over_heads` of all layers."""
-    values = np.concatenate(layers, axis=1).astype(np.float64)
-    count = len(values)
-    if count < 2:
-        return None
-
-    def figure(drawn: np.ndarray) -> float:
-        return over_heads(np.bincount(drawn, minlength=count) @ values) / count
-
-    return bootstrap_interval(figure, count)
+class AnalysisSettings(TypedDict):
+    data: str
+    image_size: list[int]
+    renormalize: bool
+    outlier_ratio: float
+    outlier_threshold: float | None
 
 
 class Origin(NamedTuple):
-    """What a command that cures the model needs. `data` is None for photos that are not the user's own folder."""
+    """The facts from which the verdict builds its commands. `data` is None unless the photos are the user's folder."""
 
     model: str = "MODEL"
     data: str | None = None
@@ -39,20 +35,20 @@ class Origin(NamedTuple):
 
 @dataclass(kw_only=True, repr=False)
 class Analysis:
-    """One model's figures on one set of images, and what the report draws."""
+    """One model's metrics on one set of images, with the arrays that the report draws."""
 
     name: str
     per_image: PerImage
     layouts: list[TokenLayout]
-    settings: dict[str, Any]
+    settings: AnalysisSettings
     gaussians: dict[str, list[list[float]]] = field(default_factory=dict)
     norm_histograms: dict[int, np.ndarray] = field(default_factory=dict)
     outlier_places: dict[int, np.ndarray] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
     origin: Origin = field(default_factory=Origin)
-    snapshots: list[BlockSnapshot] = field(default_factory=list)  # for the explorer, the most wanted first
+    snapshots: list[BlockSnapshot] = field(default_factory=list)  # The explorer's most important blocks come first.
     history: list[dict[str, Any]] = field(default_factory=list)
-    probes: dict[str, Any] | None = None
+    probes: ProbeResults | None = None
     notices: list[str] = field(default_factory=list)
 
     @cached_property
@@ -65,13 +61,13 @@ class Analysis:
 
     @property
     def outlier_layer(self) -> int:
-        """The block of the second half with the most outliers; the latest of equals."""
+        """The block of the second half that has the most outliers. A tie goes to the later block."""
         fractions = self.summary["outlier_fraction"]
         return max(late_layers(list(range(len(fractions)))), key=lambda layer: (fractions[layer], layer))
 
     @cached_property
     def intervals(self) -> dict[str, list[float] | None]:
-        """95% percentile bootstrap intervals over images. One image gives none."""
+        """The headline metrics' 95% percentile bootstrap intervals over images. One image gives none."""
         return {
             "min_mad": _interval(self.per_image["mad"], np.min),
             "mean_entropy": _interval(self.per_image["entropy"], np.mean),
@@ -79,17 +75,26 @@ class Analysis:
         }
 
     def to_dict(self) -> dict[str, Any]:
-        """The contents of `metrics.json`."""
-        first = self.layouts[0]
-        return {
+        """Return the contents of `metrics.json`."""
+        record = {
             "model": self.name,
-            "grid": list(first.grid),
-            "num_prefix_tokens": first.num_prefix,
+            "grid": list(self.layouts[0].grid),
+            "num_prefix_tokens": self.layouts[0].num_prefix,
             "layer_grids": [list(layout.grid) for layout in self.layouts],
             **self.summary,
             "mean_entropy": self.mean_entropy,
             "intervals": self.intervals,
             **self.gaussians,
-            **({} if self.probes is None else {"probes": self.probes}),
-            "settings": self.settings,
         }
+        if self.probes is not None:
+            record["probes"] = self.probes
+        return record | {"settings": self.settings}
+
+
+def _interval(layers: list[np.ndarray], reduce_heads: Callable[[np.ndarray], float]) -> list[float] | None:
+    """Return the interval of a metric that is averaged over images, and then reduced over the heads of all layers."""
+    values = np.concatenate(layers, axis=1).astype(np.float64)
+    count = len(values)
+    if count < 2:
+        return None
+    return bootstrap_interval(lambda drawn: reduce_heads(np.bincount(drawn, minlength=count) @ values) / count, count)

@@ -1,7 +1,7 @@
-"""What the report's explorer needs of a few photos, packed small enough to travel in the page.
+"""Packs the attention and features of a few photos, small enough to embed in the report's explorer.
 
-A head's attention is rebuilt in the browser from its queries and keys, at 8 bits each. Where a bias is added to their
-product, or the tokens are few, the probabilities themselves are kept instead, at 8 bits on a log scale.
+The browser rebuilds a head's attention from its 8-bit queries and keys. If a bias is added to their product, or if
+the tokens are few, we store the probabilities instead, in 8 bits on a log scale.
 """
 
 from collections import defaultdict
@@ -17,15 +17,16 @@ from ..features.pca import Palette, PatchSample, leading_directions
 from ..metrics.layout import TokenLayout
 from ..metrics.tokens import OutlierRule, token_norms
 
-EXPLORER_BYTES = 10_050_000  # for all models of a report together
-MAX_PHOTOS, MIN_PHOTOS = 3, 2
-CODES_PER_NAT = 24  # 255 codes then reach down to 2e-5 of a row's peak
+EXPLORER_BYTES = 10_050_000  # All the models of a report share this budget.
+MAX_PHOTOS = 3
+MIN_PHOTOS = 2
+CODES_PER_NAT = 24  # With this step, the 255 codes reach down to 2e-5 of a row's largest probability.
 _SIMILARITY_RANK = 64
 
 
 @dataclass
 class BlockSnapshot:
-    """One block's arrays, by name, for each photo."""
+    """One block's packed arrays, by name, for each photo."""
 
     layer: int
     layout: TokenLayout
@@ -34,10 +35,11 @@ class BlockSnapshot:
 
 
 def block_priority(count: int) -> list[int]:
-    """Order the blocks so that any first few are spread over the depth. Outliers peak near three quarters."""
-    order = list(dict.fromkeys([count - 1, 0, (count - 1) * 3 // 4]))
+    """Return the blocks in the order of their use to the explorer, so that any first few span the model's depth."""
+    order = list(dict.fromkeys([count - 1, 0, (count - 1) * 3 // 4]))  # Outliers peak at about 3/4 of the depth.
     while len(order) < count:
-        order.append(max(range(count), key=lambda layer: (min(abs(layer - other) for other in order), layer)))
+        gaps = np.abs(np.arange(count)[:, None] - order).min(1)
+        order.append(int(np.flatnonzero(gaps == gaps.max())[-1]))
     return order
 
 
@@ -51,9 +53,9 @@ def _keeps_probabilities(call: AttentionCall) -> bool:
 
 
 def _bytes_per_photo(call: AttentionCall) -> int:
-    windows, (heads, tokens, width) = len(call.layout.members), call.key.shape[1:]
+    _, heads, tokens, width = call.key.shape
     per_token = tokens + 4 if _keeps_probabilities(call) else 2 * width + 8
-    return windows * tokens * (heads * per_token + _SIMILARITY_RANK + 11)
+    return len(call.layout.members) * tokens * (heads * per_token + _SIMILARITY_RANK + 11)
 
 
 def _packed_attention(call: AttentionCall, image: int) -> dict[str, np.ndarray]:
@@ -62,8 +64,9 @@ def _packed_attention(call: AttentionCall, image: int) -> dict[str, np.ndarray]:
         peaks = logs.amax(-1, keepdim=True)
         codes = ((peaks - logs) * CODES_PER_NAT).round().clamp_max(255).byte()
         return {"codes": codes.cpu().numpy(), "peaks": peaks.exp().cpu().numpy()}
-    query, key = call.query[image].float() * call.scaling, call.key[image].float()
-    # Neither a shift of all keys nor a factor moved from a key's channel to the query's changes the softmax.
+    query = call.query[image].float() * call.scaling
+    key = call.key[image].float()
+    # Centring the keys and balancing each channel's scale both reduce rounding errors, and leave the softmax as it is.
     key = key - key.mean(1, keepdim=True)
     balance = ((key.norm(dim=1, keepdim=True) + 1e-6) / (query.norm(dim=1, keepdim=True) + 1e-6)).sqrt()
     return _rows_in_8_bits("queries", query * balance) | _rows_in_8_bits("keys", key / balance)
@@ -73,14 +76,15 @@ class SnapshotHook(Hook):
     """Keeps as many blocks of the first photos as `budget` bytes hold."""
 
     def __init__(self, backbone: Backbone, budget: int) -> None:
-        self.backbone, self.budget = backbone, budget
+        self.backbone = backbone
+        self.budget = budget
         self._order = block_priority(len(backbone.blocks))
         self._blocks: dict[int, BlockSnapshot] = {}
         self._features: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         self._num_photos: int | None = None
 
     def on_attention(self, layer: int, call: AttentionCall) -> None:
-        if self._num_photos is None:  # no later block takes more room than the first
+        if self._num_photos is None:  # The first block sets the budget, as no later block is larger.
             room = self.budget // _bytes_per_photo(call)
             self._num_photos = MAX_PHOTOS if room >= MAX_PHOTOS * len(self._order) else MIN_PHOTOS
             self._order = self._order[: room // self._num_photos]
@@ -100,14 +104,14 @@ class SnapshotHook(Hook):
 
     def snapshots(self) -> list[BlockSnapshot]:
         for layer, block in self._blocks.items():
-            sample, grid = PatchSample(), (1, *block.layout.grid)
+            sample = PatchSample()
+            grid = (1, *block.layout.grid)
             for features, norms in self._features[layer]:
                 sample.add(features.view(*grid, -1), OutlierRule()(norms[None]).view(grid))
             palette = Palette(sample)
             for arrays, (features, norms) in zip(block.photos, self._features[layer], strict=True):
                 unit = F.normalize(features)
-                arrays |= _rows_in_8_bits(
-                    "features", unit @ leading_directions(unit, min(_SIMILARITY_RANK, *unit.shape))
-                )
+                basis = leading_directions(unit, min(_SIMILARITY_RANK, *unit.shape))
+                arrays |= _rows_in_8_bits("features", unit @ basis)
                 arrays |= {"norms": norms.numpy(), "colors": (255 * palette.colors(features)).round().byte().numpy()}
         return [self._blocks[layer] for layer in self._order]

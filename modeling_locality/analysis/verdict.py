@@ -1,100 +1,119 @@
-"""What an analysis means for dense tasks, and what to type. docs/analyze.md states the rules."""
+"""Says what an analysis means for dense tasks, and which command to run next. docs/analyze.md states the rules."""
 
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from ..core.locations import shell_word
 from ..metrics.tokens import FEW_OUTLIERS
-from .findings import LOCAL_MAD
-from .result import Analysis
+from .findings import LOCAL_MAD, local_heads, mixing_heads, outlier_norms
+from .result import Analysis, Origin
 
-LIKE_CLS = 0.8  # the cosine of patches with CLS, in the last block
-_MIN_GRID = 8  # on a smaller one, even the next patch is further than `LOCAL_MAD`
+MAX_CLS_COSINE = 0.8
+_MIN_GRID = 8  # On a smaller grid, even the next patch is much further away than `LOCAL_MAD`.
 
 
 class Finding(NamedTuple):
-    """`text` gives the figure and what it means. `command` is the cure, where there is one."""
+    """One problem of a model: `text` gives the figure and its meaning, and `command` the fix, if there is one."""
 
     title: str
     text: str
     command: str = ""
 
 
-def _outliers(result: Analysis) -> Finding | None:
-    summary, layer, origin = result.summary, result.outlier_layer, result.origin
-    if summary["max_outlier_fraction"] < FEW_OUTLIERS:
-        return None
-    title = f"{summary['max_outlier_fraction']:.1%} of its patches are outliers"
+def verdict(result: Analysis) -> list[Finding]:
+    """Return the model's problems, the most serious first, or else one finding that says that there are none."""
+    rules = (_heads_do_not_mix, _outliers, _readout_may_help, _no_local_head, _patches_resemble_cls)
+    found = [finding for rule in rules if (finding := rule(result))]
     text = (
-        "An outlier is a patch whose token has a far larger norm than the others: in block "
-        f"{layer + 1} a photo's largest averages {summary['max_patch_norm'][layer]:.0f}, against a median of "
-        f"{summary['median_patch_norm'][layer]:.0f}. Such a token holds little of its own patch, so it spots attention "
-        "maps and dense features."
+        "Outliers, the patches whose tokens have a far larger norm than the others, are "
+        f"{result.summary['max_outlier_fraction']:.2%} of its patches. {mixing_heads(result).mean():.0%} of its heads "
+        f"attend to other patches, and {local_heads(result).sum()} to nearby ones."
+    )
+    if min(result.layouts[0].grid) < _MIN_GRID:
+        text += " Its grid is too small to tell near patches from far ones."
+    return found or [Finding("It looks healthy", text)]
+
+
+def _convert_command(origin: Origin, flag: str, data: str, suffix: str) -> str:
+    output = shell_word(f"{Path(origin.model).name or 'model'}-{suffix}")
+    return f"locality convert {shell_word(origin.model)} {flag} --data {shell_word(data)} --output_dir {output}"
+
+
+def _train_command(origin: Origin, recipe: str) -> str:
+    command = f"locality train segmentation/{recipe} --model {shell_word(origin.model)} --data my-masks/"
+    return command if origin.converts else ""
+
+
+def _heads_do_not_mix(result: Analysis) -> Finding | None:
+    is_idle = ~mixing_heads(result)
+    if is_idle.mean() < 0.5:  # Pretrained models have a few such heads.
+        return None
+    on_self = np.concatenate(result.summary["self_attention"])[is_idle].mean()
+    on_prefix = np.concatenate(result.summary["prefix_attention"])[is_idle].mean()
+    text = (
+        f"{is_idle.sum()} of its {len(is_idle)} heads give {on_self:.0%} of their attention to the patch itself and "
+        f"{on_prefix:.0%} to CLS or registers. They gather almost nothing from other patches, however low their mean "
+        "attention distance is. Check the weights and the preprocessing, or the training run."
+    )
+    place = "their own patch" if on_self >= on_prefix else "CLS or registers"
+    return Finding(f"Its heads attend mostly to {place}", text)
+
+
+def _outliers(result: Analysis) -> Finding | None:
+    origin = result.origin
+    fraction = result.summary["max_outlier_fraction"]
+    if fraction < FEW_OUTLIERS:
+        return None
+    title = f"{fraction:.1%} of its patches are outliers"
+    text = (
+        f"An outlier is a patch whose token has a far larger norm than the others. {outlier_norms(result)} Such a "
+        "token holds little of its own patch, so it shows as a spot in attention maps and dense features."
     )
     if origin.has_test_time_register:
         return Finding(title, f"{text} Convert the source again with more photos, or with a lower `--min_cosine`.")
     if not origin.converts or result.layouts[0].window:
         return Finding(title, f"{text} `convert` cannot add a register to this family. Prefer a model that has some.")
-    text += " A test-time register takes them over untrained. That cleans the maps, and promises no higher score."
+    text += " Test-time registers remove them without training. That cleans the maps, but may not raise any score."
     if origin.data is None:
         text += " Replace photos/ with a folder of 16 or more of yours."
-    output = shell_word(f"{Path(origin.model).name or 'model'}-clean")
-    flags = f"--test_time_registers --data {shell_word(origin.data or 'photos/')} --output_dir {output}"
-    return Finding(title, text, f"locality convert {shell_word(origin.model)} {flags}")
+    return Finding(title, text, _convert_command(origin, "--test_time_registers", origin.data or "photos/", "clean"))
 
 
-def _training_command(result: Analysis, recipe: str) -> str:
-    command = f"locality train segmentation/{recipe} --model {shell_word(result.origin.model)} --data my-masks/"
-    return command if result.origin.converts else ""
-
-
-def _no_local_head(result: Analysis) -> Finding | None:
-    if result.summary["min_mad"] < LOCAL_MAD or min(result.layouts[0].grid) < _MIN_GRID:
+def _readout_may_help(result: Analysis) -> Finding | None:
+    if not result.origin.gains_from_readout:
         return None
     text = (
-        "MAD is how far a head looks on average, as a share of the image's diagonal. The lowest here is "
-        f"{result.summary['min_mad']:.2f}, and a local head has under {LOCAL_MAD}. Nothing then favours a patch's "
-        "neighbours, which dense tasks lean on."
-    )
-    command = "" if result.gaussians else _training_command(result, "retrofit")
-    if command:
-        text += " This trains a local bias on your masks. Compare it with `segmentation/probe`: a gain is not certain."
-    return Finding("None of its heads looks locally", text, command)
-
-
-def _patches_like_cls(result: Analysis) -> Finding | None:
-    cosine = (result.summary["cls_patch_cosine"] or [None])[-1]
-    if cosine is None or cosine < LIKE_CLS:
-        return None
-    text = (
-        f"In the last block, a patch's cosine with CLS averages {cosine:.2f}, so patches describe the whole image more "
-        "than their own place. A dense head should read earlier blocks too, as this recipe's does."
-    )
-    return Finding("Its last patches resemble CLS", text, _training_command(result, "fast"))
-
-
-def _last_block_is_read(result: Analysis) -> Finding | None:
-    origin = result.origin
-    if not origin.gains_from_readout:
-        return None
-    text = (
-        f"Dense tasks get block {len(result.layouts)} alone, as it is. On the pretrained model of this family that we "
-        "measured, earlier blocks or a light smoothing segmented better, with no training. This tries them on your "
+        f"Dense tasks get only block {len(result.layouts)}, unsmoothed. On the pretrained model of this family that we "
+        "measured, smoothing and earlier blocks segmented better, with no training. This command tries them on your "
         "masks, in place of my-masks/, and keeps one only if it clearly wins."
     )
-    output = shell_word(f"{Path(origin.model).name or 'model'}-readout")
-    command = f"locality convert {shell_word(origin.model)} --readout auto --data my-masks/ --output_dir {output}"
+    command = _convert_command(result.origin, "--readout auto", "my-masks/", "readout")
     return Finding("Another readout may segment better", text, command)
 
 
-def verdict(result: Analysis) -> list[Finding]:
-    """Return the faults, the gravest first, or else one finding that there are none."""
-    rules = (_outliers, _last_block_is_read, _no_local_head, _patches_like_cls)
-    found = list(filter(None, (rule(result) for rule in rules)))
+def _no_local_head(result: Analysis) -> Finding | None:
+    mad = np.concatenate(result.summary["mad"])[mixing_heads(result)]
+    if not len(mad) or mad.min() < LOCAL_MAD or min(result.layouts[0].grid) < _MIN_GRID:
+        return None
     text = (
-        f"Outliers, the patches whose tokens have a far larger norm than the others, are "
-        f"{result.summary['max_outlier_fraction']:.2%} of its patches. Its most local head has a MAD of "
-        f"{result.summary['min_mad']:.3f}, which is how far it looks on average, as a share of the image's diagonal. "
-        "There is nothing here to cure."
+        "MAD is how far a head looks on average, as a share of the image's diagonal. Among the heads that attend to "
+        f"other patches, the lowest is {mad.min():.2f}, and a local head has under {LOCAL_MAD}. So no head favours a "
+        "patch's neighbours, on which dense tasks rely."
     )
-    return found or [Finding("It looks healthy", text)]
+    command = "" if result.gaussians else _train_command(result.origin, "retrofit")
+    if command:
+        text += " This trains a Gaussian bias on your masks. A gain is not certain, so compare `segmentation/probe`."
+    return Finding("None of its heads looks locally", text, command)
+
+
+def _patches_resemble_cls(result: Analysis) -> Finding | None:
+    cosine = result.summary["cls_patch_cosine"][-1]
+    if cosine is None or cosine < MAX_CLS_COSINE:
+        return None
+    text = (
+        f"In the last block, a patch's cosine with CLS averages {cosine:.2f}, so patches describe the whole image more "
+        "than their own place. A dense head should read earlier blocks too, as this recipe's head does."
+    )
+    return Finding("Its last patches resemble CLS", text, _train_command(result.origin, "fast"))

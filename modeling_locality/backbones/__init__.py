@@ -1,1 +1,1 @@
-"""Loading, observing and converting the families of vision transformers."""
+"""Loads, hooks and converts vision transformers of each supported family."""

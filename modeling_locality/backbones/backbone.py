@@ -1,15 +1,15 @@
-"""What must be known about an encoder to observe it."""
+"""A description of an encoder's parts that is the same for every family of models."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ..core.errors import UserError
 
-# Called with a layer's queries, keys, additive mask and scaling, as it is about to attend.
+# It is called with the queries, keys, mask and scaling of each attention call.
 AttentionHook = Callable[[Tensor, Tensor, Tensor | None, float | None], None]
 
 
@@ -22,21 +22,22 @@ class Readout(NamedTuple):
 
 @dataclass(kw_only=True)
 class Backbone:
-    """An encoder of any family, with its blocks and its prefix tokens.
+    """An encoder of any family, with what is needed to run it and to attach hooks to it.
 
     Attributes:
         projection: The convolution that cuts the image into patches.
-        num_prefix: How many tokens come before the patches.
-        has_cls: Whether the first of them is CLS.
+        num_prefix: The number of tokens, such as CLS and registers, that come before the patches.
+        has_cls: Whether the first prefix token is CLS.
         pooled: Runs the encoder and returns one vector per image.
-        hook_attention: A context in which every attention call is shown to a listener.
+        hook_attention: Returns a context in which the given hook sees every attention call.
         final_norm: The LayerNorm after the last block.
-        readout: What dense tasks get, if that is not the last block as it is.
-        pooling_attention: For an attention-pooling head, from normalised tokens to its (images, heads, tokens) weights.
+        readout: The blocks and smoothing that dense tasks get. None means the last block, unsmoothed.
+        pooling_attention: Maps normalised tokens to the (images, heads, tokens) weights of an attention-pooling head.
         mixes_tokens_in_mlp: Whether tokens also exchange information outside attention.
-        window_of: For Swin, a block's window and shift on a grid. None where attention is global.
-        fixed_size: The only (height, width) that the encoder takes, if there is just one.
-        needs_whole_patches: Whether it refuses a size that its patch does not divide.
+        window_of: Returns a Swin block's window size and shift on a grid. None means that attention is global.
+        stages: The number of Swin stages. Each one after the first halves the grid.
+        fixed_size: The (height, width) of an encoder that takes only one size.
+        needs_whole_patches: Whether the encoder refuses a size that its patch size does not divide.
     """
 
     encoder: nn.Module
@@ -45,13 +46,14 @@ class Backbone:
     num_prefix: int
     has_cls: bool
     pooled: Callable[[Tensor], Tensor]
-    hook_attention: Callable[[AttentionHook], AbstractContextManager[object]] = None  # type: ignore[assignment]  # MOVED: drop this default
+    hook_attention: Callable[[AttentionHook], AbstractContextManager[object]] = None  # type: ignore  # MOVED: no default
     listening: object = None  # MOVED
     final_norm: Callable[[Tensor], Tensor] = field(default_factory=nn.Identity)
     readout: Readout | None = None
     pooling_attention: Callable[[Tensor], Tensor] | None = None
     mixes_tokens_in_mlp: bool = False
-    window_of: Callable[[nn.Module, tuple[int, int]], tuple[int, int]] | None = None
+    window_of: Callable[[Any, tuple[int, int]], tuple[int, int]] | None = None
+    stages: int = 1
     fixed_size: tuple[int, int] | None = None
     needs_whole_patches: bool = False
 
@@ -64,24 +66,28 @@ class Backbone:
 
     @property
     def last_stride(self) -> tuple[int, int]:
-        """The pixels between the last block's patches. Each stage of Swin after the first doubles them."""
-        merged = 2 ** (len(self.encoder.config.depths) - 1) if self.is_windowed else 1  # type: ignore[union-attr, arg-type]
-        return self.projection.stride[0] * merged, self.projection.stride[1] * merged
+        """The distance in pixels between the last block's patches."""
+        scale = 2 ** (self.stages - 1)
+        return self.projection.stride[0] * scale, self.projection.stride[1] * scale
+
+    def covered_size(self, size: tuple[int, ...]) -> tuple[int, int]:
+        """Return the part of an input's (height, width) that whole patches cover, such as 378 of 384 at patch 14."""
+        height, width = self.last_stride
+        return size[0] // height * height, size[1] // width * width
 
     def require_fit(self, pixel_values: Tensor) -> None:
         """Refuse a batch that the encoder cannot run on."""
-        channels, *size = pixel_values.shape[1:]
+        size = tuple(pixel_values.shape[2:])
         patch = self.projection.kernel_size
-        if len(size) != 2 or channels != self.projection.in_channels:
+        if len(size) != 2 or pixel_values.shape[1] != self.projection.in_channels:
             need = f"(batch, {self.projection.in_channels}, height, width)"
-        elif self.fixed_size and tuple(size) != self.fixed_size:
+        elif self.fixed_size and size not in (self.fixed_size, self.covered_size(self.fixed_size)):
             need = "exactly {}x{}".format(*self.fixed_size)
         elif size[0] < patch[0] or size[1] < patch[1]:
             need = "at least {}x{}".format(*patch)
-        elif self.needs_whole_patches and (size[0] % patch[0] or size[1] % patch[1]):
+        elif self.needs_whole_patches and size != self.covered_size(size):
             need = "whole patches of {}x{}".format(*patch)
         else:
             return
-        raise UserError(
-            f"The model cannot run on {'x'.join(map(str, pixel_values.shape[1:]))} inputs; it needs {need}."
-        )
+        shape = "x".join(map(str, pixel_values.shape[1:]))
+        raise UserError(f"The model cannot run on {shape} inputs; it needs {need}.")

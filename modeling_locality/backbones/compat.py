@@ -1,4 +1,4 @@
-"""transformers' private names. `tests/test_compat.py` fails when one of them changes."""
+"""The private names of transformers that this subpackage uses. `tests/test_compat.py` fails if one changes."""
 
 from contextlib import AbstractContextManager
 
@@ -9,14 +9,14 @@ from ..core.compat import replaced
 
 
 def using_attention(config: PreTrainedConfig, name: str) -> AbstractContextManager[None]:
-    """Switch a model's attention function for a while.
+    """Switch a model's attention implementation inside a `with` block.
 
-    `set_attn_implementation` searches the model's source file on every call, only warns when it declines, and has no
-    public getter to restore the earlier function from.
+    The public `set_attn_implementation` searches the model's source file on every call, only warns when it declines,
+    and has no getter from which to restore the earlier value.
     """
     return replaced(config, "_attn_implementation", name)
 
 
 def optional_file(location: str, name: str) -> str | None:
-    """Return the path of a file of a folder or repository, or None. The public form raises the same for any failure."""
+    """Return a model file's path, or None if it is absent. The public call raises one error for every failure."""
     return cached_file(location, name, _raise_exceptions_for_missing_entries=False)

@@ -1,28 +1,28 @@
-"""How far two models' outputs are apart."""
+"""Measures how far a converted model's outputs are from its source's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
-from torch.nn import functional as F
+from torch import Tensor, backends
+from torch.backends import mkldnn
 from transformers import PreTrainedModel
 
+from ..core.compat import replaced
 from ..core.devices import evaluating, to_model
 from ..data.decoding.photos import read_photo
 from ..data.sources.demo import read_demo
-from ..models import LocalityImageProcessor
-from ..models.configuration_base import as_pair
-from ..models.modeling_base import ClassificationModel, SegmentationModel
+from ..models import ClassificationModel, LocalityImageProcessor, SegmentationModel
 
 
-@dataclass(frozen=True)
+@dataclass
 class Drift:
-    """Relative L2 changes. None where the two models have no such output of the same shape."""
+    """The relative L2 change of each output. It is None where the two models have no such output of one shape."""
 
-    patch_tokens: float
-    pooled: float | None
-    logits: float | None
+    patch_tokens: float | None
+    pooled: float | None = None
+    logits: float | None = None
 
     @property
     def parts(self) -> dict[str, float]:
@@ -39,43 +39,44 @@ class Drift:
 
 
 def relative_change(before: Tensor, after: Tensor) -> float:
-    before, after = before.float().cpu(), after.float().cpu()
-    return float((after - before).norm() / before.norm().clamp_min(1e-12))
+    return float((after.float() - before.float()).norm() / before.float().norm().clamp_min(1e-12))
 
 
-def sample_pixels(
-    processor: LocalityImageProcessor, num_channels: int, size: int | Sequence[int] | None = None
-) -> Tensor:
+def sample_pixels(processor: LocalityImageProcessor, num_channels: int) -> Tensor:
+    """Return the demo photos as `pixel_values`, with their colour channels repeated up to `num_channels`."""
     photos = [read_photo(record) for record in read_demo("demo:photos").splits["test"]]
-    pixels = processor(photos, return_tensors="pt").pixel_values[:, torch.arange(num_channels) % 3]
-    return pixels if size is None else F.interpolate(pixels, as_pair(size), mode="bilinear")
+    return processor(photos, return_tensors="pt").pixel_values[:, torch.arange(num_channels) % 3]
 
 
-def _outputs(model: PreTrainedModel, pixel_values: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-    with evaluating(model):
-        outputs = model.base_model(to_model(pixel_values, model), return_dict=True)
-        logits = model.classifier(outputs.pooler_output) if isinstance(model, ClassificationModel) else None
-    return outputs.last_hidden_state[:, model.config.num_prefix_tokens :], outputs.pooler_output, logits
-
-
-def _mask_logits(model: PreTrainedModel, pixel_values: Tensor) -> Tensor:
-    with evaluating(model):
-        return model(to_model(pixel_values, model), upsample_logits=False, return_dict=True).logits
-
-
-def _change_if_comparable(before: Tensor | None, after: Tensor | None) -> float | None:
-    if before is None or after is None or before.shape != after.shape:
-        return None
-    return relative_change(before, after)
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Turn off autocast and TF32 inside a `with` block. cuDNN uses TF32 by default, which moves outputs by up to 1%."""
+    with torch.autocast(device.type, enabled=False), ExitStack() as stack:
+        # The global setting comes first. An operation that inherits it is then left alone, and goes on inheriting it.
+        for owner in (backends, backends.cuda.matmul, backends.cudnn.conv, mkldnn.matmul, mkldnn.conv):
+            if owner.fp32_precision != "ieee":
+                stack.enter_context(replaced(owner, "fp32_precision", "ieee"))
+        yield
 
 
 def measure_drift(before: PreTrainedModel, after: PreTrainedModel, pixel_values: Tensor) -> Drift:
-    old_patches, old_pooled, old_logits = _outputs(before, pixel_values)
-    new_patches, new_pooled, new_logits = _outputs(after, pixel_values)
-    if isinstance(before, SegmentationModel) and isinstance(after, SegmentationModel):
-        old_logits, new_logits = _mask_logits(before, pixel_values), _mask_logits(after, pixel_values)
-    return Drift(
-        relative_change(old_patches, new_patches),
-        _change_if_comparable(old_pooled, new_pooled),
-        _change_if_comparable(old_logits, new_logits),
-    )
+    """Compare two of our models on one batch."""
+    old = _outputs(before, pixel_values)
+    drift = Drift(None)
+    for name, new in _outputs(after, pixel_values).items():
+        if name in old and old[name].shape == new.shape:
+            setattr(drift, name, relative_change(old[name], new))
+    return drift
+
+
+def _outputs(model: PreTrainedModel, pixel_values: Tensor) -> dict[str, Tensor]:
+    pixel_values = to_model(pixel_values, model)
+    with evaluating(model):
+        encoded = model.base_model(pixel_values, return_dict=True)
+        patch_tokens = encoded.last_hidden_state[:, model.config.num_prefix_tokens :]
+        outputs = {"patch_tokens": patch_tokens, "pooled": encoded.pooler_output}
+        if isinstance(model, ClassificationModel):
+            outputs["logits"] = model.classifier(encoded.pooler_output)
+        elif isinstance(model, SegmentationModel):
+            outputs["logits"] = model(pixel_values, upsample_logits=False, return_dict=True).logits
+    return outputs

@@ -1,12 +1,11 @@
 """The interface of a family of vision transformers. A new family is one file and one line in `registry.py`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
 
 from ..core.errors import UserError
-from ..core.storage import Json
 from ..models import LocalityImageProcessor
 from .backbone import Backbone
 from .reading import stored_processor
@@ -14,21 +13,28 @@ from .spec import ModelSpec
 
 
 class Family:
-    """How a family's checkpoints load, where its blocks and prefix tokens are, and how its tensors map to ours."""
+    """Knows how a family's checkpoints load, where its blocks are, and how its tensors map to ours.
 
-    name: str  # for messages
-    gains_from_readout = False  # whether a pretrained model of it did, in docs/convert.md
+    Attributes:
+        name: The family's name in messages.
+        gains_from_readout: Whether a pretrained model of this family gained from a readout in docs/convert.md.
+        checks_at_config_size: Whether a conversion is checked at the config's image size, and not the processor's.
+    """
+
+    name: str
+    gains_from_readout = False
+    checks_at_config_size = True
 
     def converts(self, model: nn.Module) -> bool:
-        """Say whether `convert` takes this kind of model. It may still find a variation that ours lacks."""
+        """Return whether `convert` takes this kind of model. It may still find a variation that our model lacks."""
         return type(self).spec is not Family.spec
 
-    def load(self, location: str, config: Json) -> nn.Module | None:
+    def load(self, location: str, config: Mapping[str, Any]) -> nn.Module | None:
         """Load a folder or Hub repository whose `config.json` holds `config`. Return None if it is another family's."""
         return None
 
     def owns(self, model: nn.Module) -> bool:
-        """Say whether `model` is of this family. It may be a bare encoder, have a task head or have a text tower."""
+        """Return whether `model` is of this family. It may be a bare encoder, or have a task head or a text tower."""
         return False
 
     def image_processor(self, model: nn.Module, location: str) -> LocalityImageProcessor | None:
@@ -36,8 +42,8 @@ class Family:
         return stored_processor(location)
 
     def backbone(self, model: nn.Module) -> Backbone:
-        """Describe the encoder, so that it can be observed."""
-        raise UserError(f"Cannot observe a {self.name} model.")
+        """Describe the model's encoder, so that hooks can be attached to it."""
+        raise UserError(f"Cannot analyse a {self.name} model.")
 
     def spec(self, model: nn.Module) -> ModelSpec:
         """Express `model` in our config fields and tensor names."""
@@ -47,15 +53,6 @@ class Family:
         """Return the tokens after the final LayerNorm, which a converted copy must reproduce."""
         raise NotImplementedError
 
-    def pooled_outputs(self, model: nn.Module, pixel_values: Tensor) -> Mapping[str, Tensor]:
-        """Return an encoder's vectors for whole images, by their names in a converted copy's output."""
+    def pooled_outputs(self, model: nn.Module, pixel_values: Tensor) -> dict[str, Tensor]:
+        """Return an encoder's per-image vectors, under the names that they have in a converted copy's output."""
         return {"pooler_output": self.backbone(model).pooled(pixel_values)}
-
-    def logits(self, model: nn.Module, pixel_values: Tensor) -> Tensor:
-        """Return a classifier's logits, which a converted copy must reproduce too."""
-        outputs = model(pixel_values)
-        return outputs if isinstance(outputs, Tensor) else outputs[0]
-
-    def check_size(self, config: PreTrainedConfig) -> int | Sequence[int] | None:
-        """Return the image size for that check, given the copy's config. None takes the processor's."""
-        return config.image_size

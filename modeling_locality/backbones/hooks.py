@@ -144,9 +144,7 @@ class HookedModel:
         self._grid = (output.shape[2], output.shape[3])
         count = math.prod(self._grid)
         if self._needs_attention and not self.backbone.is_windowed and count > MAX_TOKENS:
-            raise UserError(
-                f"These images make {count} patches; analysis takes up to {MAX_TOKENS}. Use a smaller size."
-            )
+            raise UserError(f"These images make {count} patches, and the limit is {MAX_TOKENS}. Use a smaller size.")
         for hook in self.hooks:
             hook.on_patches(output)
 

@@ -1,4 +1,4 @@
-"""Opening a model from a Hub id, a folder or an object, with its preprocessing."""
+"""Loads a model and its preprocessing from a Hub id, a folder or an object."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from accelerate.utils import extract_model_from_parallel
 from torch import nn
-from transformers import BaseImageProcessor, PreTrainedModel
+from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from ..core.devices import announce_device, choose_device
@@ -35,28 +35,33 @@ ModelSource = str | os.PathLike | nn.Module
 
 @dataclass
 class Pretrained:
+    """A loaded model, its name for messages, and the image processor that came with it."""
+
     model: PreTrainedModel
     name: str
     stored_processor: LocalityImageProcessor | None
 
     @property
+    def config(self) -> PreTrainedConfig | None:
+        return getattr(self.model, "config", None)  # timm's models have none.
+
+    @property
     def processor(self) -> LocalityImageProcessor:
+        """The stored processor, or else a default one, about which the user is warned once."""
         if self.stored_processor is None:
-            config = getattr(self.model, "config", None)
-            size = getattr(getattr(config, "vision_config", config), "image_size", 224)
+            vision_config = getattr(self.config, "vision_config", self.config)
             logger.warning(f"{self.name} has no image processor; using its image size with ImageNet's mean and std.")
-            self.stored_processor = cropping_processor(size)
+            self.stored_processor = cropping_processor(getattr(vision_config, "image_size", 224))
         return self.stored_processor
 
     def batch_processor(self, image_size: int | Sequence[int] | None = None) -> Callable[[], LocalityImageProcessor]:
-        """Return a getter of the processor that gives every image one size. Ready `pixel_values` never need it."""
+        """Return a getter of a processor that gives all images one size. It is lazy, as `pixel_values` need none."""
 
         @cache
         def processor() -> LocalityImageProcessor:
             if image_size is not None:
                 return at_size(self.processor, checked_size("image_size", image_size))
-            config = getattr(self.model, "config", None)
-            return with_fixed_size(self.processor, getattr(config, "image_size", 224))
+            return with_fixed_size(self.processor, getattr(self.config, "image_size", 224))
 
         return processor
 
@@ -73,15 +78,14 @@ def as_sources(model: ModelSource | Sequence[ModelSource]) -> list[ModelSource]:
 
 
 def source_name(source: ModelSource) -> str:
-    """Name a model as it was given: for an object, where it was loaded from, or else its class."""
-    if not isinstance(source, nn.Module):
-        return str(source)
-    model = _unwrapped(source)
-    return getattr(getattr(model, "config", None), "name_or_path", "") or type(model).__name__
+    """Return a model's Hub id or folder. An object that was never loaded from one is named by its class."""
+    if isinstance(source, nn.Module):
+        return _location(source) or type(_unwrapped(source)).__name__
+    return str(source)
 
 
 def stored_intensity(source: ModelSource, image_processor: BaseImageProcessor | None = None) -> Intensity:
-    """Return how a model reads sensor images, without loading its weights."""
+    """Return how a model scales sensor images, without loading its weights."""
     processor = image_processor or getattr(source, "image_processor", None)
     location = Path(source_name(source)).expanduser()
     if processor is None and is_local_path(str(location / PROCESSOR_FILE)):
@@ -92,58 +96,59 @@ def stored_intensity(source: ModelSource, image_processor: BaseImageProcessor | 
 def has_readout(source: ModelSource) -> bool:
     """Return whether a model has a readout, without loading its weights."""
     if isinstance(source, nn.Module):
-        config = getattr(_unwrapped(source), "config", None)
-        return getattr(config, "has_readout", False)
-    stored = _read_config(_location(source))
-    return bool(stored.get("readout_blocks") or stored.get("readout_smoothing"))
+        return getattr(getattr(_unwrapped(source), "config", None), "has_readout", False)
+    config = _read_config(_location(source))
+    return bool(config.get("readout_blocks") or config.get("readout_smoothing"))
 
 
 def announce(source: ModelSource, device: str | None = None, bf16: bool = False) -> None:
-    """Say where `source` will run. An object stays on its device unless one is named."""
+    """Log where, and in what precision, `source` will run. An object stays on its device unless one is named."""
     parameter = next(source.parameters(), None) if isinstance(source, nn.Module) else None
-    stays = parameter is not None and device is None
-    place = parameter.device if parameter is not None and stays else choose_device(device)
-    dtype = torch.bfloat16 if bf16 else torch.float32 if parameter is None else parameter.dtype
-    announce_device(place, str(dtype).removeprefix("torch."))
+    place = choose_device(device) if parameter is None or device else parameter.device
+    dtype = getattr(parameter, "dtype", torch.float32)
+    announce_device(place, "bfloat16" if bf16 else str(dtype).removeprefix("torch."))
 
 
 def load_pretrained(source: ModelSource, image_processor: BaseImageProcessor | None = None) -> Pretrained:
-    """Open a model. `image_processor` replaces the preprocessing that is stored with it."""
+    """Load a model. `image_processor` replaces the preprocessing that is stored with it."""
+    location = _location(source)
     if isinstance(source, nn.Module):
         model = _unwrapped(source)
-        location = getattr(getattr(model, "config", None), "name_or_path", "")
-        name, family = source_name(source), find_family(model)
-    elif isinstance(source, str | os.PathLike):
-        name = os.fspath(source)
-        location = str(Path(name).expanduser()) if name.startswith("~") else name
-        model, family = _load(location)
+        family = find_family(model)
     else:
-        raise UserError(f"A model must be a Hub id, a folder or a torch module; got {type(source).__name__}.")
+        model, family = _load(location)
+    processor = None
     if image_processor is not None:
-        return Pretrained(model, name, from_transformers_processor(image_processor))
-    return Pretrained(model, name, family.image_processor(model, location) if family else None)
+        processor = from_transformers_processor(image_processor)
+    elif family is not None:
+        processor = family.image_processor(model, location)
+    return Pretrained(model, source_name(source), processor)
 
 
 def open_backbone(
     source: ModelSource, image_processor: BaseImageProcessor | None = None, device: str | None = None
 ) -> tuple[Pretrained, Backbone]:
-    """Open a model to observe it. One that is given as an object stays on its device."""
+    """Load a model, and describe its encoder for hooks. A model that is given as an object stays on its device."""
     pretrained = load_pretrained(source, image_processor)
-    backbone = require_family(pretrained.model, "observe").backbone(pretrained.model)
+    backbone = require_family(pretrained.model, "analyse").backbone(pretrained.model)
     if not isinstance(source, nn.Module):
         backbone.encoder.to(choose_device(device))
     return pretrained, backbone
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
-    # accelerate removes compiling outside DDP. Reading `module` first covers the other order, and averaged models.
+    # accelerate unwraps torch.compile(DDP(model)). Reading `module` first covers the other order, and averaged models.
     return extract_model_from_parallel(getattr(model, "module", model), keep_torch_compile=False)
 
 
 def _location(source: object) -> str:
+    """Return the Hub id or folder that holds a model's files. It is empty for a model that was made in memory."""
+    if isinstance(source, nn.Module):
+        return getattr(getattr(_unwrapped(source), "config", None), "name_or_path", "")
     if not isinstance(source, str | os.PathLike):
         raise UserError(f"A model must be a Hub id, a folder or a torch module; got {type(source).__name__}.")
-    return os.path.expanduser(source)
+    name = os.fspath(source)
+    return str(Path(name).expanduser()) if name.startswith("~") else name
 
 
 def _read_config(location: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""One of our models as an ONNX graph with free batch, height and width, and the check that it is the same model."""
+"""Exports one of our models to ONNX with a free batch size, height and width, and checks the exported graph."""
 
 import math
 import warnings
@@ -10,15 +10,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..core.errors import RunError, UserError
-from ..models.configuration_base import as_pair
+from ..models import as_pair
 
 TOLERANCE = 1e-3
-_PACKAGES = ("onnx", "onnxruntime", "onnxscript")
-_MAX_BYTES_IN_ONE_FILE = 2**31 - 2**26
 
 
 def require_onnx() -> None:
-    missing = [name for name in _PACKAGES if find_spec(name) is None]
+    missing = [name for name in ("onnx", "onnxruntime", "onnxscript") if find_spec(name) is None]
     if missing:
         raise UserError(f"Exporting needs more packages. Install them with `pip install {' '.join(missing)}`.")
 
@@ -33,33 +31,38 @@ class _OneOutput(nn.Module):
         self.model = model
 
     def forward(self, pixel_values: Tensor) -> Tensor:
-        options = {"output_attentions": False, "output_hidden_states": False, "return_dict": True}
-        return self.model(pixel_values, **options)[output_name(self.model)]
+        outputs = self.model(pixel_values, output_attentions=False, output_hidden_states=False, return_dict=True)
+        return outputs[output_name(self.model)]
 
 
-def _pixels(model: PreTrainedModel, batch: int, rows: float, columns: float) -> Tensor:
+def _random_pixels(model: PreTrainedModel, batch: int, rows: float, columns: float) -> Tensor:
+    """Return an input of `rows` by `columns` patches. Fractions give sizes that the patch size does not divide."""
     stride = model.base_model.stride
     shape = (batch, model.config.num_channels, round(rows * stride), round(columns * stride))
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
+@torch.no_grad()
 def write_onnx(model: PreTrainedModel, path: Path) -> float:
-    """Write the graph, and return its largest difference from the model at sizes that it was not traced at."""
+    """Write the graph, and return its largest difference from the model at sizes that it was not traced at.
+
+    If the weights take over 1,536 MB, torch writes them beside the graph, with `.data` added to its file name.
+    """
     wrapped = _OneOutput(model).eval()
-    free = {0: "batch", 2: "height", 3: "width"}
-    is_large = sum(tensor.nbytes for tensor in model.state_dict().values()) > _MAX_BYTES_IN_ONE_FILE
-    with torch.no_grad(), warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.onnx.export(
+        program = torch.onnx.export(
             wrapped,
-            (_pixels(model, 2, 5.5, 7.25),),
-            path,
+            (_random_pixels(model, 2, 5.5, 7.25),),
             input_names=["pixel_values"],
             output_names=[output_name(model)],
-            dynamic_shapes=(free,),
-            external_data=is_large,
+            dynamic_shapes=({0: "batch", 2: "height", 3: "width"},),
             verbose=False,
         )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # The metadata holds stack traces with the paths of the user's files.
+    program.save(path)
     return _largest_difference(wrapped, path)
 
 
@@ -67,12 +70,12 @@ def _largest_difference(wrapped: _OneOutput, path: Path) -> float:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    model, largest = wrapped.model, 0.0
-    rows, columns = (min(side // model.base_model.stride, 40) for side in as_pair(model.config.image_size))
-    for shape in ((1, rows, columns), (3, 3.4, 2.7), (1, 13.3, 9), (1, 1, 1)):
-        pixel_values = _pixels(model, *shape)
-        with torch.no_grad():
-            expected = wrapped(pixel_values)
+    model = wrapped.model
+    own_grid = [min(side // model.base_model.stride, 40) for side in as_pair(model.config.image_size)]
+    largest = 0.0
+    for shape in ((1, *own_grid), (3, 3.4, 2.7), (1, 13.3, 9), (1, 1, 1)):
+        pixel_values = _random_pixels(model, *shape)
+        expected = wrapped(pixel_values)
         actual = torch.from_numpy(session.run(None, {"pixel_values": pixel_values.numpy()})[0])
         difference = float((actual - expected).abs().max()) if actual.shape == expected.shape else math.inf
         if not difference <= TOLERANCE * max(1.0, float(expected.abs().max()) / 10):

@@ -1,4 +1,4 @@
-"""Changing a model's options, and fitting its tensors to them."""
+"""Changes the config fields of a model's spec, and adapts its tensors to them."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -8,22 +8,24 @@ import torch
 from transformers import PreTrainedConfig
 
 from ..core.errors import UserError, suggest
-from ..models.embeddings import resize_position_table
-from ..models.pooling import JOINING_POOLINGS
+from ..models import JOINING_POOLINGS, resize_position_table
 from .spec import ModelSpec
 
-_FIXED_BY_WEIGHTS = (
-    *("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "patch_size", "num_channels"),
-    *("embed_dim", "depths", "num_heads", "window_size", "num_jumbo_tokens", "use_cls_token"),
-)
-_TABLE, _REGISTERS = "embeddings.position_embeddings", "embeddings.register_tokens"
+_FIXED_BY_WEIGHTS = {"hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "patch_size"}
+_FIXED_BY_WEIGHTS |= {"num_channels", "num_jumbo_tokens", "use_cls_token"}
+_FIXED_BY_WEIGHTS |= {"embed_dim", "depths", "num_heads", "window_size"}  # These are Swin's.
+_POSITIONS = "embeddings.position_embeddings"
+_REGISTERS = "embeddings.register_tokens"
 
 
 def option_types(config_class: type) -> dict[str, Any]:
-    """The config fields that users set, with their types."""
-    inherited = {field.name for field in dataclasses.fields(PreTrainedConfig)} | {"format_version"}
-    own = {field.name: field.type for field in dataclasses.fields(config_class) if field.name not in inherited}
-    return {name: kind for name, kind in own.items() if not name.startswith("_")} | {"out_indices": list[int] | None}
+    """Return the config fields that users may set, with their types."""
+    internal = {field.name for field in dataclasses.fields(PreTrainedConfig)} | {"format_version"}
+    types = {}
+    for field in dataclasses.fields(config_class):
+        if field.name not in internal and not field.name.startswith("_"):
+            types[field.name] = field.type
+    return types | {"out_indices": list[int] | None}
 
 
 def changes_pooled_width(old: str, new: str) -> bool:
@@ -31,6 +33,7 @@ def changes_pooled_width(old: str, new: str) -> bool:
 
 
 def with_options(spec: ModelSpec, options: Mapping[str, Any]) -> ModelSpec:
+    """Return a copy of `spec` with the config fields in `options` changed."""
     old = spec.make_config()
     known = [*option_types(type(old)), "problem_type"]
     for name, value in options.items():
@@ -42,7 +45,7 @@ def with_options(spec: ModelSpec, options: Mapping[str, Any]) -> ModelSpec:
     if fields.get("use_gaussian_bias") and not old.use_gaussian_bias:
         fields["gaussian_bias_gate"] = options.get("gaussian_bias_gate", True)
     if fields.get("projection_dim") and changes_pooled_width(old.pooling, fields.get("pooling", old.pooling)):
-        fields["projection_dim"] = None  # it was trained on a vector of another width
+        fields["projection_dim"] = None  # The projection was trained on a vector of another width.
     changed = dataclasses.replace(spec, fields=fields, tensors=dict(spec.tensors), notes=list(spec.notes))
     new = changed.make_config()
     if old.use_gaussian_bias and new.gaussian_bias_gate and not old.gaussian_bias_gate:
@@ -51,26 +54,27 @@ def with_options(spec: ModelSpec, options: Mapping[str, Any]) -> ModelSpec:
         changed.drop(r"^pooler\.", f"the attention-pooling head, as `pooling` is {new.pooling}")
     if not getattr(new, "projection_dim", None):
         changed.drop(r"^visual_projection\.", "CLIP's projection")
-    if hasattr(old, "num_register_tokens"):
-        _add_registers(changed.tensors, old, new)
-    if _TABLE in changed.tensors and hasattr(old, "grid"):
-        table = changed.tensors[_TABLE]
-        changed.tensors[_TABLE] = resize_position_table(table, old.grid, new.grid, old.interpolate_antialias)
+    tensors = changed.tensors
+    if hasattr(old, "num_register_tokens") and new.num_register_tokens > old.num_register_tokens:
+        _add_registers(tensors, old, new)
+    if _POSITIONS in tensors and hasattr(old, "grid"):
+        tensors[_POSITIONS] = resize_position_table(tensors[_POSITIONS], old.grid, new.grid, old.interpolate_antialias)
     return changed
 
 
 def _add_registers(tensors: dict[str, torch.Tensor], old: PreTrainedConfig, new: PreTrainedConfig) -> None:
     added = new.num_register_tokens - old.num_register_tokens
-    if added <= 0:
-        return
-    # Registers that start equal would get equal gradients and stay equal. A test-time register starts at zero.
+    # Registers that start equal would get equal gradients and stay equal. Test-time registers start at zero.
     fresh = torch.randn(1, added, old.hidden_size, generator=torch.Generator().manual_seed(0)) * old.initializer_range
     if new.register_neurons and not old.register_neurons:
         fresh[:, -new.num_test_time_registers :] = 0
+    # The new registers go before any test-time registers, which must stay the last ones.
+    position = old.num_register_tokens
+    if old.register_neurons:
+        position -= old.num_test_time_registers
     kept = tensors.get(_REGISTERS, fresh[:, :0]).cpu()
-    # Test-time registers must stay the last ones.
-    position = old.num_register_tokens - (old.num_test_time_registers if old.register_neurons else 0)
     tensors[_REGISTERS] = torch.cat([kept[:, :position], fresh, kept[:, position:]], dim=1)
-    if old.register_position_embeddings and _TABLE in tensors:
-        table, row = tensors[_TABLE].cpu(), position + old.num_class_rows
-        tensors[_TABLE] = torch.cat([table[:, :row], torch.zeros_like(fresh), table[:, row:]], 1)
+    if old.register_position_embeddings and _POSITIONS in tensors:
+        table = tensors[_POSITIONS].cpu()
+        row = position + old.num_class_rows
+        tensors[_POSITIONS] = torch.cat([table[:, :row], torch.zeros_like(fresh), table[:, row:]], dim=1)

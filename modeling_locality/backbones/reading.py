@@ -1,4 +1,4 @@
-"""Reading a model and its processor with transformers, strictly. No remote code is ever run."""
+"""Loads a model or an image processor with transformers. Missing tensors are errors, and remote code never runs."""
 
 import pickle
 import types
@@ -22,7 +22,7 @@ LOAD_ERRORS = (OSError, RuntimeError, SafetensorError, pickle.UnpicklingError, S
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Hide transformers' load report. What it would say is checked and raised here."""
+    """Hide transformers' loading report, because `read_model` raises an error for anything serious in it."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -32,7 +32,7 @@ def _quiet() -> Iterator[None]:
 
 
 def read_model(location: str, classes: types.ModuleType = transformers) -> PreTrainedModel:
-    """Load the architecture that the config names, looking its class up in the module `classes`."""
+    """Load the model with the class that its config names, which is looked up in the module `classes`."""
     # transformers refuses an unknown model type, and one that needs remote code, with a ValueError.
     with blaming_input(f"Cannot load the model {location!r}", ValueError, *LOAD_ERRORS), _quiet():
         config = transformers.AutoConfig.from_pretrained(location, trust_remote_code=False)
@@ -51,6 +51,7 @@ def read_model(location: str, classes: types.ModuleType = transformers) -> PreTr
 
 
 def stored_processor(location: str) -> LocalityImageProcessor | None:
+    """Return the image processor that is saved with a model, as one of ours, or None if there is none."""
     if not location:
         return None
     try:

@@ -1,37 +1,26 @@
-"""The families of vision transformers that we know."""
+"""The registry of the supported families of vision transformers."""
 
 from torch import nn
 
 from ..core.errors import UserError
-from .families.beit import BeitFamily
-from .families.clip import CLIPFamily
-from .families.deit import DeiTFamily
-from .families.dinov2 import Dinov2Family
-from .families.dinov3 import Dinov3Family
-from .families.locality import LocalitySwinFamily, LocalityViTFamily
-from .families.locat import LocAtFamily
-from .families.mae import MAEFamily
-from .families.siglip import SiglipFamily
-from .families.swin import SwinFamily
-from .families.timm_vit import TimmFamily
-from .families.vit import ViTFamily
+from .families import beit, clip, deit, dinov2, dinov3, locality, locat, mae, siglip, swin, timm_vit, vit
 from .family import Family
 
-# The first that owns a model gets it, so a family may stand before a broader one.
+# A model belongs to the first family that claims it, so a narrow family must come before a broader one.
 FAMILIES: list[Family] = [
-    LocalityViTFamily(),
-    LocalitySwinFamily(),
-    LocAtFamily(),
-    TimmFamily(),
-    ViTFamily(),
-    DeiTFamily(),
-    MAEFamily(),
-    BeitFamily(),
-    Dinov2Family(),
-    Dinov3Family(),
-    CLIPFamily(),
-    SiglipFamily(),
-    SwinFamily(),
+    locality.LocalityViTFamily(),
+    locality.LocalitySwinFamily(),
+    locat.LocAtFamily(),
+    timm_vit.TimmFamily(),
+    vit.ViTFamily(),
+    deit.DeiTFamily(),
+    mae.MAEFamily(),
+    beit.BeitFamily(),
+    dinov2.Dinov2Family(),
+    dinov3.Dinov3Family(),
+    clip.CLIPFamily(),
+    siglip.SiglipFamily(),
+    swin.SwinFamily(),
 ]
 
 
@@ -40,12 +29,12 @@ def find_family(model: nn.Module) -> Family | None:
 
 
 def require_family(model: nn.Module, action: str) -> Family:
-    """Return the model's family, or refuse the `action`, such as `observe`."""
+    """Return the model's family, or raise an error that names the `action`, such as `convert`."""
     family = find_family(model)
     if family is None:
         kind = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
         raise UserError(
-            f"Cannot {action} a {kind} model: it has no attention over a patch grid in a layout that is known here. "
-            f"The known families are {', '.join(known.name for known in FAMILIES)}."
+            f"Cannot {action} a {kind} model: it is not a vision transformer of a supported family. "
+            f"The families are {', '.join(known.name for known in FAMILIES)}."
         )
     return family

@@ -1,4 +1,4 @@
-"""timm's tensor names, which the LocAt authors' checkpoints share."""
+"""Builds a spec from a state dict with timm's tensor names, which the LocAt authors' checkpoints use too."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -37,7 +37,7 @@ _RULES = [
 
 
 def timm_class_names(pretrained_cfg: Mapping[str, Any], count: int) -> list[str]:
-    """The names stored with a timm checkpoint, or those of the ImageNet subset of that size, as timm infers them."""
+    """Return the class names stored with a timm checkpoint, or else those of the ImageNet subset of that size."""
     from timm.data import ImageNetInfo, infer_imagenet_subset
 
     names = pretrained_cfg.get("label_names") or ()
@@ -51,7 +51,7 @@ def timm_class_names(pretrained_cfg: Mapping[str, Any], count: int) -> list[str]
 
 
 def timm_spec(state: Mapping[str, Tensor], fields: dict[str, Any], cfg: Mapping[str, Any]) -> ModelSpec:
-    """`fields` holds what the tensors cannot tell: heads, image size, pooling and the like."""
+    """Infer the config from the tensors. `fields` adds what they cannot show, such as the number of heads."""
     tensors = rename(state, _RULES)
     split_packed(tensors, "qkv", ("q_proj", "k_proj", "v_proj"))
     split_packed(tensors, "kv", ("k_proj", "v_proj"))
@@ -60,7 +60,7 @@ def timm_spec(state: Mapping[str, Tensor], fields: dict[str, Any], cfg: Mapping[
     projection = tensors["embeddings.projection.weight"]
     tensors.setdefault("embeddings.projection.bias", torch.zeros(len(projection)))
     registers = tensors.get("embeddings.register_tokens")
-    fields = {
+    inferred = {
         "hidden_size": len(projection),
         "num_channels": projection.shape[1],
         "patch_size": square_side(projection.shape[2:]),
@@ -77,8 +77,8 @@ def timm_spec(state: Mapping[str, Tensor], fields: dict[str, Any], cfg: Mapping[
         "position_embedding_type": "learned" if "embeddings.position_embeddings" in tensors else "none",
         "register_position_embeddings": "embeddings.position_embeddings" in tensors,
         "interpolate_antialias": True,
-    } | fields
-    spec = ModelSpec(fields=fields, tensors=tensors)
+    }
+    spec = ModelSpec(fields=inferred | fields, tensors=tensors)
     spec.adopt_classifier(timm_class_names(cfg, len(tensors.get("classifier.weight", ()))))
     if "head_dist.weight" in tensors:
         spec.join_distilled_classifiers("head_dist")

@@ -1,1 +1,1 @@
-"""Forward passes that keep patch features or attention, and test-time registers."""
+"""Patch features, attention maps and test-time registers."""

@@ -1,4 +1,4 @@
-"""Feeding whole photos to a model, so that every map covers its photo exactly. Nothing is cropped."""
+"""Batches whole photos for a model, and remembers where each one's pixels lie on the patch grid."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,12 +21,12 @@ from ..transforms.crops import resize
 from ..transforms.processors import as_photo, output_size
 from .whole_photos import WholePhotos
 
-SHOWN_SIDE = 448  # of the copy that is kept for drawing
+SHOWN_SIDE = 448  # This is the longer side of the copy that is kept for drawing.
 
 
 @dataclass(kw_only=True, frozen=True)
 class FeatureOptions:
-    """How photos meet the model.
+    """How `extract_features` and `attention_maps` run the model.
 
     Attributes:
         input_size: The shorter side, or height and width, to run at. By default the model's own shorter side.
@@ -49,13 +49,12 @@ class FeatureOptions:
 
 
 class Frame(NamedTuple):
-    """One image as it was given.
+    """One input image, with what is needed to draw maps over it.
 
     Attributes:
         size: Its (height, width).
         photo: A (height, width, 3) uint8 copy, at most 448 px long.
-        extent: The (height, width), in its own pixels, that the patches cover. Only ready `pixel_values` can have
-            another than `size`.
+        extent: The (height, width) that the patches cover. It differs from `size` only for ready `pixel_values`.
     """
 
     name: str
@@ -68,55 +67,55 @@ class Frame(NamedTuple):
         height, width = self.size
         if np.shape(point) != (2,) or not (0 <= point[0] < width and 0 <= point[1] < height):
             raise UserError(f"A point must be (x, y) within {self.name}, which is {width}x{height}; got {point}.")
-        row, column = (int(at * cells / side) for at, cells, side in zip(point[::-1], grid, self.extent, strict=True))
+        row = int(point[1] * grid[0] / self.extent[0])
+        column = int(point[0] * grid[1] / self.extent[1])
         return min(row, grid[0] - 1), min(column, grid[1] - 1)
 
 
+@dataclass
 class PhotoBatcher:
-    """Turns rows into batches of `pixel_values`, with each image's frame."""
+    """Turns images into batches of `pixel_values`, with each image's frame."""
 
-    def __init__(self, pretrained: Pretrained, backbone: Backbone, options: FeatureOptions) -> None:
-        self.pretrained, self.backbone, self.options = pretrained, backbone, options
+    pretrained: Pretrained
+    backbone: Backbone
+    options: FeatureOptions
 
     @cached_property
-    def _whole(self) -> WholePhotos:
+    def _photos(self) -> WholePhotos:
         size = self.options.input_size or self.backbone.fixed_size
         if size is None:
             size = min(output_size(self.pretrained.batch_processor()()) or (224,))
         return WholePhotos(self.pretrained, self.backbone, size)
 
-    def _framed(self, row: Row, shape: Sequence[int] | None) -> tuple[Tensor, Frame]:
+    def _prepare(self, row: Row, shape: Sequence[int] | None) -> tuple[Tensor, Frame]:
         if "image" in row:
-            image, size = row["image"], tuple(row["image"].shape[1:])
+            image = shown = row["image"]
+            size = tuple(image.shape[1:])
             scale = SHOWN_SIDE / max(size)
-            small = resize(image, [max(1, round(side * scale)) for side in size]) if scale < 1 else image
-            return self._whole(image, shape)[0], Frame(row["name"], size, small.permute(1, 2, 0).numpy().copy(), size)
+            if scale < 1:
+                shown = resize(image, [max(1, round(side * scale)) for side in size])
+            return self._photos(image, shape)[0], Frame(row["name"], size, shown.permute(1, 2, 0).numpy().copy(), size)
         pixels = row["pixel_values"]
         self.backbone.require_fit(pixels[None])
-        size, steps = tuple(pixels.shape[1:]), self.backbone.last_stride
-        extent = tuple((np.floor_divide(size, steps) * steps).tolist())
+        size = tuple(pixels.shape[1:])
+        extent = self.backbone.covered_size(size)
         if self.backbone.is_windowed and extent != size:
-            raise UserError(
-                f"For Swin's maps to line up, `pixel_values` need sides that {steps[0]} divides; got {size}."
-            )
+            step = self.backbone.last_stride[0]
+            raise UserError(f"For Swin's maps to line up, `pixel_values` need sides that {step} divides; got {size}.")
         return pixels, Frame(row["name"], size, as_photo(pixels, self.pretrained.stored_processor), extent)
 
     def batches(self, images: Images, one_grid: bool) -> Iterator[tuple[Tensor, list[Frame]]]:
-        """Each photo keeps its shape. With `one_grid` all take the median shape of the first few, stretched to it."""
-        rows, shape = iter(progress(images, "Running the model", images.count)), None
-        if one_grid:
-            first = list(islice(rows, 5))
-            shapes = sorted((row["image"].shape[1:] for row in first if "image" in row), key=lambda s: s[0] / s[1])
-            rows, shape = chain(first, rows), shapes[len(shapes) // 2] if shapes else None
-        groups = groupby((self._framed(row, shape) for row in rows), lambda framed: framed[0].shape)
-        index = -1
-        for index, (_, group) in enumerate(groups):
+        """Yield the batches. With `one_grid`, every photo is stretched to the median shape of the first five."""
+        rows = iter(progress(images, "Running the model", images.count))
+        first = list(islice(rows, 5 if one_grid else 1))
+        if not first:
+            raise UserError("There are no images.")
+        shapes = [row["image"].shape[1:] for row in first if "image" in row]
+        shapes.sort(key=lambda shape: shape[0] / shape[1])
+        shape = shapes[len(shapes) // 2] if one_grid and shapes else None
+        prepared = (self._prepare(row, shape) for row in chain(first, rows))
+        for index, (_, same_size) in enumerate(groupby(prepared, lambda item: item[0].shape)):
             if index and one_grid:
                 raise UserError("All `pixel_values` must have one size.")
-            for batch in batched(group, self.options.batch_size):
+            for batch in batched(same_size, self.options.batch_size):
                 yield torch.stack([pixels for pixels, _ in batch]), [frame for _, frame in batch]
-        if index < 0:
-            raise UserError("There are no images.")
-
-
-Framer = PhotoBatcher  # MOVED

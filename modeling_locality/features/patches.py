@@ -12,7 +12,7 @@ from ..core.devices import precision
 from ..metrics.layout import TokenLayout
 from ..metrics.locality_accumulator import late_layers
 from ..metrics.tokens import OutlierRule, token_norms
-from ..models.readout import read_out
+from ..models import read_out
 from .frames import Frame
 
 

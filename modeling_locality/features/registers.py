@@ -1,12 +1,11 @@
-"""Removing outlier tokens without training ("Vision Transformers Don't Need Trained Registers", arXiv 2506.08010).
+"""Test-time registers, which remove outlier tokens without training (arXiv 2506.08010).
 
-A few MLP neurons create the outliers. Sending their peak activation to one extra token moves the outliers there.
-Two things are ours. Neurons are added in rounds, each scored on the outliers that the earlier ones left. And several
-tokens may take the peak: one alone cannot draw all the attention that a photo's many outliers did.
+A few MLP neurons create the outliers. Sending their peak activation to an extra token moves the outliers there. We
+add two things to the paper. Neurons are chosen in rounds, each on the outliers that the earlier rounds left. And
+several registers may share the peak, because one cannot draw all the attention that a photo's many outliers drew.
 """
 
 import dataclasses
-import logging
 import math
 from contextlib import ExitStack
 from functools import partial
@@ -28,32 +27,28 @@ from ..metrics.locality_accumulator import late_layers
 from ..metrics.tokens import FEW_OUTLIERS, OutlierRule, token_norms
 from ..transforms.processors import with_fixed_size
 
-logger = logging.getLogger(__name__)
-
-MAX_IMAGES = 64  # half to calibrate on, half to check on
-MIN_COSINE = 0.975  # of CLS, or else of the pooled vector, to the original, on the calibration images
-MAX_SHARE_LEFT = 0.1  # of the outliers, for a success
-_MIN_VIEWS = 12  # fewer calibration photos are topped up with crops
-_REGISTER_COUNTS = (2, 3, 4, 6, 8)  # tried in turn, while each raises the cosine by `_WORTH_A_REGISTER`
-_WORTH_A_REGISTER = 0.001
-_GONE = 0.0002
-_ROUNDS = (5, 5, 5, 5, 10, 10, 10, 15, 15, 20)  # neurons added in each
+MAX_IMAGES = 64  # Half of them calibrate the registers, and half check the result.
+MIN_COSINE = 0.975  # CLS, or else the pooled vector, must keep this cosine with the original on the calibration images.
+MAX_SHARE_LEFT = 0.1  # The calibration succeeds if at most this share of the outliers remains.
+_MIN_VIEWS = 12  # Fewer calibration photos than this are topped up with crops.
+_NEURONS_PER_ROUND = (5, 5, 5, 5, 10, 10, 10, 15, 15, 20)
+_NEGLIGIBLE_OUTLIERS = 0.0002  # The search for neurons stops at this share of outlier patches.
 _BATCH_SIZE = 4
 
 
-@dataclasses.dataclass
-class _Pass:
+class _Measurement(NamedTuple):
     outliers: Tensor  # (layers, images, patches) booleans
-    vectors: Tensor  # (images, width): CLS, or without one the pooled vector
-    scores: Tensor  # (layers, neurons): mean |activation| at outliers, less that at the other patches
+    vectors: Tensor  # (images, width): CLS, or else the pooled vector
+    neuron_scores: Tensor  # (layers, neurons): the mean |activation| at outliers, minus that at the other patches
 
     @property
     def fraction(self) -> float:
+        """The share of patches that are outliers, in the worst block of the second half."""
         return max(late_layers(self.outliers.float().mean((1, 2)).tolist()))
 
     @property
     def onset(self) -> int:
-        """The block in which the outliers of the later blocks first appear."""
+        """The first block that already holds half of the later blocks' outliers."""
         counts = (self.outliers & _late_outliers(self.outliers)).sum((1, 2)).tolist()
         layer = max(late_layers(list(range(len(counts)))), key=counts.__getitem__)
         peak = counts[layer]
@@ -61,12 +56,12 @@ class _Pass:
             layer -= 1
         return layer
 
-    def cosine(self, other: "_Pass") -> float:
+    def cosine(self, other: "_Measurement") -> float:
         return float(F.cosine_similarity(self.vectors, other.vectors).mean())
 
 
 class _Trial(NamedTuple):
-    neurons: list[list[int]]
+    neurons: list[list[int]]  # [layer, neuron] pairs
     registers: int
     fraction: float
     cosine: float
@@ -76,77 +71,68 @@ def _late_outliers(outliers: Tensor) -> Tensor:
     return torch.stack(late_layers(list(outliers))).any(0)
 
 
-def _run(model: PreTrainedModel, pixel_values: Tensor) -> _Pass:
-    encoder, prefix = model.base_model, model.config.num_prefix_tokens
-    mlp_prefix = encoder.layers[0].mlp.num_prefix
+def _measure(model: PreTrainedModel, pixel_values: Tensor) -> _Measurement:
+    encoder = model.base_model
     activations: dict[int, Tensor] = {}
 
-    def keep(layer: int, module: nn.Module, inputs: tuple) -> None:
-        activations[layer] = inputs[0][:, mlp_prefix:].abs().flatten(0, 1).float()
+    def keep_activations(index: int, module: nn.Module, inputs: tuple) -> None:
+        activations[index] = inputs[0][:, encoder.layers[index].mlp.num_prefix :].abs().flatten(0, 1).float()
 
-    outliers, vectors, sums = [], [], torch.zeros(len(encoder.layers), 2, model.config.intermediate_size)
+    found = []
+    vectors = []
+    sums = torch.zeros(len(encoder.layers), 2, model.config.intermediate_size)  # at outliers, and at other patches
     with evaluating(model), ExitStack() as hooks:
         for index, layer in enumerate(encoder.layers):
-            hooks.enter_context(layer.mlp.fc2.register_forward_pre_hook(partial(keep, index)))
+            hooks.enter_context(layer.mlp.fc2.register_forward_pre_hook(partial(keep_activations, index)))
         for batch in pixel_values.split(_BATCH_SIZE):
             outputs = encoder(to_model(batch, model), output_hidden_states=True, return_dict=True)
-            found = torch.stack(
-                [OutlierRule()(token_norms(states[:, prefix:])) for states in outputs.hidden_states[1:]]
-            )
-            late = _late_outliers(found).flatten()
-            sums += torch.stack([torch.stack([late, ~late]).float() @ values for values in activations.values()]).cpu()
-            outliers.append(found.cpu())
+            norms = [token_norms(states[:, model.config.num_prefix_tokens :]) for states in outputs.hidden_states[1:]]
+            found.append(torch.stack([OutlierRule()(layer_norms) for layer_norms in norms]))
+            late = _late_outliers(found[-1]).flatten()
+            groups = torch.stack([late, ~late]).float()
+            sums += torch.stack([groups @ values for values in activations.values()]).cpu()
             vector = outputs.last_hidden_state[:, 0] if model.config.use_cls_token else outputs.pooler_output
-            vectors.append(vector.float().cpu())
-    every = torch.cat(outliers, dim=1)
-    late = _late_outliers(every)
+            vectors.append(vector.clone())
+    outliers = torch.cat(found, dim=1).cpu()
+    late = _late_outliers(outliers)
     scores = sums[:, 0] / late.sum().clamp_min(1) - sums[:, 1] / (~late).sum().clamp_min(1)
-    return _Pass(every, torch.cat(vectors), scores)
-
-
-def _set_neurons(model: PreTrainedModel, neurons: list[list[int]]) -> None:
-    model.config.register_neurons = sorted(neurons)
-    for index, layer in enumerate(model.base_model.layers):
-        layer.mlp.register_neurons = sorted(neuron for block, neuron in neurons if block == index)
-
-
-def _search(model: PreTrainedModel, pixel_values: Tensor, original: _Pass) -> list[_Trial]:
-    """Feed one register from more and more neurons, until the outliers are gone."""
-    changed = _with_registers(model, [[0, 0]], 1)
-    neurons: list[list[int]] = []
-    trials, latest = [], original
-    for count in tqdm(_ROUNDS, "Finding register neurons", leave=False, disable=None):
-        scores = latest.scores[: latest.onset + 1].clone()
-        for layer, neuron in neurons:
-            scores[layer : layer + 1, neuron] = -torch.inf
-        top = scores.flatten().topk(min(count, int(scores.isfinite().sum()))).indices.tolist()
-        neurons = neurons + [list(divmod(index, scores.shape[1])) for index in top]
-        _set_neurons(changed, neurons)
-        latest = _run(changed, pixel_values)
-        trials.append(_Trial(neurons, 1, latest.fraction, latest.cosine(original)))
-        # CLS can drift while the outliers are half moved and recover once all are, so a low cosine ends nothing.
-        if latest.fraction <= _GONE:
-            break
-    return trials
+    return _Measurement(outliers, torch.cat(vectors).float().cpu(), scores)
 
 
 def _with_registers(model: PreTrainedModel, neurons: list[list[int]], count: int) -> PreTrainedModel:
-    options = {
-        "num_register_tokens": model.config.num_register_tokens + count,
-        "num_test_time_registers": count,
-        "register_neurons": sorted(neurons),
-    }
+    total = model.config.num_register_tokens + count
+    options = {"num_register_tokens": total, "num_test_time_registers": count, "register_neurons": sorted(neurons)}
     return copy_with_options(model, options).to(model.device)
 
 
-def _more_registers(model: PreTrainedModel, pixel_values: Tensor, original: _Pass, trial: _Trial) -> list[_Trial]:
-    trials = [trial]
-    for count in _REGISTER_COUNTS:
-        result = _run(_with_registers(model, trial.neurons, count), pixel_values)
-        if result.cosine(original) < trials[-1].cosine + _WORTH_A_REGISTER:
+def _search(model: PreTrainedModel, pixel_values: Tensor, original: _Measurement) -> list[_Trial]:
+    """Feed one register from ever more neurons until the outliers are gone. Then try more registers."""
+    changed = _with_registers(model, [[0, 0]], 1)  # Each round sets this copy's neurons, which spares a new copy.
+    neurons: list[list[int]] = []
+    trials = []
+    latest = original
+    for count in tqdm(_NEURONS_PER_ROUND, "Finding register neurons", leave=False, disable=None):
+        scores = latest.neuron_scores[: latest.onset + 1].clone()
+        for block, neuron in neurons:
+            scores[block : block + 1, neuron] = -torch.inf
+        top = scores.flatten().topk(min(count, int(scores.isfinite().sum()))).indices.tolist()
+        neurons = neurons + [list(divmod(index, scores.shape[1])) for index in top]
+        for index, layer in enumerate(changed.base_model.layers):
+            layer.mlp.register_neurons = sorted(neuron for block, neuron in neurons if block == index)
+        latest = _measure(changed, pixel_values)
+        trials.append(_Trial(neurons, 1, latest.fraction, latest.cosine(original)))
+        # A low cosine does not end the search: CLS can drift while half the outliers have moved, and then recover.
+        if latest.fraction <= _NEGLIGIBLE_OUTLIERS:
             break
-        trials.append(_Trial(trial.neurons, count, result.fraction, result.cosine(original)))
-    return trials[1:]
+
+    best = min(trials, key=lambda trial: trial.fraction)
+    for count in (2, 3, 4, 6, 8):
+        latest = _measure(_with_registers(model, best.neurons, count), pixel_values)
+        if latest.cosine(original) < best.cosine + 0.001:  # A smaller gain is not worth more tokens.
+            break
+        best = _Trial(best.neurons, count, latest.fraction, latest.cosine(original))
+        trials.append(best)
+    return trials
 
 
 def _with_crops(pixel_values: Tensor) -> Tensor:
@@ -158,9 +144,9 @@ def _with_crops(pixel_values: Tensor) -> Tensor:
     return torch.cat([pixel_values, crops.flip(3)])
 
 
-def _advice(trials: list[_Trial], chosen: _Trial | None) -> str:
-    cleaner = [trial for trial in trials if chosen is None or trial.fraction < chosen.fraction / 2]
-    cosines = [trial.cosine for trial in cleaner if trial.fraction < FEW_OUTLIERS]
+def _advice(trials: list[_Trial], max_fraction: float = FEW_OUTLIERS) -> str:
+    """Suggest the `--min_cosine` that would allow a trial with fewer outliers than `max_fraction`, if there is one."""
+    cosines = [trial.cosine for trial in trials if trial.fraction < min(max_fraction, FEW_OUTLIERS)]
     if cosines:
         return f"`--min_cosine {math.floor(100 * max(cosines)) / 100}` would remove them, and move the outputs further."
     return "Try more photos, like those that it will see, or a model that was trained with registers."
@@ -176,39 +162,39 @@ def _calibration_pixels(model: PreTrainedModel, images: ImageInput) -> Tensor:
 
 
 def calibrate(model: PreTrainedModel, images: ImageInput, min_cosine: float) -> tuple[PreTrainedModel, str]:
-    """Return one of our models with test-time registers if it has outliers, and what happened, in words."""
+    """Add test-time registers to one of our models if it has outliers. Return the model and a report in words."""
     if not hasattr(model.config, "register_neurons"):
         raise UserError("Test-time registers need a ViT with prefix tokens; Swin has none.")
     if model.config.register_neurons:
         raise UserError("This model has a test-time register already.")
     pixel_values = _calibration_pixels(model, images)
-    seen, unseen = _with_crops(pixel_values[::2]), pixel_values[1::2]
-    original = _run(model, seen)
+    calibration = _with_crops(pixel_values[::2])
+    held_out = pixel_values[1::2]
+    original = _measure(model, calibration)
     if original.fraction < FEW_OUTLIERS:
         return model, f"This model has no outliers to remove ({original.fraction:.2%} of patches). Nothing was changed."
 
-    trials = _search(model, seen, original)
-    trials += _more_registers(model, seen, original, min(trials, key=lambda trial: trial.fraction))
-    for neurons, registers, fraction, cosine in trials:
-        logger.debug(f"{len(neurons)} neurons, {registers} registers: outliers {fraction:.3%}, cosine {cosine:.4f}")
+    trials = _search(model, calibration, original)
     allowed = [trial for trial in trials if trial.cosine >= min_cosine and trial.fraction < original.fraction]
     if not allowed:
         fault = f"no neurons lower the outliers ({original.fraction:.2%}) within `min_cosine`"
-        return model, f"This fell short: {fault}. Nothing was changed. {_advice(trials, None)}"
+        return model, f"This fell short: {fault}. Nothing was changed. {_advice(trials)}"
+    # Among the trials that leave few enough outliers, take the one that moves the outputs least.
     few_enough = max(original.fraction * MAX_SHARE_LEFT / 2, min(trial.fraction for trial in allowed))
     cleanest = [trial for trial in allowed if trial.fraction <= few_enough]
     chosen = max(cleanest, key=lambda trial: trial.cosine)
 
     changed = _with_registers(model, chosen.neurons, chosen.registers)
-    before, after = _run(model, unseen), _run(changed, unseen)
+    before = _measure(model, held_out)
+    after = _measure(changed, held_out)
     blocks = [layer + 1 for layer, _ in chosen.neurons]
     added = "a test-time register" if chosen.registers == 1 else f"{chosen.registers} test-time registers"
     vector = "CLS" if model.config.use_cls_token else "the pooled vector"
     report = (
         f"Added {added}, fed by {len(blocks)} neurons of blocks {min(blocks)}-{max(blocks)}. On "
-        f"{len(unseen)} photos that it was not calibrated on, outliers go from {before.fraction:.2%} to "
+        f"{len(held_out)} photos that it was not calibrated on, outliers go from {before.fraction:.2%} to "
         f"{after.fraction:.2%} of patches, and {vector} has cosine {after.cosine(before):.3f} with the original."
     )
     if after.fraction > MAX_SHARE_LEFT * before.fraction:
-        report += f" This fell short: over a tenth of the outliers remain. {_advice(trials, chosen)}"
+        report += f" This fell short: over a tenth of the outliers remain. {_advice(trials, chosen.fraction / 2)}"
     return changed, report

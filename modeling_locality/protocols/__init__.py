@@ -1,1 +1,1 @@
-"""Scores of frozen features: k-NN, linear, Hummingbird and LOST."""
+"""The protocols that score frozen features: k-NN, linear, Hummingbird and LOST."""

@@ -25,11 +25,11 @@ from ..core.progress import progress
 from ..data.decoding.photos import Intensity
 from ..data.loading import Data, Trained, load_labelled
 from ..data.options import DataOptions, MaskOptions
+from ..extensions.segmentation import resized_argmax
 from ..features.patches import PatchHook
 from ..features.whole_photos import WholePhotos
 from ..metrics.iou import ConfusionMatrix
-from ..models.image_processing_locality import resized_argmax
-from ..models.losses import IGNORE
+from ..models import IGNORE
 from .options import EvaluationOptions
 from .pooled import nearest
 from .scored import Scored, mask_details

@@ -1,9 +1,8 @@
-"""Finding one object per image from attention keys (LOST, arXiv 2109.14279), scored by CorLoc."""
+"""The LOST protocol (arXiv 2109.14279), which finds one object per image from attention keys and scores CorLoc."""
 
 import itertools
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -35,41 +34,47 @@ TUNING_SHARE = 0.2
 
 
 def discover(similarity: Tensor, grid: tuple[int, int]) -> tuple[int, int, int, int]:
-    """The (left, top, right, bottom) box in patches, from M = F F^T + c."""
+    """Return the object's (left, top, right, bottom) box in patches, given the similarities between all patches.
+
+    The seed is the patch that resembles the fewest others. The box bounds the connected patches that resemble it.
+    """
     is_alike = (similarity > 0).fill_diagonal_(False)
     lowest = is_alike.sum(1).argsort(stable=True)[:CANDIDATES]
     seed = int(lowest[0])
     alike = lowest[similarity[seed, lowest] > 0]
     mask = (similarity[alike].sum(0) > 0).view(grid).cpu().numpy()
     mask.flat[seed] = True
-    parts, _ = ndimage.label(mask)  # 4-connected
+    parts, _ = ndimage.label(mask)
     rows, columns = np.nonzero(parts == parts.flat[seed])
     return int(columns.min()), int(rows.min()), int(columns.max()) + 1, int(rows.max()) + 1
 
 
-class _Keys(Hook):
+class _KeyHook(Hook):
+    """Keeps the cosines between one image's patch keys in some layers, with the heads concatenated."""
+
     def __init__(self, layers: list[int]) -> None:
-        self.keys: dict[int, Any] = dict.fromkeys(layers)
+        self.cosines = dict.fromkeys(layers, torch.empty(0))
 
     def on_attention(self, layer: int, call: AttentionCall) -> None:
-        if layer in self.keys:
-            self.keys[layer] = F.normalize(call.key[0, :, call.layout.num_prefix :].transpose(0, 1).flatten(1).float())
-            self.grid = call.layout.grid
+        if layer in self.cosines:
+            keys = F.normalize(call.key[0, :, call.layout.num_prefix :].transpose(0, 1).flatten(1).float())
+            with torch.autocast(keys.device.type, enabled=False):
+                self.cosines[layer] = keys @ keys.T
 
 
 def _find_annotations(data: str) -> Path:
     root = Path(data).expanduser()
-    root = unpack(root) if root.suffix.lower() == ".zip" else root
-    found = [root.joinpath(*parts) for parts in Listing.of(root).with_suffix([".json"])] or sorted(
-        root.parent.glob("*.json")
-    )
+    if root.suffix.lower() == ".zip":
+        root = unpack(root)
+    inside = [root.joinpath(*parts) for parts in Listing.of(root).with_suffix([".json"])]
+    found = inside or sorted(root.parent.glob("*.json"))
     if len(found) != 1:
         raise UserError(f"Name the COCO-format file of boxes with `--annotations`. Found: {some(found) or 'none'}.")
     return found[0]
 
 
 def read_boxes(path: Path) -> dict[str, Tensor]:
-    """Each image's non-crowd boxes as (left, top, right, bottom), by its file's name."""
+    """Return each image's (left, top, right, bottom) boxes by file name. Crowd annotations are left out."""
     content = read_json(path)
     boxes = defaultdict(list)
     with blaming_input(f"{path} is not in COCO's format", KeyError, TypeError, ValueError, RuntimeError):
@@ -83,7 +88,7 @@ def read_boxes(path: Path) -> dict[str, Tensor]:
 
 
 def score_lost(source: ModelSource, data: DataOptions, masks: MaskOptions, options: EvaluationOptions) -> Scored:
-    """Unless both are given, the layer and the offset are chosen on a fifth of the images, which is not scored."""
+    """Score CorLoc. Unless both are given, the layer and the offset are tuned on an unscored fifth of the images."""
     require_no_mask_options(masks, "the lost protocol")
     pretrained, backbone = open_backbone(source, device=options.device)
     depth = len(backbone.blocks)
@@ -95,32 +100,33 @@ def score_lost(source: ModelSource, data: DataOptions, masks: MaskOptions, optio
     boxes = read_boxes(Path(options.annotations).expanduser() if options.annotations else _find_annotations(data.data))
     layers = list(range(depth))[::-1][:4] if options.layer is None else [options.layer % depth]
     settings = list(itertools.product(layers, OFFSETS if options.offset is None else [options.offset]))
-    photos, watcher = WholePhotos(pretrained, backbone, options.input_size), _Keys(layers)
-    observer = HookedModel(backbone, [watcher])
+    photos = WholePhotos(pretrained, backbone, options.input_size)
+    hook = _KeyHook(layers)
+    model = HookedModel(backbone, [hook])
 
-    hits = []
+    hits = []  # For each image, whether each setting's box overlaps a true box with an IoU of at least 0.5.
     for row in progress(loaded.rows["eval"], "Finding objects"):
         truth = boxes.get(row["name"].rpartition("/")[2])
         if truth is None:
             continue
         with precision(backbone.encoder, options.bf16):
-            observer(photos(row["image"]))
-        cosines = {layer: keys @ keys.T for layer, keys in watcher.keys.items()}
-        found = torch.tensor([discover(cosines[layer] + offset, watcher.grid) for layer, offset in settings])
-        patch = torch.tensor([row["image"].shape[2] / watcher.grid[1], row["image"].shape[1] / watcher.grid[0]])
+            model(photos(row["image"]))
+        grid = model.layouts[0].grid
+        found = torch.tensor([discover(hook.cosines[layer] + offset, grid) for layer, offset in settings])
+        patch = torch.tensor([row["image"].shape[2] / grid[1], row["image"].shape[1] / grid[0]])
         hits.append((box_iou(found * patch.repeat(2), truth).amax(1) >= 0.5).numpy())
-    needs_tuning = len(settings) > 1
-    if len(hits) < (2 if needs_tuning else 1):
+    num_tuning = max(1, round(TUNING_SHARE * len(hits))) if len(settings) > 1 else 0
+    if len(hits) <= num_tuning:
         raise UserError(f"{len(hits)} of the photos have boxes in the annotations, too few to score.")
     is_tuning = np.zeros(len(hits), dtype=bool)
-    if needs_tuning:
-        is_tuning[subset_indices(len(hits), max(1, round(TUNING_SHARE * len(hits))))] = True
+    if num_tuning:
+        is_tuning[subset_indices(len(hits), num_tuning)] = True
     best = int(np.stack(hits)[is_tuning].sum(0).argmax())
     scored = np.stack(hits)[~is_tuning, best]
     record = {
         "corloc": float(scored.mean()),
-        "samples": int((~is_tuning).sum()),
-        "tuning_samples": int(is_tuning.sum()),
+        "samples": len(scored),
+        "tuning_samples": num_tuning,
         "layer": settings[best][0],
         "offset": settings[best][1],
         "protocol": "lost",

@@ -8,7 +8,7 @@ from ..core.errors import UserError
 
 @dataclass(kw_only=True, frozen=True)
 class EvaluationOptions:
-    """How to run a protocol.
+    """How `evaluate` runs a model. Some options apply to one protocol only.
 
     Attributes:
         batch_size: Images per forward pass, where they have one size.
@@ -17,11 +17,11 @@ class EvaluationOptions:
         input_size: Feed photos at this shorter side, or height and width.
         tile_size: Segment in tiles of this size, even where a photo could be seen whole.
         average_flips: For a segmenter, average each photo's logits with its mirror image's.
-        memory_size: hummingbird: the most patches to remember.
-        final_norm: hummingbird: apply the final LayerNorm, as is always done where a model has a readout.
-        annotations: lost: the COCO-format file of boxes. By default the one JSON file in the data's folder.
-        layer: lost: the block whose keys are used, from 0. By default the best of the last four.
-        offset: lost: the constant added to the similarities. By default the best in [-1, 0].
+        memory_size: For hummingbird, the most training patches to store.
+        final_norm: For hummingbird, apply the final LayerNorm. It is always applied if any model has a readout.
+        annotations: For lost, the COCO-format file of boxes. By default the one JSON file in the data's folder.
+        layer: For lost, the block whose keys are used, from 0. By default the best of the last four.
+        offset: For lost, the constant added to the similarities. By default the best in [-1, 0].
     """
 
     batch_size: int = 32

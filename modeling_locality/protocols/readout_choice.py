@@ -26,7 +26,7 @@ from ..features.patches import PatchHook, apply_readout
 from ..features.whole_photos import WholePhotos
 from ..metrics.intervals import ImageCounts, difference_interval, score_of
 from ..metrics.iou import ConfusionMatrix
-from ..models.losses import IGNORE
+from ..models import IGNORE
 from ..transforms.crops import resize_mask
 from .hummingbird import patch_histograms, retrieve_mask
 

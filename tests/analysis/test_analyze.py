@@ -81,7 +81,8 @@ def test_timm_models(name, options, prefix, wrapped):
         block.register_forward_hook(lambda _, __, output: states.append(output.detach()))
     inner(pixels)
     assert_metrics(result, naive_metrics(attentions, states, (4, 4), prefix, 4))
-    assert analyze(model, [noise(size=(30, 40))]).to_dict()["grid"] == [4, 4] and not inner.blocks[0].attn.fused_attn
+    assert analyze(model, [noise(size=(30, 40))]).to_dict()["grid"] == [4, 4]
+    assert not inner.blocks[0].attn.fused_attn
 
 
 @pytest.mark.parametrize("size", [(32, 32), (20, 40)], ids=["whole-windows", "padded"])
@@ -123,7 +124,7 @@ def test_swin_distances_are_true_image_distances(size):
     ],
 )
 def test_a_model_that_cannot_be_observed_is_refused(make):
-    with pytest.raises(UserError, match="Cannot observe"):
+    with pytest.raises(UserError, match="Cannot analyse"):
         analyze(make(), torch.randn(1, 3, 16, 16))
 
 
@@ -143,7 +144,8 @@ def test_the_model_is_left_as_it_was_even_after_an_error():
     analyze(model, pixels)
     with pytest.raises(UserError, match="cannot run on"):
         analyze(model, pixels[:, :2])
-    assert model.config._attn_implementation == "sdpa" and torch.equal(torch.get_rng_state(), random_state)
+    assert model.config._attn_implementation == "sdpa"
+    assert torch.equal(torch.get_rng_state(), random_state)
     assert [module.training for module in model.modules()] == modes
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
 
@@ -183,7 +185,8 @@ def test_maps_line_up_with_the_cropped_photo():
     sample, (_, right, bottom, _) = result.samples[0], map_extent(result.layouts[0])
     marker = np.argwhere(sample.photo[..., 0] > 128).mean(0)
     peak = (np.array(np.unravel_index(sample.norms[0].argmax(), (14, 14))) + 0.5) * [bottom / 14, right / 14]
-    assert (right, bottom) == (224, 224) and np.abs(marker - peak).max() < 16
+    assert (right, bottom) == (224, 224)
+    assert np.abs(marker - peak).max() < 16
     assert np.abs(marker - [55 * 256 / 480 - 13, 515 * 256 / 480 - 55.5]).max() < 2
 
 
@@ -202,7 +205,8 @@ def test_intervals_bracket_the_figure_and_shrink_with_more_images():
     model, pixels = tiny(), torch.randn(128, 3, 16, 16)
     few, many = (analyze(model, pixels[:count], batch_size=64).to_dict() for count in (8, 128))
     low, high = many["intervals"]["mean_entropy"]
-    assert low < many["mean_entropy"] < high and high - low < np.ptp(few["intervals"]["mean_entropy"]) / 2
+    assert low < many["mean_entropy"] < high
+    assert high - low < np.ptp(few["intervals"]["mean_entropy"]) / 2
     assert analyze(model, pixels[:1]).to_dict()["intervals"]["min_mad"] is None
 
 

@@ -5,7 +5,7 @@ import torch
 
 from modeling_locality import LocalityViTModel, add_test_time_registers, analyze
 from modeling_locality.analysis.probes import neighbour_cosine
-from modeling_locality.models.block import move_peaks_to_register
+from modeling_locality.models import move_peaks_to_register
 from tests.support.models import save, scramble, tiny_config
 
 
@@ -41,7 +41,8 @@ def test_peaks_move_to_the_last_prefix_token():
 
 def test_outliers_that_stay_are_reported_with_what_to_try(caplog):
     model = add_test_time_registers(model_with_outliers(), photos_with_a_white_patch(8), min_cosine=1.5)
-    assert model.config.register_neurons is None and re.search(r"fell short.*`--min_cosine [\d.]+` would", caplog.text)
+    assert model.config.register_neurons is None
+    assert re.search(r"fell short.*`--min_cosine [\d.]+` would", caplog.text)
 
 
 def test_a_cure_that_holds_only_on_the_calibration_photos_falls_short(caplog):
@@ -58,11 +59,14 @@ def test_a_test_time_register_removes_planted_outliers_and_saves_as_an_ordinary_
     source, unseen = model_with_outliers(), photos_with_a_white_patch(6)
     assert analyze(source, unseen).to_dict()["max_outlier_fraction"] == 1 / 16
     model = add_test_time_registers(source, photos_with_a_white_patch(8))
-    assert [0, 7] in model.config.register_neurons and not model.embeddings.register_tokens.any()
-    assert "from 6.25% to 0.00%" in caplog.text and source.config.register_neurons is None
+    assert [0, 7] in model.config.register_neurons
+    assert not model.embeddings.register_tokens.any()
+    assert "from 6.25% to 0.00%" in caplog.text
+    assert source.config.register_neurons is None
     loaded = LocalityViTModel.from_pretrained(save(model, tmp_path))
     result = analyze(loaded, unseen).to_dict()
-    assert result["max_outlier_fraction"] == 0 and result["prefix_norms"][-1][1] > 50
+    assert result["max_outlier_fraction"] == 0
+    assert result["prefix_norms"][-1][1] > 50
     torch.testing.assert_close(loaded(unseen).pooler_output[2], model(unseen[2:3]).pooler_output[0])
 
 
@@ -74,15 +78,16 @@ def test_pretrained_models_lose_their_outliers_on_unseen_photos(name, shared, ca
     print(caplog.text)
     figures = re.search(r"from ([\d.]+)% to ([\d.]+)% of patches, and .* has cosine ([\d.]+) ", caplog.text)
     before, after, cosine = map(float, figures.groups())
-    assert before > 1 and after < before / 10 and cosine >= 0.96
+    assert before > 1
+    assert after < before / 10
+    assert cosine >= 0.96
 
 
 def test_without_outliers_nothing_changes(caplog):
     source, pixels = LocalityViTModel(tiny_config()).eval(), torch.randn(4, 3, 16, 16)
     model = add_test_time_registers(source, pixels)
-    assert "no outliers" in caplog.text and torch.equal(
-        model(pixels).last_hidden_state, source(pixels).last_hidden_state
-    )
+    assert "no outliers" in caplog.text
+    assert torch.equal(model(pixels).last_hidden_state, source(pixels).last_hidden_state)
 
 
 def test_neighbour_cosine_by_hand():
@@ -105,8 +110,10 @@ def test_probes_find_the_class_in_outliers_that_hold_it_and_position_in_normal_t
     rows = [{"pixel_values": image, "label": label} for image, label in zip(pixels, labels, strict=True)]
     probes = analyze(model, rows, probes=True, batch_size=32).to_dict()["probes"]
     assert probes["num_outliers"] == 320
-    assert probes["class_accuracy"]["outlier"] == 1 and probes["class_accuracy"]["normal"] < 0.5
-    assert probes["position_accuracy"]["normal"] > 0.9 and probes["position_accuracy"]["outlier"] < 0.25
+    assert probes["class_accuracy"]["outlier"] == 1
+    assert probes["class_accuracy"]["normal"] < 0.5
+    assert probes["position_accuracy"]["normal"] > 0.9
+    assert probes["position_accuracy"]["outlier"] < 0.25
     assert probes["position_accuracy_by_guessing"]["normal"] == pytest.approx(1 / 16, abs=0.06)
     # The norm of a patch of 48 standard normal values.
     assert probes["pixel_error_by_guessing"]["outlier"] == pytest.approx(48**0.5, abs=0.3)

@@ -2,10 +2,12 @@ import html
 import re
 import shlex
 
+import pytest
 import timm
 import torch
 
 import modeling_locality as ml
+from modeling_locality.analysis.findings import findings
 from modeling_locality.analysis.snapshots import block_priority
 from modeling_locality.reports.explorer import explorer_data
 from modeling_locality.reports.gallery import gallery
@@ -20,9 +22,9 @@ def titles(result):
 
 def test_each_finding_follows_from_its_figure():
     result = ml.analyze(tiny(), torch.randn(2, 3, 32, 32))
-    result.summary.update(min_mad=0.05, max_outlier_fraction=0.001, cls_patch_cosine=[0.9, 0.3])
+    result.summary.update(mad=[[0.05, 0.3], [0.3, 0.3]], max_outlier_fraction=0.001, cls_patch_cosine=[0.9, 0.3])
     assert titles(result) == ["It looks healthy"]
-    result.summary.update(min_mad=0.3, max_outlier_fraction=0.02, cls_patch_cosine=[0.3, 0.9])
+    result.summary.update(mad=[[0.3, 0.3], [0.3, 0.3]], max_outlier_fraction=0.02, cls_patch_cosine=[0.3, 0.9])
     assert titles(result) == [
         "2.0% of its patches are outliers",
         "None of its heads looks locally",
@@ -30,17 +32,19 @@ def test_each_finding_follows_from_its_figure():
     ]
 
 
-def test_the_cure_is_a_command_that_runs_whatever_the_names(cli, tmp_path, monkeypatch, blank_plots):
+def test_the_suggested_command_runs_whatever_the_names(cli, tmp_path, monkeypatch, blank_plots):
     monkeypatch.chdir(tmp_path)
     model, photos = save(tiny(), tmp_path / "my model; $x"), write_images(tmp_path / "-it's <mine>", "a.png", "b.png")
     cli("analyze", model, "--data", photos, "--outlier_ratio", 1.01, "--output_dir", "out")
     command = html.unescape(re.search("<pre><code>(.*?)</code>", (tmp_path / "out/report.html").read_text())[1])
-    assert str(tmp_path) not in command and "Saved a" in cli(*shlex.split(command)[1:])
+    assert str(tmp_path) not in command
+    assert "Saved a" in cli(*shlex.split(command)[1:])
 
 
 def test_no_command_is_offered_that_would_be_refused():
     result = ml.analyze(EXAMPLES["BEiT"].make(), noise(), outlier_ratio=1.0001)
-    assert "outliers" in titles(result)[0] and not any(finding.command for finding in result.verdict)
+    assert "outliers" in titles(result)[0]
+    assert not any(finding.command for finding in result.verdict)
 
 
 def test_models_are_drawn_at_the_same_blocks_on_the_same_scales():
@@ -66,6 +70,45 @@ def test_the_readout_is_recommended_for_the_families_that_gained_from_it():
         assert any("--readout auto" in finding.command for finding in verdict) == gained
 
 
-def test_a_timm_model_that_does_not_convert_gets_no_command():
-    eva = timm.create_model("eva02_tiny_patch14_224", **TIMM)
-    assert not any(finding.command for finding in ml.analyze(eva, noise(), outlier_ratio=1.0001).verdict)
+@pytest.mark.parametrize(("name", "converts"), [("eva02_tiny_patch14_224", False), ("vit_tiny_patch16_224", True)])
+def test_a_timm_model_with_outliers_gets_a_command_only_if_it_converts(name, converts):
+    finding = ml.analyze(timm.create_model(name, **TIMM), noise(), outlier_ratio=1.0001).verdict[0]
+    assert "outliers" in finding.title
+    assert ("--test_time_registers" in finding.command) == converts
+    assert ("`convert` cannot add a register" in finding.text) != converts
+
+
+@torch.no_grad()
+def model_that_attends_to(place):
+    """Return a one-head model in which every patch attends only to `place`."""
+    model = tiny(hidden_size=64, num_attention_heads=1)
+    for layer in model.vit.layers:
+        attention = layer.attention
+        layer.layernorm_before.reset_parameters()
+        for projection in (attention.q_proj, attention.k_proj):
+            projection.weight.copy_(5 * torch.eye(64))
+            projection.bias.zero_()
+        if place == "CLS or registers":
+            cls_token = model.vit.embeddings.cls_token
+            cls_token.zero_()[..., 0] = 1000
+            attention.q_proj.weight.zero_()
+            attention.q_proj.bias[0] = 50
+    return model
+
+
+@pytest.mark.parametrize("side", [16, 32])
+@pytest.mark.parametrize("renormalize", [True, False])
+@pytest.mark.parametrize("place", ["their own patch", "CLS or registers"])
+def test_heads_that_ignore_other_patches_are_neither_healthy_nor_local(place, renormalize, side):
+    result = ml.analyze(model_that_attends_to(place), torch.randn(2, 3, side, side), renormalize=renormalize)
+    assert titles(result)[0] == f"Its heads attend mostly to {place}"
+    assert findings(result)[0].startswith("None of its 2 heads attends locally")
+
+
+def test_one_head_on_its_own_patch_does_not_pass_for_a_local_head():
+    result = ml.analyze(tiny(), torch.randn(2, 3, 32, 32))
+    result.summary.update(min_mad=0.001, mad=[[0.001, 0.3], [0.4, 0.4]], self_attention=[[0.99, 0.0], [0.0, 0.0]])
+    result.summary.update(prefix_attention=[[0, 0], [0, 0]], max_outlier_fraction=0, cls_patch_cosine=[0, 0])
+    [finding] = result.verdict
+    assert finding.title == "None of its heads looks locally"
+    assert "the lowest is 0.30" in finding.text

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from modeling_locality import analyze, convert
 from modeling_locality.backbones.conversion import convert_checkpoint
+from modeling_locality.core.compat import replaced
 from modeling_locality.core.errors import UserError
 from modeling_locality.tasks.registry import TASKS
 from tests.support.files import noise
@@ -91,18 +92,18 @@ def test_a_timm_folder_and_a_timm_wrapper_bring_labels_and_preprocessing(tmp_pat
     wrapped = hf.TimmWrapperForImageClassification.from_pretrained(tmp_path, model_args=sizes)
     for given in (tmp_path, wrapped):
         conversion = convert_checkpoint(given, {})
-        assert (
-            conversion.model.config.id2label[2] == "c"
-            and relative(conversion.model(pixels).logits, source(pixels)) < 1e-5
-        )
-        assert conversion.processor.image_mean == (0.5, 0.5, 0.5) and conversion.processor.crop_size["height"] == 16
+        assert conversion.model.config.id2label[2] == "c"
+        assert relative(conversion.model(pixels).logits, source(pixels)) < 1e-5
+        assert conversion.processor.image_mean == (0.5, 0.5, 0.5)
+        assert conversion.processor.crop_size["height"] == 16
 
 
 def test_a_whole_clip_gives_its_tower_and_says_what_was_dropped(caplog):
     text = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8, "vocab_size": 9}
     assert convert(hf.CLIPModel(hf.CLIPConfig(text_config=text, vision_config=WIDE))).config.use_pre_layernorm
     convert(SOURCES["vit"]())
-    assert "the text tower" in caplog.text and "tanh pooler" in caplog.text
+    assert "the text tower" in caplog.text
+    assert "tanh pooler" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -158,7 +159,8 @@ def test_new_gates_get_gradients():
     model = convert(tiny(), use_gaussian_bias=True)
     model(torch.randn(2, 3, 16, 16), labels=torch.tensor([0, 1])).loss.backward()
     first = model.vit.layers[0].attention.gaussian.gate
-    assert not first.any() and first.grad.all()
+    assert not first.any()
+    assert first.grad.all()
 
 
 def test_new_registers_move_the_outputs_and_that_is_reported(caplog):
@@ -166,7 +168,8 @@ def test_new_registers_move_the_outputs_and_that_is_reported(caplog):
     conversion = convert_checkpoint(
         tiny(register_position_embeddings=True, num_register_tokens=1), {"num_register_tokens": 4}
     )
-    assert conversion.drift.logits > 1e-3 and "Relative change" in caplog.text
+    assert conversion.drift.logits > 1e-3
+    assert "Relative change" in caplog.text
     assert len(conversion.model.vit.embeddings.register_tokens[0].unique(dim=0)) == 4
 
 
@@ -294,6 +297,41 @@ def test_a_source_whose_logits_alone_differ_is_refused():
 
 def test_only_a_drift_that_was_measured_is_logged(caplog):
     caplog.set_level(logging.INFO, "modeling_locality")
-    assert convert_checkpoint(tiny(), {}).drift is None and "Relative change" not in caplog.text
+    assert convert_checkpoint(tiny(), {}).drift is None
+    assert "Relative change" not in caplog.text
     drift = convert_checkpoint(scramble(SOURCES["dinov2"]()).bfloat16(), {}).drift
-    assert 0 < drift.pooled < 0.1 and f"pooled vector {drift.pooled:.2g}" in caplog.text
+    assert 0 < drift.pooled < 0.1
+    assert f"pooled vector {drift.pooled:.2g}" in caplog.text
+
+
+def precision_settings():
+    backends = torch.backends
+    owners = (backends, backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
+    return [owner.fp32_precision for owner in owners]
+
+
+@pytest.mark.parametrize("owner", [torch.backends, torch.backends.cuda.matmul], ids=["global", "matmul"])
+def test_the_check_runs_at_full_precision_and_restores_the_settings(owner):
+    def round_like_tf32(module, inputs, output):
+        return output if set(precision_settings()) == {"ieee"} else output.bfloat16().float()
+
+    original = precision_settings()
+    source = scramble(SOURCES["vit-classifier"]())
+    source.vit.embeddings.patch_embeddings.projection.register_forward_hook(round_like_tf32)
+    with replaced(owner, "fp32_precision", "tf32"):
+        chosen = precision_settings()
+        with torch.autocast("cpu", torch.bfloat16):
+            assert convert_checkpoint(source, {}).drift.patch_tokens < 1e-5
+        with pytest.raises(UserError, match="outputs differ"):
+            convert(scramble(timm.models.VisionTransformer(**TIMM, act_layer="mish")))
+        assert precision_settings() == chosen
+    assert precision_settings() == original
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_a_source_on_cuda_converts_and_stays_there():
+    source = scramble(hf.ViTModel(hf.ViTConfig(num_hidden_layers=1)), std=0.02).cuda()
+    conversion = convert_checkpoint(source, {})
+    assert conversion.drift.patch_tokens < 1e-4
+    assert source.device.type == "cuda"
+    assert conversion.model.device.type == "cpu"

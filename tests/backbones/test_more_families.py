@@ -93,7 +93,8 @@ def test_each_trains_as_a_segmenter_with_no_idle_weights(name, tmp_path, blank_p
     run = ml.train("segmentation/finetune", model=source, data=data, output_dir=tmp_path / "run", **keys)
     model = hf.AutoModelForSemanticSegmentation.from_pretrained(run.folder)
     model(torch.randn(1, 3, 16, 16)).logits.sum().backward()
-    assert run.results["eval_mean_iou"] > 0 and all(weight.grad is not None for weight in model.parameters())
+    assert run.results["eval_mean_iou"] > 0
+    assert all(weight.grad is not None for weight in model.parameters())
 
 
 @pytest.mark.slow
@@ -120,12 +121,14 @@ def test_siglips_pooling_head_is_the_default_query_with_or_without_registers():
     theirs, ours = (ml.attention_maps(model, noise()).maps for model in (source, ml.convert(source)))
     torch.testing.assert_close(ours, theirs)
     with_register = ml.attention_maps(ml.convert(source, num_register_tokens=1), noise()).maps
-    assert with_register.shape == theirs.shape and (with_register.sum((2, 3)) < 1).all()
+    assert with_register.shape == theirs.shape
+    assert (with_register.sum((2, 3)) < 1).all()
 
 
 def test_another_pooling_drops_the_pooling_head_and_says_so(caplog):
     model = ml.convert(scramble(SOURCES["siglip"][0]()), pooling="mean")
-    assert model.pooler is None and "Dropped the attention-pooling head" in caplog.text
+    assert model.pooler is None
+    assert "Dropped the attention-pooling head" in caplog.text
     with pytest.raises(ml.UserError, match="Without a class token"):
         ml.convert(model, pooling="prr")
 
@@ -142,4 +145,5 @@ def test_pretrained_siglip_keeps_its_outputs():
 def test_clips_projection_changes_nothing_for_those_who_do_not_read_it():
     source, pixels = scramble(SOURCES["clip"][0]()), torch.randn(1, 3, 16, 16)
     _, pooled = ml.convert(source)(pixels, return_dict=False)
-    assert pooled.shape == (1, 16) and ml.convert(source, pooling="cls_mean")(pixels).pooler_output.shape == (1, 32)
+    assert pooled.shape == (1, 16)
+    assert ml.convert(source, pooling="cls_mean")(pixels).pooler_output.shape == (1, 32)

@@ -11,14 +11,17 @@ from tests.support.models import LOCAT, SEGMENTER, save, tiny
 from tests.support.processes import ROOT
 
 CLASSIFIER = ml.LocalityViTForImageClassification
-CURED = {**LOCAT, "num_register_tokens": 2}
+WITH_REGISTERS = {**LOCAT, "num_register_tokens": 2}
 MODELS = {
-    "classifier": (CLASSIFIER, CURED | {"interpolate_antialias": True}),
+    "classifier": (CLASSIFIER, WITH_REGISTERS | {"interpolate_antialias": True}),
     "jumbo-rope": (CLASSIFIER, {"num_jumbo_tokens": 2, "position_embedding_type": "rope"}),
     "encoder": (ml.LocalityViTModel, {"num_register_tokens": 1, "register_neurons": [[0, 1], [0, 5]]}),
     "siglip": (CLASSIFIER, {"use_cls_token": False, "pooling": "attention", "use_qk_norm": True}),
     "readout": (SEGMENTER, {"readout_smoothing": 0.7, "position_embedding_type": "axial_rope"}),
-    **{head: (SEGMENTER, CURED | {"segmentation_head": head}) for head in ("linear", "mlp", "multiscale", "guided")},
+    **{
+        head: (SEGMENTER, WITH_REGISTERS | {"segmentation_head": head})
+        for head in ("linear", "mlp", "multiscale", "guided")
+    },
 }
 
 
@@ -57,8 +60,33 @@ def test_swin_is_refused_by_name(cli, tmp_path):
 @pytest.mark.slow
 def test_a_graph_that_differs_is_not_kept(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "modeling_locality.models.modeling_locality_vit.antialiased_bicubic_weights", lambda old, new, _: torch.ones(new, old)
+        "modeling_locality.models.modeling_locality_vit.antialiased_bicubic_weights",
+        lambda old, new, _: torch.ones(new, old),
     )
     source = save(tiny(interpolate_antialias=True, num_hidden_layers=1), tmp_path / "model")
     assert "differs from the model" in cli("export", source, "--output_dir", tmp_path / "out", status=1)
     assert not list((tmp_path / "out").iterdir())
+
+
+@pytest.mark.slow
+def test_the_graph_names_no_local_file(tmp_path):
+    graph = ml.export(tiny(num_hidden_layers=1, **LOCAT), tmp_path).read_bytes()
+    for trace in (str(ROOT), "site-packages", '.py"'):
+        assert trace.encode() not in graph
+
+
+@pytest.mark.slow
+def test_a_large_models_weights_are_kept_beside_the_graph(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 0)
+    model = tiny(num_hidden_layers=1)
+    ml.export(model, tmp_path / "out")
+    moved = (tmp_path / "out").rename(tmp_path / "moved")
+    assert (moved / "model.onnx.data").stat().st_size > 0
+    assert str(tmp_path).encode() not in (moved / "model.onnx").read_bytes()
+    pixels = torch.randn(1, 3, 16, 16)
+    [logits] = onnxruntime.InferenceSession(moved / "model.onnx").run(None, {"pixel_values": pixels.numpy()})
+    np.testing.assert_allclose(logits, model(pixels).logits.detach(), atol=1e-3, rtol=0)
+
+    monkeypatch.undo()
+    ml.export(model, moved)
+    assert not (moved / "model.onnx.data").exists()

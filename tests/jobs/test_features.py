@@ -84,11 +84,14 @@ def test_every_family_takes_photos_of_any_shape(family):
     )
     photos = [noise(size=(30, 60)), noise(1, (31, 59)), noise(2, (60, 20))]
     features = ml.extract_features(model, photos)
-    assert len(features.patches) == 3 and features.pca().colors.shape == (*features.patches.shape[:3], 3)
+    assert len(features.patches) == 3
+    assert features.pca().colors.shape == (*features.patches.shape[:3], 3)
     for query in (None, (19, 29)):
         maps = ml.attention_maps(model, photos, query=query).maps
         totals = maps.sum((2, 3))
-        assert maps.shape[2:] == features.patches.shape[1:3] and (totals > 0.5).all() and (totals < 1 + 1e-5).all()
+        assert maps.shape[2:] == features.patches.shape[1:3]
+        assert (totals > 0.5).all()
+        assert (totals < 1 + 1e-5).all()
         if family not in EXAMPLES or not EXAMPLES[family].num_prefix:
             close(totals, torch.ones_like(totals))
 
@@ -103,7 +106,8 @@ def test_a_spot_at_the_edge_of_a_wide_photo_stays_where_it_is(tmp_path):
     photo[50:75, 350:375] = (255, 0, 0)
     features = ml.extract_features(folder, photo)
     distances = (features.patches[0] - features.patches[0, 0, 0]).norm(dim=-1)
-    assert distances.shape == (4, 16) and divmod(int(distances.argmax()), 16) == (2, 14)
+    assert distances.shape == (4, 16)
+    assert divmod(int(distances.argmax()), 16) == (2, 14)
     for result in (features.similarity((360, 60)), ml.attention_maps(folder, photo, query=(360, 60))):
         assert divmod(int(result.maps.reshape(-1, 64).mean(0).argmax()), 16) == (2, 14)
         assert [image.get_extent() for image in result.figure().axes[1].images] == [[0, 400, 100, 0]] * 2
@@ -132,7 +136,8 @@ def test_pca_masks_what_lies_along_the_borders(sign):
     is_object[:, 1:7, 1:7] = True
     patches[is_object] += 5 * sign
     masked = planted(patches).pca(mask_background=True)
-    assert torch.equal(masked.foreground, is_object) and not masked.colors[~is_object].any()
+    assert torch.equal(masked.foreground, is_object)
+    assert not masked.colors[~is_object].any()
 
 
 def test_rollout_says_where_it_is_undefined():

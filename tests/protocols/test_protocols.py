@@ -55,7 +55,8 @@ def test_hummingbird_segments_colours_within_its_memory(cli, tmp_path, backbone)
     results = evaluate(
         cli, tmp_path, backbone, "--data", data, "--protocol", "hummingbird", "--memory_size", 500, "--input_size", 48
     )
-    assert results["mean_iou"] > 0.8 and results["memory_patches"] == 500
+    assert results["mean_iou"] > 0.8
+    assert results["memory_patches"] == 500
 
 
 def test_lost_takes_the_seeds_connected_part():
@@ -78,7 +79,8 @@ def test_lost_finds_planted_objects(cli, tmp_path, backbone):
     command = (backbone, "--data", tmp_path / "data", "--protocol", "lost")
     assert evaluate(cli, tmp_path, *command, "--layer", 1, "--offset", "-0.2")["corloc"] == 0.8
     tuned = evaluate(cli, tmp_path, *command)
-    assert (tuned["samples"], tuned["tuning_samples"]) == (8, 2) and tuned["corloc"] >= 0.75
+    assert (tuned["samples"], tuned["tuning_samples"]) == (8, 2)
+    assert tuned["corloc"] >= 0.75
 
 
 def test_a_backbone_has_no_accuracy_of_its_own(cli, backbone):

@@ -1,1 +1,1 @@
-"""One file per family. `backbones/registry.py` lists them."""
+"""Each file describes one family of models, and `backbones/registry.py` lists them."""

@@ -1,13 +1,12 @@
 """Our own ViT and Swin."""
 
-import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ... import models
-from ...core.storage import Json
 from ...models import MODEL_TYPES, LocalityImageProcessor
 from ..backbone import Backbone, Readout
 from ..options import option_types
@@ -17,15 +16,16 @@ from ..transformers_family import TransformersFamily
 
 
 def is_ours(model: nn.Module) -> bool:
-    """Tell by the config and not by the class, as a model loaded as remote code has classes of its own."""
+    """Return whether this is a locality model. The config decides, because remote code brings its own classes."""
     return getattr(getattr(model, "config", None), "model_type", None) in MODEL_TYPES
 
 
 class LocalityViTFamily(TransformersFamily):
     name = "locality ViT"
     model_types = ("locality_vit",)
+    forward_flags = {}
 
-    def load(self, location: str, config: Json) -> nn.Module | None:
+    def load(self, location: str, config: Mapping[str, Any]) -> nn.Module | None:
         return read_model(location, models) if config.get("model_type") in self.model_types else None
 
     def image_processor(self, model: nn.Module, location: str) -> LocalityImageProcessor | None:
@@ -35,25 +35,25 @@ class LocalityViTFamily(TransformersFamily):
         return config.num_prefix_tokens
 
     def backbone(self, model: nn.Module) -> Backbone:
+        backbone = super().backbone(model)
         encoder = self.encoder(model)
         config = encoder.config
-        # A model that was loaded as remote code of an earlier release has no readout and no pooler.
-        has_readout, pooler = getattr(config, "has_readout", False), getattr(encoder, "pooler", None)
-        return dataclasses.replace(
-            super().backbone(model),
-            has_cls=getattr(config, "num_class_tokens", 0) > 0,
-            readout=Readout(tuple(config.blocks_read), config.readout_smoothing) if has_readout else None,
-            pooling_attention=pooler and pooler.probabilities,
-            mixes_tokens_in_mlp=any(getattr(config, name, None) for name in ("num_jumbo_tokens", "register_neurons")),
-        )
+        # Swin lacks these attributes, and so may a ViT that was loaded as the remote code of an earlier release.
+        backbone.has_cls = getattr(config, "num_class_tokens", 0) > 0
+        if getattr(config, "has_readout", False):
+            backbone.readout = Readout(tuple(config.blocks_read), config.readout_smoothing)
+        if getattr(encoder, "pooler", None):
+            backbone.pooling_attention = encoder.pooler.probabilities
+        if getattr(config, "num_jumbo_tokens", 0) or getattr(config, "register_neurons", None):
+            backbone.mixes_tokens_in_mlp = True
+        return backbone
 
     def spec(self, model: PreTrainedModel) -> ModelSpec:
         config = model.config
         fields = {name: getattr(config, name) for name in option_types(type(config))}
         fields |= label_fields(label_names(config))
-        return ModelSpec(
-            model_type=config.model_type, fields=fields, tensors=named_tensors(model), auto_class=auto_class_of(model)
-        )
+        tensors = named_tensors(model)
+        return ModelSpec(model_type=config.model_type, fields=fields, tensors=tensors, auto_class=auto_class_of(model))
 
 
 class LocalitySwinFamily(LocalityViTFamily):
@@ -61,8 +61,7 @@ class LocalitySwinFamily(LocalityViTFamily):
     model_types = ("locality_swin",)
 
     def backbone(self, model: nn.Module) -> Backbone:
-        return dataclasses.replace(super().backbone(model), window_of=_window_of)
-
-
-def _window_of(block: Any, grid: tuple[int, int]) -> tuple[int, int]:
-    return block.window_size, block.shift_size
+        backbone = super().backbone(model)
+        backbone.window_of = lambda block, grid: (block.window_size, block.shift_size)
+        backbone.stages = len(self.encoder(model).config.depths)
+        return backbone

@@ -1,6 +1,7 @@
-"""The LocAt authors' checkpoints: timm's Hub format, under architecture names that timm does not know."""
+"""The LocAt authors' checkpoints, which use timm's Hub format with architecture names that timm does not know."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,9 +13,7 @@ from transformers.utils import cached_file
 
 from ...core.errors import UserError, blaming_input
 from ...core.files import WEIGHTS_FILE
-from ...core.storage import Json
-from ...models import LocalityImageProcessor
-from ...models.configuration_base import as_pair
+from ...models import LocalityImageProcessor, as_pair
 from ...transforms.processors import from_timm_config
 from ..compat import optional_file
 from ..family import Family
@@ -29,8 +28,6 @@ _JUMBO_RULES = [
     (r"\.norm3\.", ".jumbo_layernorm."),
     (r"\.ls3\.gamma", ".jumbo_scale.scale"),
 ]
-
-
 _SWIN_HEADS = {"tiny": [3, 6, 12, 24], "base": [4, 8, 16, 32]}
 _SWIN_RULES = [
     (r"^patch_embed\.proj", "embeddings.patch_embeddings.projection"),
@@ -43,11 +40,11 @@ _SWIN_RULES = [
 
 
 class LocAtFamily(Family):
-    """Only the authors' code can run these as they are, so they load as our own models."""
+    """These checkpoints are converted as they load, because only the authors' code can run them as they are."""
 
     name = "LocAt"
 
-    def load(self, location: str, config: Json) -> nn.Module | None:
+    def load(self, location: str, config: Mapping[str, Any]) -> nn.Module | None:
         if "model_type" in config or not str(config.get("architecture")).startswith("locat"):
             return None
         model = _spec(config, _read_tensors(location)).build()
@@ -67,7 +64,7 @@ def _read_tensors(location: str) -> dict[str, Tensor]:
 
 
 def _spec(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> ModelSpec:
-    """`model_args`, where present, overrides the named architecture's sizes."""
+    """Build the spec of the named architecture. The config's `model_args`, if any, override its sizes."""
     match = re.fullmatch(r"locat(vit|jumbo|swin)_(tiny|small|base)(_rope_mixed)?", config["architecture"])
     if match is None or (match[1], match[2]) == ("swin", "small"):
         raise UserError(f"Cannot convert the architecture {config['architecture']!r}.")
@@ -94,10 +91,11 @@ def _spec(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> ModelSpec
 
 
 def _without_repeated_mlp(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The shared Jumbo MLP is stored again under every block."""
+    """Keep one copy of the shared Jumbo MLP, which the checkpoint stores under every block."""
     kept: dict[str, Tensor] = {}
     for name, tensor in state.items():
-        if not torch.equal(kept.setdefault(re.sub(r"^blocks\.\d+\.(?=jumbo_mlp)", "", name), tensor), tensor):
+        shared_name = re.sub(r"^blocks\.\d+\.(?=jumbo_mlp)", "", name)
+        if not torch.equal(kept.setdefault(shared_name, tensor), tensor):
             raise UserError(f"{name} differs from the Jumbo MLP that all blocks should share.")
     return kept
 
@@ -108,13 +106,13 @@ def _swin_spec(size: str, cfg: Mapping[str, Any], state: Mapping[str, Tensor]) -
     split_packed(tensors, "qkv", ("q_proj", "k_proj", "v_proj"))
     projection = tensors["embeddings.patch_embeddings.projection.weight"]
     heads = arguments.get("num_heads", _SWIN_HEADS[size])
-    blocks = [name for name in tensors if name.endswith(".q_proj.weight")]
+    blocks_by_stage = Counter(int(name.split(".")[1]) for name in tensors if name.endswith(".q_proj.weight"))
     fields = {
         "image_size": arguments.get("img_size", 224),
         "patch_size": square_side(projection.shape[2:]),
         "num_channels": projection.shape[1],
         "embed_dim": len(projection),
-        "depths": [sum(name.startswith(f"layers.{stage}.") for name in blocks) for stage in range(len(heads))],
+        "depths": [blocks_by_stage[stage] for stage in range(len(heads))],
         "num_heads": heads,
         "window_size": arguments.get("window_size", 7),
         "mlp_ratio": len(tensors["layers.0.blocks.0.mlp.fc1.weight"]) / len(projection),

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .scored import compared  # MOVED  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .pooled import Features, knn_scores  # MOVED  # noqa: F401
