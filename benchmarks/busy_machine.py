@@ -1,4 +1,4 @@
-"""`quickstart` beside a busy loop on every core, and alone with OpenMP's own waiting, against alone."""
+"""Times `quickstart` alone, beside a busy loop on every core, and alone with OpenMP's default spin."""
 
 import argparse
 import os

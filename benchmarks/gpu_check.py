@@ -1,4 +1,4 @@
-"""The GPU tests and benchmarks, offline and within ten minutes, as one table for docs/performance.md."""
+"""Runs the GPU tests and benchmarks offline, within ten minutes, and prints one table for docs/performance.md."""
 
 import argparse
 import os

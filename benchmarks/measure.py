@@ -1,4 +1,4 @@
-"""Interleaved timing, peak memory, and the hardware line."""
+"""Measures time and peak memory for the benchmarks, and names the hardware."""
 
 import ctypes
 import gc
@@ -20,7 +20,9 @@ Times = dict[str, list[float]]
 def print_hardware() -> None:
     info = Path("/proc/cpuinfo")
     cpu = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else cpu[1] if cpu else platform.processor()
+    name = cpu[1] if cpu else platform.processor()
+    if DEVICE.type == "cuda":
+        name = torch.cuda.get_device_name()
     print(f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}")
 
 
@@ -31,7 +33,7 @@ def clock() -> float:
 
 
 def interleave(work: Mapping[str, Callable[[], object]], rounds: int) -> Times:
-    """Seconds for each piece of work in each round, after one round to warm up. The order reverses every round."""
+    """Return each job's seconds in each round, after one round to warm up. The order reverses every round."""
     times: Times = {name: [] for name in work}
     for index in range(rounds + 1):
         for name in list(work)[:: 1 if index % 2 else -1]:
@@ -42,7 +44,7 @@ def interleave(work: Mapping[str, Callable[[], object]], rounds: int) -> Times:
 
 
 def ratio(times: Times, top: str, bottom: str) -> str:
-    """The median of the rounds' ratios, with its quartiles."""
+    """Format the median and the quartiles of the rounds' ratios."""
     low, median, high = statistics.quantiles((a / b for a, b in zip(times[top], times[bottom], strict=True)), n=4)
     return f"{median:.2f}x ({low:.2f}-{high:.2f})"
 
@@ -52,7 +54,7 @@ def _status(field: str) -> int:
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device = DEVICE) -> int:
-    """Peak memory above what is in use now. On the CPU this is resident memory, and needs Linux with glibc."""
+    """Return how far `work` raises memory at its peak. On the CPU this is resident memory, and needs glibc."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()

@@ -1,4 +1,4 @@
-"""`locality --help` against importing transformers' `ViTModel`."""
+"""Times `locality --help` against importing transformers' `ViTModel`."""
 
 import subprocess
 import sys

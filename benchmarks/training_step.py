@@ -1,4 +1,4 @@
-"""A training step with the bias and PRR, against our plain model, the dense formula, timm and transformers."""
+"""Times a training step with the bias and PRR against our plain model, the dense formula, timm and transformers."""
 
 import argparse
 import statistics
@@ -12,8 +12,7 @@ from torch.nn import functional as F
 from transformers import ViTConfig, ViTForImageClassification
 
 from modeling_locality import LocalityViTConfig, LocalityViTForImageClassification
-from modeling_locality.core.allocator import keep_freed_memory
-from modeling_locality.core.devices import precision
+from modeling_locality.core.devices import keep_freed_memory, precision
 from modeling_locality.trainer.optimizers import MuonWithAdamW, OptimizerOptions, parameter_groups
 
 from .measure import DEVICE, interleave, print_hardware, ratio
@@ -28,7 +27,7 @@ VARIANTS = ("dense", "stock", "compiled", "muon", "eager")  # `eager` is the pla
 
 
 class DenseAttention(nn.Module):
-    """The bias as the formula reads: one exponential per pair of patches, into SDPA as a mask."""
+    """Computes one exponential for each pair of patches, as the formula reads, and gives SDPA that mask."""
 
     def __init__(self, attention: Any) -> None:
         super().__init__()
@@ -36,10 +35,7 @@ class DenseAttention(nn.Module):
 
     def forward(self, states: Tensor, grid: tuple[int, int], *_: Any) -> tuple[Tensor, None]:
         inner = self.inner
-        query, key, value = (
-            layer(states).unflatten(-1, (-1, inner.head_dim)).transpose(1, 2)
-            for layer in (inner.q_proj, inner.k_proj, inner.v_proj)
-        )
+        query, key, value = inner.project(states)
         variance, strength = (part[..., 1:].mT for part in inner.gaussian.predict(query, grid))
         places = torch.cartesian_prod(*(torch.arange(side, device=states.device) for side in grid))
         dy, dx = (places[:, None] - places).square().unbind(-1)
@@ -61,15 +57,17 @@ def build(kind: str, size: str) -> Any:
     options = {} if kind in ("plain", "eager") else {"use_gaussian_bias": True, "pooling": "prr"}
     model = LocalityViTForImageClassification(LocalityViTConfig(**fields, **options))
     model.set_attn_implementation("eager" if kind == "eager" else "sdpa")
-    for layer in model.vit.layers if kind == "dense" else ():
-        layer.attention = DenseAttention(layer.attention)
+    if kind == "dense":
+        for layer in model.vit.layers:
+            layer.attention = DenseAttention(layer.attention)
     return torch.compile(model, fullgraph=True) if kind == "compiled" else model
 
 
 def make_step(kind: str, size: str, bf16: bool) -> Callable[[], None]:
     model = build(kind, size).to(DEVICE).train()
     image, *_, batch = SIZES[size]
-    pixels, labels = torch.randn(batch, 3, image, image, device=DEVICE), torch.randint(100, (batch,), device=DEVICE)
+    pixels = torch.randn(batch, 3, image, image, device=DEVICE)
+    labels = torch.randint(100, (batch,), device=DEVICE)
     optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     if kind == "muon":
         optimizer = MuonWithAdamW(parameter_groups(model, 1e-4, 0.01, OptimizerOptions(use_muon=True)), fused=True)
@@ -85,8 +83,9 @@ def make_step(kind: str, size: str, bf16: bool) -> Callable[[], None]:
 
 
 def saved_bytes(kind: str, size: str) -> int:
-    """The storage that autograd keeps for the backward pass, weights aside."""
-    model, storages = build(kind, size).to(DEVICE), {}
+    """Return how many bytes autograd keeps for the backward pass, apart from the weights."""
+    model = build(kind, size).to(DEVICE)
+    storages = {}
     image, *_, batch = SIZES[size]
 
     def keep(tensor: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
-"""What only a GPU can tell. These need pytest alone, so that `make gpu-check` runs them on a bare machine.
+"""Tests that need a GPU. They need pytest alone, so that `make gpu-check` runs them on a bare machine.
 
-Each also runs on the CPU, so that a failure on a GPU is never a slip in the test.
+Each also runs on the CPU, so that a failure on a GPU is never a mistake in the test.
 """
 
 import copy
