@@ -36,12 +36,6 @@ def data_url(image: Image.Image) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def picture(*args, **kwargs):  # noqa: ANN  # MOVED
-    from .plots import picture
-
-    return picture(*args, **kwargs)
-
-
 def _with_code(text: str) -> Markup:
     """Escape text, and format the parts in backticks as code."""
     return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text))))

@@ -24,7 +24,9 @@ def check_round_trip(hub, tmp_path, folder, auto_class):
     code = f"{snippet}\nimport torch\nfrom PIL import Image\ntorch.save({logits}, 'logits.pt')"
     assert "'label'" in run_without_package(code, cwd=tmp_path, env=hub.environment(tmp_path / "reader"))
     inputs = AutoImageProcessor.from_pretrained(folder)(Image.open(tmp_path / "photo.jpg"), return_tensors="pt")
-    assert torch.equal(torch.load(tmp_path / "logits.pt"), auto_class.from_pretrained(folder)(**inputs).logits)
+    # The checkpoint's own code computes the Gaussian bias by the plain formula, and this package by a faster path.
+    expected = auto_class.from_pretrained(folder)(**inputs).logits
+    torch.testing.assert_close(torch.load(tmp_path / "logits.pt"), expected, atol=1e-5, rtol=0)
     for tree in hub.commits["user/name"]:
         assert not [name for name in tree if name.endswith((".bin", ".html", ".log"))]
         assert not [name for name, body in tree.items() if tmp_path.name.encode() in body or b"hf_secret" in body]
