@@ -67,7 +67,8 @@ def turn(pixels: Any, exif_orientation: int) -> Any:
 def _read_tiff(file: BinaryIO) -> np.ndarray | None:
     """Return a TIFF's values turned upright, or None if Pillow can read it without loss."""
     with tifffile.TiffFile(file) as tiff:
-        pages = [page for page in tiff.pages if not page.is_reduced and not page.is_mask]  # skips previews and masks
+        pages = [page.aspage() for page in tiff.pages]
+        pages = [page for page in pages if not page.is_reduced and not page.is_mask]  # skips previews and masks
         count = sum(page.imagedepth for page in pages)
         if count != 1:
             raise ValueError(f"it is a multi-page TIFF, with {count} pages. Save each page as a file of its own")

@@ -10,8 +10,9 @@ from ..models.locality_base import LocalityAttention
 @torch.no_grad()
 def initialize_mimetic(model: LocalityViTModel) -> None:
     """Overwrite a new model's attention weights, patch projection and position table."""
-    for layer in model.layers:
-        _initialize_attention(layer.attention)
+    for module in model.layers.modules():
+        if isinstance(module, LocalityAttention):
+            _initialize_attention(module)
     # With weights of `initializer_range`, a patch's content would be a fifth of the size of its position embedding.
     nn.init.kaiming_uniform_(model.embeddings.projection.weight, a=5**0.5)
     table = sine_cosine_table(model.config.grid, model.config.hidden_size)
