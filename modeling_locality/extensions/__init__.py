@@ -1,7 +1,5 @@
 """What the package adds to the code that checkpoints carry: fast paths, mimetic initialisation and image reading."""
 
-import sys  # MOVED
-
 from ..models.locality_base import Extensions
 from .attention import fast_attention
 from .config_checks import check_config
@@ -18,4 +16,3 @@ def install() -> None:
     Extensions.lean_segmentation_loss = lean_segmentation_loss
     Extensions.lean_argmax = resized_argmax
     Extensions.read_image = read_image
-    sys.modules["modeling_locality.models.image_processing_locality"].resized_argmax = resized_argmax  # type: ignore  # MOVED

@@ -1,1 +1,0 @@
-from ..extensions.image_files import *  # noqa: F403  # MOVED

@@ -1,1 +1,0 @@
-from ..extensions.image_modes import *  # noqa: F403  # MOVED
