@@ -66,7 +66,7 @@ def score_readouts(source: str, location: str, ignore_index: int | None) -> list
 
 
 def score_registers(source: str, converted: str, location: str, ignore_index: int | None) -> list[dict]:
-    flags = {"eval_split": "test", "max_train_samples": MEMORY_IMAGES, "input_size": INPUT_SIZE}
+    flags: dict = {"eval_split": "test", "max_train_samples": MEMORY_IMAGES, "input_size": INPUT_SIZE}
     scores = ml.evaluate([source, converted], location, protocol="hummingbird", ignore_index=ignore_index, **flags)
     return [record | {"model": name} for record, name in zip(scores["models"], COLUMNS["registers"], strict=True)]
 

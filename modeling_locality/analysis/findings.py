@@ -58,17 +58,14 @@ def findings(result: Analysis) -> list[str]:
             lowest += f" {summary[key][layer][head]:.0%} of its attention stays on {place}."
     sentences.append(lowest)
     if len(mad) > 1:
-        first = np.mean(mad[0])
-        last = np.mean(mad[-1])
-        sentences.append(f"From the first block to the last, mean MAD goes from {first:.2f} to {last:.2f}.")
+        sentences.append(f"Mean MAD is {np.mean(mad[0]):.2f} in block 1 and {np.mean(mad[-1]):.2f} in the last block.")
     if result.layouts[0].window:
         sentences.append("Its attention is confined to windows, which bounds these distances.")
 
     fraction = summary["max_outlier_fraction"]
-    if not fraction:
-        sentences.append("Its later blocks have no high-norm outlier tokens.")
-    elif fraction < FEW_OUTLIERS:
-        sentences.append(f"Its later blocks have almost no high-norm outliers (at most {fraction:.2%} of patches).")
+    if fraction < FEW_OUTLIERS:
+        amount = "almost no" if fraction else "no"
+        sentences.append(f"Its later blocks have {amount} high-norm outlier tokens ({fraction:.2%} of patches).")
     else:
         sentences.append(f"It has high-norm outlier tokens: {fraction:.1%} of patches. {outlier_norms(result)}")
     return sentences + result.probes["notes"] if result.probes else sentences

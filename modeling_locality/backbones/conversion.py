@@ -86,7 +86,7 @@ def convert_checkpoint(
     for note in spec.notes:
         logger.warning(note)
     if drift is not None:
-        logger.log(logging.WARNING if drift.has_moved else logging.INFO, str(drift))
+        logger.log(logging.WARNING if max(drift.parts.values()) > 1e-4 else logging.INFO, str(drift))
     model.image_processor = processor
     return Conversion(model, processor, drift)
 

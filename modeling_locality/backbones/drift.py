@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor, backends
-from torch.backends import mkldnn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..core.compat import replaced
@@ -29,10 +29,6 @@ class Drift:
         parts = {"patch tokens": self.patch_tokens, "pooled vector": self.pooled, "logits": self.logits}
         return {name: value for name, value in parts.items() if value is not None}
 
-    @property
-    def has_moved(self) -> bool:
-        return any(value > 1e-4 for value in self.parts.values())
-
     def __str__(self) -> str:
         moved = ", ".join(f"{name} {value:.2g}" for name, value in self.parts.items())
         return f"Relative change of the outputs on sample photos: {moved}."
@@ -51,6 +47,8 @@ def sample_pixels(processor: LocalityImageProcessor, num_channels: int) -> Tenso
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Turn off autocast and TF32 inside a `with` block. cuDNN uses TF32 by default, which moves outputs by up to 1%."""
+    backends: Any = torch.backends
+    mkldnn = backends.mkldnn
     with torch.autocast(device.type, enabled=False), ExitStack() as stack:
         # The global setting comes first. An operation that inherits it is then left alone, and goes on inheriting it.
         for owner in (backends, backends.cuda.matmul, backends.cudnn.conv, mkldnn.matmul, mkldnn.conv):

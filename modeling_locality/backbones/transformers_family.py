@@ -55,8 +55,8 @@ class TransformersFamily(Family):
     def encoder(self, model: nn.Module) -> PreTrainedModel:
         """Return the bare vision encoder under any task head or beside a text tower, or None if there is none."""
         for module in model.modules():
-            is_model = isinstance(module, PreTrainedModel) and not isinstance(module, BackboneMixin)
-            if is_model and module.config.model_type in self.model_types and hasattr(module, "embeddings"):
+            is_in_family = isinstance(module, PreTrainedModel) and module.config.model_type in self.model_types
+            if is_in_family and hasattr(module, "embeddings") and not isinstance(module, BackboneMixin):
                 return module
         return None
 

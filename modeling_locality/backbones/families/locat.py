@@ -19,7 +19,7 @@ from ..compat import optional_file
 from ..family import Family
 from ..reading import LOAD_ERRORS
 from ..spec import ModelSpec, rename, split_packed, square_side
-from ..timm_layout import TIMM_BLOCK_RULES, timm_class_names, timm_spec
+from .timm_vit import TIMM_BLOCK_RULES, timm_class_names, timm_spec
 
 _NUM_HEADS = {"tiny": 3, "small": 6, "base": 12}
 _JUMBO_RULES = [
