@@ -72,6 +72,7 @@ def load_labelled(
         decode_photos=options.check_data,
         ignore_exif=options.ignore_exif,
         by_color=by_color,
+        read_no_data=options.follow_descriptions,
         bands=options.intensity.over(trained.intensity).bands,
         distributed=True,
     )

@@ -76,12 +76,23 @@ class RecordStream:
 Records = Sequence[Record] | RecordStream
 
 
+class Legend(NamedTuple):
+    """A file that came with masks and names their classes, in id order."""
+
+    name: str
+    path: str
+    names: list[str]
+    colors: list[int]  # empty if the file gives none
+
+
 @dataclass(kw_only=True)
 class Source:
     """A data set as it was found.
 
     Attributes:
         layout: How the files are arranged, in words.
+        label_column: The column that the labels come from, unless it declares its own classes.
+        legend: A file that may name the classes. Whether it fits is only known once the masks are read.
         mask_values: The value that masks store for each class, if the layout defines it.
         ignored_values: The mask values that the layout defines as unlabelled.
         has_stuff_train_ids: Whether the masks are COCO-Stuff's, already renumbered to its 171 classes.
@@ -93,7 +104,9 @@ class Source:
     layout: str
     splits: dict[str, Records]
     class_names: list[str] | None = None
+    label_column: str | None = None
     has_masks: bool = False
+    legend: Legend | None = None
     mask_values: Sequence[int] | None = None
     ignored_values: Sequence[int] = ()
     has_stuff_train_ids: bool = False

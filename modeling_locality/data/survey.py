@@ -18,7 +18,7 @@ from ..core.devices import usable_cores
 from ..core.errors import UserError, some
 from ..core.progress import batched
 from ..extensions.image_modes import Pixels, is_deep
-from .decoding.masks import PaletteSurvey, count_values, mask_name, record_mask
+from .decoding.masks import PaletteSurvey, count_values, mask_name, no_data_values, record_mask
 from .decoding.photos import open_pixels, upright_size
 from .decoding.sensors import SensorSurvey
 from .records import Record, Records, RecordStream, Source
@@ -38,6 +38,8 @@ class Survey:
     labels: Counter[str] = field(default_factory=Counter)
     pixels: Counter[int] = field(default_factory=Counter)  # by mask value
     first_file: dict[int, str] = field(default_factory=dict)  # the first mask that holds each value
+    uniform_masks: Counter[int | None] = field(default_factory=Counter)  # masks by their only value, or None
+    no_data: set[int] = field(default_factory=set)  # the mask values that GeoTIFF files declare as no data
     palettes: PaletteSurvey = field(default_factory=PaletteSurvey)
     sensors: SensorSurvey = field(default_factory=SensorSurvey)
     fingerprints: dict[bytes, str] = field(default_factory=dict)  # each photo's name, by a hash of its pixels
@@ -54,6 +56,8 @@ class Survey:
             total.labels.update(survey.labels)
             total.pixels.update(survey.pixels)
             total.first_file = survey.first_file | total.first_file
+            total.uniform_masks.update(survey.uniform_masks)
+            total.no_data |= survey.no_data
             total.palettes.merge(survey.palettes)
             total.sensors.merge(survey.sensors)
             total.fingerprints |= survey.fingerprints
@@ -78,7 +82,7 @@ def shared_photos(surveys: Mapping[str, Survey]) -> list[str]:
         ours = surveys[first].fingerprints
         theirs = surveys[second].fingerprints
         pairs = sorted(f"{ours[key]} and {theirs[key]}" for key in ours.keys() & theirs.keys())
-        if pairs:
+        if pairs and not ("train" in first and "train" in second):  # VOC's `trainaug` includes its `train`
             notices.append(
                 f"{len(pairs)} photos are the same in the {first} and the {second} split, which flatters the score: "
                 f"{some(pairs, 3, '; ')}."
@@ -102,6 +106,7 @@ class Surveyor:
     decode_photos: bool = True
     ignore_exif: bool = False
     by_color: bool = False
+    read_no_data: bool = True
     bands: Sequence[int] | None = None
     distributed: bool = False  # whether all processes call it together, to read a share each and get the whole result
 
@@ -137,6 +142,7 @@ class Surveyor:
         colors = Survey.total(surveyor(records, name) for name, records in splits.items())
         survey.pixels = colors.pixels
         survey.first_file = colors.first_file
+        survey.uniform_masks = colors.uniform_masks
         survey.by_color = True
 
     def _survey(self, records: Sequence[Record], indices: Iterable[int]) -> Survey:
@@ -181,6 +187,9 @@ class Surveyor:
         counts = count_values(values)
         survey.pixels.update(counts)
         survey.first_file = dict.fromkeys(counts, mask_name(record)) | survey.first_file
+        survey.uniform_masks[min(counts) if len(counts) == 1 else None] += 1
+        if self.read_no_data:
+            survey.no_data |= no_data_values(picture, values) & counts.keys()
         if not self.by_color:
             survey.palettes.add(picture, counts, mask_name(record))
         return width, height

@@ -83,7 +83,8 @@ def test_one_coco_file_with_another_machines_paths(tmp_path, given):
         ([(1, {"size": [16, 16], "counts": [1, 9999]})], "does not add up"),
         ([(1, {"size": [16, 16], "counts": "11"})], "does not add up"),
         ([(1, {"size": [8, 8], "counts": [64]})], r"of size \[8, 8\]"),
-        ([(1, [[0.1, 0.1, 0.3, 0.1, 0.3, 0.3]])], "single class"),
+        ([(1, [[0.1, 0.1, 0.3, 0.1, 0.3, 0.3]])], "must be pixels"),
+        ([(1, [[20, 20, 30, 20, 30, 30]])], "single class"),
         ([(1, [list(range(22))])], "11 points, and the limit is 10"),
     ],
 )

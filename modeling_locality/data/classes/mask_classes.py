@@ -1,13 +1,14 @@
 """Decides the classes of a segmentation data set, and matches them to a trained model's."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...core.errors import UserError, some
 from ..decoding.masks import COLOR, MaskFormat, describe_value
 from ..options import MaskOptions
-from ..records import Source, distinct_names, is_background
+from ..records import Legend, Source, distinct_names, is_background
 from ..survey import Survey
 from .color_maps import read_color_map
 from .mask_rules import COCO_STUFF_IDS, MaskClasses, are_voc_colors, infer_mask_classes
@@ -18,6 +19,11 @@ _PLACEHOLDER_NAME = re.compile(r"\d+|#[0-9a-f]{6}|(LABEL_|class )\d+|background|
 
 def must_read_by_color(source: Source, survey: Survey, options: MaskOptions) -> bool:
     """Return whether palette masks, which were surveyed by their indices, must be read by their colours instead."""
+    entries = survey.palettes.first_file
+    if source.legend and not options.renumbers and options.label_map != "indices":
+        colors = source.legend.colors
+        if {color for _, color in entries} <= set(colors) and not entries.keys() <= set(enumerate(colors)):
+            return True  # the legend has all the colours, and in another order than the palettes
     conflict = survey.palettes.conflict()
     if not conflict or options.label_map == "indices" or source.mask_values is not None:
         return False
@@ -49,10 +55,15 @@ class MaskClassFinder:
 
     def find(self, model_names: Sequence[str] | None = None, trained: MaskFormat | None = None) -> MaskClasses:
         """Return the data's own classes, or those of a model that has `model_names` and the `trained` mask format."""
+        legend = self.source.legend
+        # A model that was trained without the legend has other names, and its classes may be in another order.
+        if legend and (model_names is None or set(model_names) & set(legend.names) - {"background"}):
+            self._apply_legend(legend)
         if model_names is None:
             classes = self._own_classes()
             if self.source.mask_values is not None and len(self.survey.pixels) < 2:
                 raise UserError("The masks hold a single class. Check that the outlines are in the photos' pixels.")
+            self._notice_empty_masks(classes)
         else:
             names = distinct_names(model_names)
             classes = MaskClasses(self._match_model(names, trained), names)
@@ -63,6 +74,74 @@ class MaskClassFinder:
                 "are taken to match that. Give `--ignore_exif` if the masks were drawn on the photos as stored."
             )
         return classes
+
+    def _apply_legend(self, legend: Legend) -> None:
+        """Take the colours or the names of a legend, if they account for every value in the masks."""
+        options = self.options
+        if options.color_map or options.label_map not in (None, "indices"):
+            return
+        found = set(self.survey.pixels)
+        has_indices = options.label_map == "indices" or (self.survey.palettes.first_file and not self.survey.by_color)
+        ids = found - {255, options.ignore_index, *self.survey.no_data}
+        names = legend.names
+        if options.reduce_labels and len(names) > max(ids, default=0):
+            names = names[1:]  # the legend names the value 0 too
+        names_fit = ids <= set(range(len(names) + options.reduce_labels)) and len(names) > 1
+        if found <= {0, 255}:
+            names_fit = len(names) == 2
+        if found <= set(legend.colors) and not has_indices and not options.reduce_labels:
+            ignore_index = options.ignore_index
+            if ignore_index in legend.colors and ignore_index >= len(names):  # it is a grey level, and not a class id
+                ignore_index = legend.colors.index(ignore_index)
+            self.options = MaskOptions(color_map=legend.path, ignore_index=ignore_index)
+        elif names_fit:
+            self.source.class_names = names
+        else:
+            values = some(list(map(describe_value, sorted(found))), 12)
+            self.source.notices.append(f"{legend.name} is not used, since it does not fit the masks' values: {values}.")
+            return
+        self.source.notices.append(f"Class names come from {legend.name}.")
+
+    def _notice_empty_masks(self, classes: MaskClasses) -> None:
+        """Point out masks that are nearly all one class, as an unfinished or wrongly scaled export leaves them."""
+        value, count = self.survey.pixels.most_common(1)[0]
+        index = classes.format.class_id(value)
+        if index is None or index < 0:
+            return
+        num_empty = self.survey.uniform_masks[value]
+        num_masks = self.survey.uniform_masks.total()
+        share = count / self.survey.pixels.total()
+        if 2 * num_empty >= num_masks:
+            self.source.notices.append(
+                f"{num_empty} of {num_masks} photos have no annotation: they are all `{classes.names[index]}`. If they "
+                "have not been labelled yet, take them out, or the model learns to miss their objects."
+            )
+        elif share > 0.999:
+            self.source.notices.append(
+                f"{share:.2%} of the pixels are `{classes.names[index]}`. Check that the labels fit their photos."
+            )
+
+    def _infer_without_no_data(self, options: MaskOptions, names: list[str]) -> MaskClasses:
+        """Infer the classes, and ignore the values that GeoTIFF masks declare as no data."""
+        notices = self.source.notices
+        no_data = sorted(self.survey.no_data - {options.ignore_index})
+        if not no_data or options.color_map or options.label_map in ("indices", "threshold"):
+            return infer_mask_classes(self.survey, options, names, notices)
+        pixels = Counter({value: count for value, count in self.survey.pixels.items() if value not in no_data})
+        ids = pixels.keys() - {255, options.ignore_index}
+        if len(ids) < 2 and set(no_data) <= {0, 255}:  # GIS programs often tag the background of two-class masks
+            notices.append(f"The masks declare {some(no_data)} as no data, but ignoring it would leave one class.")
+            return infer_mask_classes(self.survey, options, names, notices)
+        notices.append(
+            f"The masks declare {some(no_data)} as no data, so it is ignored. `--label_map indices` keeps it."
+        )
+        starts_at_1 = 0 in no_data and not options.renumbers and len(names) <= max(ids, default=0)
+        if starts_at_1:
+            options = replace(options, reduce_labels=True)
+        mask_format, inferred = infer_mask_classes(replace(self.survey, pixels=pixels), options, names, notices)
+        if starts_at_1 and not names:
+            inferred = list(map(str, mask_format.class_values))
+        return MaskClasses(replace(mask_format, ignored=sorted({*mask_format.ignored, *no_data})), inferred)
 
     def _own_classes(self) -> MaskClasses:
         source = self.source
@@ -80,7 +159,7 @@ class MaskClassFinder:
             if names:
                 raise UserError("The masks are read by colour, so their classes need colours. Give `--color_map FILE`.")
             options = replace(options, label_map="compact")
-        mask_format, names = infer_mask_classes(self.survey, options, names, source.notices)
+        mask_format, names = self._infer_without_no_data(options, names)
         return MaskClasses(replace(mask_format, by_color=mask_format.by_color or self.survey.by_color), names)
 
     def _layout_classes(self) -> MaskClasses:

@@ -1,6 +1,7 @@
 """Decodes masks, and turns the values that they store into class ids."""
 
 import os
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,6 +20,8 @@ from .photos import open_pixels
 
 COLOR = 1 << 24  # this bit is set in the value of every colour that is not a grey
 _MAX_PALETTE_ENTRIES = 4096
+_PREDICTION_PALETTE = bytes.fromhex("1f77b4ff7f0e")  # the palette of the masks that `predict` writes starts like this
+_GDAL_NO_DATA = 42113  # the number of GeoTIFF's no-data tag
 
 
 def color_value(red: int, green: int, blue: int) -> int:
@@ -57,8 +60,10 @@ def _stored_values(mask: Pixels, name: str, by_color: bool) -> np.ndarray:
         raise UserError(f"{name} has {values.shape[2]} bands, not one of class ids")
     if values.shape[2] > 2 and values.dtype == np.uint16 and values.max() > 255:
         values = (values >> 8).astype(np.uint8)  # these are colours of 16 bits a channel
-    if values.dtype.kind == "f" and not np.array_equal(values, np.round(values)):
-        raise UserError(f"{name} holds fractions, not class ids")
+    if values.dtype.kind == "f":
+        values = np.where(np.abs(values) < COLOR, values, -1)  # NaN and huge values stand for no data
+        if not np.array_equal(values, np.round(values)):
+            raise UserError(f"{name} holds fractions, not class ids")
     if values.shape[2] > 2:
         red, green, blue = values[..., :3].astype(np.int32).transpose(2, 0, 1)  # `color_value`, for a whole array
         return np.where((red == green) & (green == blue), red, COLOR | red << 16 | green << 8 | blue)
@@ -81,6 +86,17 @@ def record_mask(record: Record, by_color: bool) -> tuple[np.ndarray, Pixels]:
     return _stored_values(picture, mask_name(record), by_color), picture
 
 
+def no_data_values(picture: Pixels, values: np.ndarray) -> set[int]:
+    """Return which of a mask's stored `values` its file declares as no data, by a GeoTIFF's tag or by being NaN."""
+    if isinstance(picture, Image.Image):
+        tag = re.fullmatch(r"\s*(\d+)(\.0*)?\W*", str(getattr(picture, "tag_v2", {}).get(_GDAL_NO_DATA)))
+        return {int(tag[1])} if tag else set()
+    if picture is values or picture.size != values.size:  # a drawing, or colours
+        return set()
+    is_missing = np.ma.getmaskarray(picture) | np.isnan(np.asarray(picture))
+    return set(np.unique(values[is_missing.reshape(values.shape)]).tolist())
+
+
 def count_values(values: np.ndarray) -> dict[int, int]:
     """Return the number of pixels that hold each value, in ascending order of the values."""
     if values.dtype == np.uint8:
@@ -101,6 +117,8 @@ class PaletteSurvey:
         if not isinstance(mask, Image.Image) or mask.mode != "P":
             return
         palette = bytes(mask.getpalette() or ()).ljust(768, b"\0")
+        if palette.startswith(_PREDICTION_PALETTE):  # its indices are class ids, and its colours are just for show
+            return
         entries = [(index, color_value(*palette[3 * index : 3 * index + 3])) for index in indices]
         self.merge(PaletteSurvey(dict.fromkeys(entries, name), has_gaps=max(indices) >= len(indices)))
 

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -100,6 +100,17 @@ def _decompress(text: object) -> list[int]:
             length += lengths[-2]
         lengths.append(length)
     return lengths
+
+
+def require_pixel_coordinates(coordinates: Iterable[Any]) -> None:
+    """Refuse a photo's outlines if they all lie in its first pixel. Each item is a number or a list of numbers."""
+    largest = 0.0
+    for numbers in coordinates:
+        largest = np.asarray(numbers, dtype=np.float64).max(initial=largest)
+        if largest > 1.5:
+            return
+    if largest > 0:
+        raise UserError("its coordinates run from 0 to 1, but must be pixels. Multiply them by the width and height")
 
 
 def require_few_shapes(count: int) -> None:

@@ -18,7 +18,8 @@ MAX_EXPANSION = 500  # applies above a gigabyte; images are compressed already, 
 def _member_parts(member: zipfile.ZipInfo, archive: Path) -> list[str]:
     name = member.filename
     parts = name.replace("\\", "/").split("/")
-    if ".." in parts or not parts[0] or Path(parts[0]).drive:
+    is_absolute = (not parts[0] and any(parts)) or Path(parts[0]).drive  # Dropbox adds an entry that is just `/`
+    if ".." in parts or is_absolute:
         raise UserError(f"{archive} holds {name!r}, which would be written outside its folder. Zip the data again.")
     return [part for part in parts if part != "."]
 

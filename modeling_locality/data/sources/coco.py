@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,10 @@ from ..decoding.photos import photo_size
 from ..options import DataOptions
 from ..records import Drawing, Record, Source, class_name, distinct_names, find_split_name, is_background, split_role
 from .listing import FileFinder, Listing, Parts, not_found, photos_left_out, shown, stem, words_of
-from .other_exports import boxes_only
+from .unused_labels import BOXES_ONLY
 
 MAX_JSON_BYTES = 2**30
-FORMAT_ERRORS = (TypeError, ValueError, AttributeError, LookupError)  # raised by JSON of an unexpected structure
+FORMAT_ERRORS = (TypeError, ValueError, AttributeError, LookupError, OverflowError)  # raised by JSON of another form
 _OTHER_TASKS = ("captions_", "person_keypoints_", "image_info", "panoptic_", "stuff_")  # beside COCO's `instances_`
 _LABEL_FILE_NAME = re.compile("coco|instances|annotation|label|train|val|test", re.IGNORECASE)
 
@@ -35,7 +36,10 @@ class CocoShapes(Drawing):
         size = self.size or photo_size(self.photo, self.photo, self.ignore_exif)
         with shapes.errors_in(self.name):
             shapes.require_few_shapes(len(self.objects))
-            return shapes.paint(size, [(value, _shape(outline, size)) for value, outline in self.objects])
+            drawn = [(value, _shape(outline, size)) for value, outline in self.objects]
+            if not any(isinstance(outline, dict) for _, outline in self.objects):
+                shapes.require_pixel_coordinates(chain.from_iterable(outline for _, outline in self.objects))
+            return shapes.paint(size, drawn)
 
 
 def _has_outline(segmentation: object) -> bool:
@@ -165,8 +169,10 @@ def read_coco(listing: Listing, options: DataOptions) -> Source | None:
             has_outlines |= any(_has_outline(annotation.get("segmentation")) for annotation in annotations)
             if annotations:
                 reader.add(file, files[file])
+    if not any(content["annotations"] for content in files.values()):
+        raise UserError(f"{shown(min(files))} has no annotations. Export it again, with the photos' labels.")
     if not has_outlines:
-        raise UserError(boxes_only(shown(next(iter(files)))))
+        raise UserError(f"{shown(min(files))}: {BOXES_ONLY}")
     if not reader.splits:
         raise UserError(f"{' '.join(reader.notices)} Give the folder that holds both the photos and the JSON.")
     splits = {}

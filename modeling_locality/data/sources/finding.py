@@ -8,24 +8,29 @@ from ...core.errors import UserError, some
 from ...core.locations import is_hub_id
 from ..decoding.photos import UNREAD_SUFFIXES
 from ..options import DataOptions
-from ..records import Source, SplitChooser
+from ..records import RecordStream, Source, SplitChooser
 from .archives import unpack
 from .class_folders import read_class_folders
 from .coco import read_coco
+from .data_yaml import YAML_SUFFIXES, DataYaml, read_data_yaml, read_semantic_masks
 from .demo import read_demo
-from .label_files import METADATA_FILES, read_metadata
+from .label_files import LABEL_COLUMNS, METADATA_FILES, read_metadata
+from .label_studio import brush_files, read_label_studio
 from .labelme import read_labelme
+from .legends import add_class_list, find_legend
 from .listing import Listing, shown, suffix
-from .mask_folders import add_listed_names, read_mask_folders
-from .other_exports import refuse_other_exports
+from .mask_folders import read_mask_folders
 from .own_outputs import own_outputs
 from .public_sets import read_cityscapes, read_pascal, read_pets
-from .yolo import read_yolo
+from .run_lengths import read_run_lengths
+from .split_lists import apply_split_lists
+from .unused_labels import require_no_unused_labels
+from .yolo import label_files, read_yolo
 
 Wanted = Literal["classes", "masks", "either", "any labels", "photos"]
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
-_LABEL_SUFFIXES = (".json", ".yaml", ".yml", *_TABLE_SUFFIXES)
+_LABEL_SUFFIXES = (".json", *YAML_SUFFIXES, *_TABLE_SUFFIXES)
 _MAX_CARD_PICTURES = 9  # a repository of parquet files may also hold a few pictures for its card
 
 
@@ -36,6 +41,29 @@ def find_source(options: DataOptions, wanted: Wanted = "either", choose: SplitCh
         wanted: What the caller needs. With `any labels`, a faulty label file is ignored. `photos` reads no labels.
         choose: Picks the only split that will be read, so that a Hub data set's other splits are not downloaded.
     """
+    source = _read_source(options, wanted, choose)
+    if _has_unique_labels(source) and options.follow_descriptions:
+        message = f"Nearly every row has a value of its own in the column `{source.label_column}`"
+        if wanted == "any labels":
+            source.class_names = None
+        elif options.label_column or options.class_names or choose:  # a set that is only scored may be like this
+            source.notices.append(f"{message}.")
+        else:
+            raise UserError(f"{message}, so it is not taken for a label. Name the right one with `--label_column`.")
+    return source
+
+
+def _has_unique_labels(source: Source) -> bool:
+    """Return whether the label column is really one of ids, captions or masks, with a class for nearly every row."""
+    num_rows = 0
+    for name, records in source.splits.items():
+        if name not in source.unlabelled and not isinstance(records, RecordStream):
+            num_rows += len(records)
+    fewest_rows = 10 if source.label_column in LABEL_COLUMNS else 4
+    return bool(source.label_column) and num_rows >= fewest_rows and len(source.class_names or ()) > 0.8 * num_rows
+
+
+def _read_source(options: DataOptions, wanted: Wanted, choose: SplitChooser | None) -> Source:
     name = options.data
     if name.startswith("demo:"):
         return read_demo(name)
@@ -82,55 +110,113 @@ def _read_tables(listing: Listing, options: DataOptions) -> Source | None:
         return None
     from .tables import read_parquet, read_saved
 
-    return read_saved(listing.path(saved[0]).parent, options) if saved else read_parquet(listing, options)
+    notices: list[str] = []
+    legend = find_legend(listing, notices) if options.follow_descriptions and not options.class_names else None
+    id_names = legend.names if legend else []
+    if saved:
+        source = read_saved(listing.path(saved[0]).parent, options, id_names)
+    else:
+        source = read_parquet(listing, options, id_names)
+    if source.has_masks or source.label_column:
+        source.legend = legend
+        source.notices += notices
+    return source
+
+
+def _find_data_yaml(listing: Listing, options: DataOptions, wanted: Wanted) -> DataYaml | None:
+    is_given = suffix(options.data) in YAML_SUFFIXES
+    if wanted == "photos" and not is_given:
+        return None
+    try:
+        described = read_data_yaml(listing, options)
+    except UserError:
+        if is_given or not listing.images or (wanted != "any labels" and label_files(listing)):
+            raise
+        return None  # it is a stray file beside data of another layout
+    if is_given and described is None and not listing.images:
+        raise UserError(f"{options.data} does not describe a data set. It needs `train`, `val` and `names`.")
+    return described
 
 
 def _read_image_files(listing: Listing, options: DataOptions, wanted: Wanted) -> Source:
     if options.streaming:
         raise UserError("`streaming` is for Hub and parquet data. Image files are read one at a time anyway.")
+    described = _find_data_yaml(listing, options, wanted)
+    if described:
+        listing = described.listing
     needs_labels = wanted in ("classes", "masks", "either")
-    source = _read_mask_files(listing, options)
+    num_images = len(listing.images)
+    if not needs_labels:
+        listing = listing.without(brush_files(listing))
+    source = _read_mask_files(listing, described, options)
     if source is not None and not needs_labels:
-        left_out = len(listing.images) - sum(map(len, source.splits.values()))  # type: ignore[arg-type]
+        left_out = num_images - sum(map(len, source.splits.values()))  # type: ignore[arg-type]
         source.notices.append(f"{left_out} images are taken for masks, and left out.")
     if source is None and wanted in ("masks", "either"):
-        source = _read_shapes(listing, options)
-    if source is None:
-        source = _read_classes(listing, options, wanted)
-        has_classes = len(source.class_names or ()) > 1
-        if wanted == "classes" and not has_classes:
-            source = _read_shapes(listing, options) or source
-        if wanted == "masks" or (needs_labels and not has_classes and not source.has_masks):
-            refuse_other_exports(listing)
+        source = _read_shapes(listing, described, options)
+    source = source or _read_classes(listing, described, options, wanted)
+
+    notices = described.notices if described else []
     if not any(source.splits.values()):
         faults = f" {some(source.bad_files, 3, '; ')}." if source.bad_files else ""
-        raise UserError(f"Found no images or parquet files in {options.data}.{faults}")
+        raise UserError(" ".join([f"Found no images or parquet files in {options.data}.{faults}", *notices]))
+    source.notices += notices
+    if source.has_masks and not (described and "names" in described.settings):
+        for parts in listing.named(["data.yaml", "data.yml", "dataset.yaml", Path(options.data).name.lower()]):
+            if suffix(parts[-1]) in YAML_SUFFIXES:
+                source.notices.append(f"{shown(parts)} is empty or has no `names`, so it names no classes.")
+    has_own_lists = source.layout.startswith(("PASCAL", "Oxford")) or (described and described.split_of)
+    if options.follow_descriptions and wanted != "photos" and not has_own_lists:
+        apply_split_lists(source, listing)
     return source
 
 
-def _read_mask_files(listing: Listing, options: DataOptions) -> Source | None:
+def _read_mask_files(listing: Listing, described: DataYaml | None, options: DataOptions) -> Source | None:
     if not listing.images:
         return None
-    source = read_cityscapes(listing) or read_pets(listing) or read_pascal(listing) or read_mask_folders(listing)
-    if source is not None and source.mask_values is None and not options.class_names:
-        add_listed_names(source, listing, options)
+    source = read_semantic_masks(described) if described and options.follow_descriptions else None
+    source = source or read_label_studio(listing, options) or read_cityscapes(listing) or read_pets(listing)
+    if source is not None:
+        return source
+    source = read_pascal(listing) or read_mask_folders(listing)
+    if source is not None and not options.class_names:
+        add_class_list(source, listing, options)
+        if options.follow_descriptions and not source.class_names:
+            source.legend = find_legend(listing, source.notices)
     return source
 
 
-def _read_shapes(listing: Listing, options: DataOptions) -> Source | None:
-    return read_labelme(listing, options) or read_coco(listing, options) or read_yolo(listing, options)
+def _read_shapes(listing: Listing, described: DataYaml | None, options: DataOptions) -> Source | None:
+    source = read_labelme(listing, options) or read_coco(listing, options) or read_yolo(listing, described, options)
+    return source or read_run_lengths(listing, options)
 
 
-def _read_classes(listing: Listing, options: DataOptions, wanted: Wanted) -> Source:
+def _read_classes(listing: Listing, described: DataYaml | None, options: DataOptions, wanted: Wanted) -> Source:
+    """Read a label file or class folders. If `classes` are wanted and the data has shapes instead, return those."""
     if wanted == "photos":
         return Source.of_labels("images", {"train": list(map(listing.record, listing.images))})
-    label_files = listing.named(METADATA_FILES)
+    source = read_class_folders(listing)
+    has_classes = len(source.class_names or ()) > 1
+    tables = listing.named(METADATA_FILES)
     if suffix(options.data) in _TABLE_SUFFIXES:
-        label_files = listing.with_suffix([suffix(options.data)])
-    if label_files:
-        try:
-            return read_metadata(listing, label_files, options)
-        except UserError:
-            if wanted != "any labels":
-                raise
-    return read_class_folders(listing)
+        tables = listing.with_suffix([suffix(options.data)])
+    try:
+        listed = read_metadata(listing, tables, options) if tables else None
+        is_stray = listed and has_classes and _has_unique_labels(listed) and not options.label_column
+        if listed and not (is_stray and options.follow_descriptions):  # a table of captions leaves the folders to count
+            return listed
+        is_confirmed = has_classes and wanted != "masks" and (options.class_names or not options.follow_descriptions)
+        if not is_confirmed:
+            require_no_unused_labels(source, listing, wants_masks=wanted == "masks")
+    except UserError:
+        if wanted == "any labels":
+            if not tables:
+                source.class_names = None
+            return source
+        shapes = _read_shapes(listing, described, options) if wanted == "classes" else None
+        if shapes is None:
+            raise
+        return shapes
+    if wanted == "classes" and not has_classes:
+        return _read_shapes(listing, described, options) or source
+    return source

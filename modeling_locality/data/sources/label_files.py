@@ -14,11 +14,12 @@ from ..classes.class_files import require_one_spelling
 from ..delimited import TableRow, column_name, find_column, read_table
 from ..options import DataOptions
 from ..records import Record, Source, clean_name, split_role
-from .listing import FileFinder, Listing, Parts, not_found, shown, wrapper_depth
+from .listing import FileFinder, Listing, Parts, folder_split, not_found, shown, wrapper_depth
 
 METADATA_FILES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "class_name", "category", "target")
-_FILE_COLUMNS = ("file_name", "filename", "file", "image", "image_path", "path", "file_path", "filepath")
+_FILE_NAMES = "file_name filename file image image_path path file_path filepath image_id imageid image_name img id"
+FILE_COLUMNS = _FILE_NAMES.split()
 _MISSING = ("nan", "null", "#n/a", "<na>")  # an empty cell, as programs write it. `NA` and `None` can be classes.
 _SPELLINGS = {"training": "train", "testing": "test", "valid": "val", "validate": "val", "validation": "val"}
 
@@ -57,9 +58,9 @@ def _choose_column(path: Path, columns: Sequence[str], names: Sequence[str], fla
     return chosen
 
 
-def _entries(path: Path, options: DataOptions) -> Iterator[tuple[int, str, str, str]]:
-    """Yield the line number, file name, label and split of each row."""
-    file_columns = [column_name(options.image_column)] if options.image_column else _FILE_COLUMNS
+def _entries(path: Path, options: DataOptions) -> Iterator[tuple[int, str, str, str, str]]:
+    """Yield the line number, file name, label and split of each row, and the name of the label column."""
+    file_columns = [column_name(options.image_column)] if options.image_column else FILE_COLUMNS
     rows = list(_jsonl_rows(path)) if path.suffix.lower() == ".jsonl" else read_table(path, file_columns)
     if rows is None:
         raise UserError(f"{path} needs a header with a `{file_columns[0]}` column and a label column.")
@@ -80,10 +81,10 @@ def _entries(path: Path, options: DataOptions) -> Iterator[tuple[int, str, str, 
                 correction = suggest(_split_key(split), ("train", "validation"))
                 if correction:
                     raise UserError(f"{path}, line {number}: there is no split {split!r}.{correction}")
-        yield number, name, label, split
+        yield number, name, label, split, label_column
 
 
-class RowImageFinder:
+class _ImageFinder:
     """Finds the image that a table's row names, by its path from the table's `folder`, its file name or its stem."""
 
     def __init__(self, listing: Listing, folder: Parts) -> None:
@@ -121,8 +122,8 @@ def read_metadata(listing: Listing, files: list[Parts], options: DataOptions) ->
     bad_files = []
     for file in files:
         path = listing.path(file)
-        finder = RowImageFinder(listing, file[:-1])
-        for number, name, label, split in _entries(path, options):
+        finder = _ImageFinder(listing, file[:-1])
+        for number, name, label, split, label_column in _entries(path, options):  # noqa: B007
             found = finder.find(name)
             if len(found) != 1:
                 bad_files.append(f"{path}, line {number}: {not_found(name, found)}")
@@ -148,6 +149,8 @@ def read_metadata(listing: Listing, files: list[Parts], options: DataOptions) ->
         split = split.lower().removesuffix(".")
         if not split and (has_split_folders or has_split_column or (parts not in listed and split_role(folder))):
             split = folder
+        elif not split and parts not in listed and split_role(folder_split(parts[depth:])) in ("validation", "test"):
+            split = folder  # such as Kaggle's `test_images`
         split = split or "train"
         if options.normalize_labels:
             split = first_spelling.setdefault(_split_key(split), split)
@@ -155,4 +158,4 @@ def read_metadata(listing: Listing, files: list[Parts], options: DataOptions) ->
         if Path(parts[0]).is_absolute():  # names end up in reports, so this one keeps only its own folder
             record = record._replace(name=shown((Path(parts[0]).name, parts[-1])))
         splits[split].append(record)
-    return Source.of_labels("images with a metadata file", splits, bad_files=bad_files)
+    return Source.of_labels("images with a metadata file", splits, bad_files=bad_files, label_column=label_column)

@@ -17,7 +17,7 @@ from .. import records
 from ..classes.class_files import read_class_names, require_one_spelling
 from ..decoding.masks import read_mask
 from ..decoding.photos import photo_size
-from ..decoding.shapes import blank_mask, checked_points, errors_in, require_few_shapes
+from ..decoding.shapes import blank_mask, checked_points, errors_in, require_few_shapes, require_pixel_coordinates
 from ..options import DataOptions
 from ..records import Drawing, Encoded, Record, Source, class_name, find_split_name
 from .coco import FORMAT_ERRORS, MAX_JSON_BYTES
@@ -44,13 +44,14 @@ def _draw(shape: dict[str, Any], canvas: Image.Image, value: int) -> None:
         pen.rectangle([min(xs), min(ys), max(xs), max(ys)], value, value)
     elif kind == "circle":
         pen.ellipse(_disc(points[0], math.dist(points[0], points[1])), value, value)
-    elif kind == "point":
-        pen.ellipse(_disc(points[0], _POINT_RADIUS), value, value)
+    elif kind in ("point", "points"):
+        for point in points:
+            pen.ellipse(_disc(point, _POINT_RADIUS), value, value)
     elif kind in ("line", "linestrip"):
-        pen.line(points, value, _LINE_WIDTH)
+        pen.line(points, value, _LINE_WIDTH, joint="curve")
     elif kind == "mask":
         inside = read_mask(base64.b64decode(shape["mask"]), "a mask shape") > 0
-        left, top = (int(min(side)) for side in zip(*points, strict=True))
+        left, top = (round(min(side)) for side in zip(*points, strict=True))
         canvas.paste(value, (left, top), Image.fromarray(inside))
     else:
         raise UserError(f"the shape type {kind!r} is not known")
@@ -74,6 +75,8 @@ class LabelMeShapes(Drawing):
             canvas = Image.fromarray(blank_mask(size, self.values[IGNORED_LABEL])).copy()
             for shape in content["shapes"]:
                 _draw(shape, canvas, self.values.get(class_name(shape["label"], self.name), 0))
+            if all(shape.get("shape_type") != "mask" for shape in content["shapes"]):
+                require_pixel_coordinates(shape["points"] for shape in content["shapes"])
         return np.asarray(canvas)
 
 

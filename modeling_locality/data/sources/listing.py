@@ -33,6 +33,10 @@ def stem(parts: Parts) -> str:
     return parts[-1].rpartition(".")[0]
 
 
+def is_photo(parts: Parts) -> bool:
+    return suffix(parts[-1]) in PHOTO_SUFFIXES
+
+
 def shown(parts: Parts) -> str:
     """Return a path as messages and reports show it."""
     return printable("/".join(parts))
@@ -50,6 +54,11 @@ def path_parts(path: str) -> Parts:
 
 def words_of(name: str) -> list[str]:
     return re.split(r"[-_. ]", name)
+
+
+def folder_split(parts: Parts) -> str | None:
+    """Return the split that one of a file's folders names, alone or among other words as in `train_images`."""
+    return find_split_name(parts[:-1]) or find_split_name(words_of(" ".join(parts[:-1])))
 
 
 def wrapper_depth(files: list[Parts]) -> int:
@@ -89,7 +98,7 @@ class Listing:
 
     @cached_property
     def images(self) -> list[Parts]:
-        return self.with_suffix(PHOTO_SUFFIXES)
+        return list(filter(is_photo, self.files))
 
     def with_suffix(self, suffixes: Collection[str]) -> list[Parts]:
         return [parts for parts in self.files if suffix(parts[-1]) in suffixes]
@@ -111,12 +120,14 @@ class Listing:
 class FileFinder:
     """Finds files by a path that was written on another machine, of which only the end need still be true."""
 
-    def __init__(self, files: Iterable[Parts]) -> None:
+    def __init__(self, files: Iterable[Parts], with_stems: bool = False) -> None:
         self._by_end: dict[Parts, list[Parts]] = defaultdict(list)
         for parts in files:
             key = folded(parts)
             for start in range(len(key)):
                 self._by_end[key[start:]].append(parts)
+                if with_stems:
+                    self._by_end[(*key[start:-1], stem(key))].append(parts)
 
     def find(self, path: str, split: str | None = None) -> list[Parts]:
         """Return the files matching the longest end of `path`, preferring its exact case and the folder of `split`."""
@@ -127,7 +138,7 @@ class FileFinder:
         found = [parts for parts in found if parts[-1] == written[-1]] or found
         if len(found) > 1 and split:
             role = split_role(split)
-            found = [parts for parts in found if split_role(find_split_name(parts[:-1])) == role] or found
+            found = [parts for parts in found if split_role(folder_split(parts)) == role] or found
         return found
 
 

@@ -10,9 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core.errors import UserError, some
-from ..classes.class_files import read_class_names
 from ..decoding.masks import count_values, read_mask
-from ..options import DataOptions
 from ..records import Drawing, Record, Source, clean_name, split_role
 from .listing import Listing, Parts, shown, stem, suffix, wrapper_depth
 
@@ -23,7 +21,6 @@ _MASK_ENDING = re.compile(r"[-_. ](masks?|labels?|seg|segmentation|gt|annot|anno
 _EXTRA_MASK = re.compile(r"(.*[-_. ]mask)[-_ ]?\d+")
 _TRAIN_IDS = "_labeltrainids"
 _MAX_MASK_VALUES = 64
-_CLASS_FILES = ("classes.txt", "class_names.txt", "id2label.json")
 
 _Key = tuple[str | None, Parts, str]  # a photo and its mask have the same split role, other folders and stem
 
@@ -68,18 +65,6 @@ def _parse_path(parts: Parts, depth: int) -> _File:
         else:
             folders.append(name.casefold())
     return _File(parts, role, split, tuple(folders), clean_name(stem(parts)).casefold())
-
-
-def add_listed_names(source: Source, listing: Listing, options: DataOptions) -> None:
-    """Take the class names from a list at the top of the data, or from Roboflow's list in each split."""
-    top = wrapper_depth(listing.images) + 1
-    lists = [parts for parts in listing.named(_CLASS_FILES) if len(parts) <= top][:1] or listing.named(["_classes.csv"])
-    found = [read_class_names([str(listing.path(parts))], options.normalize_labels) for parts in lists]
-    if any(names != found[0] for names in found):
-        raise UserError(f"{some(list(map(shown, lists)))} list different classes. Export the splits together.")
-    if found:
-        source.class_names = found[0]
-        source.notices.append(f"Class names come from {shown(lists[0])}.")
 
 
 def read_mask_folders(listing: Listing) -> Source | None:
@@ -128,15 +113,12 @@ def _separate_extra_masks(files: list[_File]) -> tuple[list[_File], dict[Parts, 
     return kept, extra_masks
 
 
-def is_mask_of(listing: Listing, mask: Parts, photo: Parts) -> bool:
-    """Return whether one image looks like a mask for another: it has few distinct values, and the other has more."""
-    counts = []
-    for parts in (mask, photo):
-        try:
-            counts.append(len(count_values(read_mask(str(listing.path(parts)), shown(parts)))))
-        except UserError:
-            counts.append(0)
-    return counts[0] <= _MAX_MASK_VALUES and counts[0] < counts[1]
+def distinct_values(listing: Listing, parts: Parts) -> set[int]:
+    """Return the values or colours of an image, or none if it cannot be read as a mask."""
+    try:
+        return set(count_values(read_mask(str(listing.path(parts)), shown(parts))))
+    except UserError:
+        return set()
 
 
 def _read_png_twins(listing: Listing, files: list[_File]) -> Source | None:
@@ -147,7 +129,10 @@ def _read_png_twins(listing: Listing, files: list[_File]) -> Source | None:
     twins = [file for file in pngs if file.key() in photos]
     if 4 * len(twins) < len(files):
         return None
-    votes = [is_mask_of(listing, file.parts, photos[file.key()]) for file in twins[:5]]
+    votes = []
+    for file in twins[:5]:  # a mask has few values, and fewer than its photo
+        count = len(distinct_values(listing, file.parts))
+        votes.append(count <= _MAX_MASK_VALUES and count < len(distinct_values(listing, photos[file.key()])))
     if 2 * sum(votes) <= len(votes):
         return None
     return _pair(listing, others, _by_key(pngs, _File.key, "masks"), {})

@@ -94,15 +94,17 @@ def read_pascal(listing: Listing) -> Source | None:
     for variant, layout in (("context", "PASCAL Context's layout"), ("", "PASCAL VOC's layout")):
         lists = []
         for parts in listing.with_suffix([".txt"]):
-            is_list = "/".join(parts[-3:-1]).lower() == f"imagesets/segmentation{variant}"
-            if is_list and stem(parts).lower() != "trainval":
+            is_list = re.fullmatch(f"imagesets/segmentation{variant}(aug)?", "/".join(parts[-3:-1]).lower())
+            if is_list and not stem(parts).lower().startswith("trainval"):
                 lists.append(parts)
-        masks = _in_folder(listing, f"segmentationclass{variant}")
+        # `SegmentationClassAug` adds masks for the `trainaug` split. VOC's own masks win, since they have a border.
+        masks = _in_folder(listing, f"segmentationclass{variant}aug")
+        masks |= _in_folder(listing, f"segmentationclass{variant}")
         if lists and masks:
-            stems = {}
-            for parts in lists:
-                lines = read_text(listing.path(parts)).splitlines()
-                stems[stem(parts)] = [line.strip() for line in lines if line.strip()]
+            stems: dict[str, list[str]] = {}
+            for parts in sorted(lists, key=lambda parts: not parts[-2].lower().endswith("aug")):
+                text = re.sub(r"(?im)^\S*JPEGImages/(\S+)\.\w+.*$", r"\1", read_text(listing.path(parts)))  # DeepLab's
+                stems[stem(parts)] = [line.strip() for line in text.splitlines() if line.strip()]
             source = _from_stems(layout, listing, stems, _in_folder(listing, "jpegimages"), masks)
             if not variant and re.search(r"VOC20(07|1[0-2])", str(listing.path(lists[0]))):
                 source.class_names = VOC_CLASSES

@@ -39,13 +39,13 @@ def read_hub(options: DataOptions, choose: SplitChooser | None = None) -> Source
     return read_tables(splits, options, "a Hub data set")
 
 
-def read_saved(path: Path, options: DataOptions) -> Source:
+def read_saved(path: Path, options: DataOptions, id_names: Sequence[str]) -> Source:
     with blaming_input(f"Cannot load {path}", OSError, json.JSONDecodeError, pyarrow.ArrowException):
         saved = datasets.load_from_disk(str(path))
-    return read_tables(saved if isinstance(saved, Mapping) else {"train": saved}, options, "a saved data set")
+    return read_tables(saved if isinstance(saved, Mapping) else {"train": saved}, options, "a saved data set", id_names)
 
 
-def read_parquet(listing: Listing, options: DataOptions) -> Source:
+def read_parquet(listing: Listing, options: DataOptions, id_names: Sequence[str]) -> Source:
     """Read parquet files. A file's split is named by a folder above it, or by its name without the shard number."""
     files: dict[str, list[str]] = defaultdict(list)
     folders: dict[str, set[tuple[str, ...]]] = defaultdict(set)
@@ -67,7 +67,7 @@ def read_parquet(listing: Listing, options: DataOptions) -> Source:
     faults = (pyarrow.ArrowException, datasets.exceptions.DatasetsError, ValueError)  # an empty file is a ValueError
     with blaming_input(f"Cannot read the parquet files in {listing.root}", OSError, *faults):
         splits = {name: kind.from_parquet(paths) for name, paths in files.items()}
-    return read_tables(splits, options, "parquet files")
+    return read_tables(splits, options, "parquet files", id_names)
 
 
 def _holds_images(feature: object) -> bool:
@@ -150,8 +150,8 @@ class _RowReader:
         return self(table[index], index)
 
 
-def read_tables(splits: Mapping[str, Any], options: DataOptions, layout: str) -> Source:
-    """Read a `datasets` table or stream for each split, and join their classes by name."""
+def read_tables(splits: Mapping[str, Any], options: DataOptions, layout: str, id_names: Sequence[str] = ()) -> Source:
+    """Read a table or stream for each split, and join their classes by name. `id_names` names bare class ids."""
     source = Source(layout=layout, splits={})
     declared: list[str] = []
     found: set[str] = set()
@@ -165,6 +165,10 @@ def read_tables(splits: Mapping[str, Any], options: DataOptions, layout: str) ->
         names = []
         if isinstance(features.get(target), datasets.ClassLabel):
             names = records.distinct_names(map(clean_name, features[target].names))
+        elif target and not is_mask and "int" in features[target].dtype and id_names:
+            names = list(id_names)
+        elif target and not is_mask:
+            source.label_column = target
         reader = _RowReader(split, image, target, is_mask, names)
         for column in (image, target):
             if isinstance(features.get(column), datasets.Image):
