@@ -14,16 +14,16 @@ from collections.abc import Callable
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import modeling_locality as ml
 from benchmarks.measure import interleave, print_hardware
 from modeling_locality.core.allocator import keep_freed_memory
-from modeling_locality.core.storage import Json
+from modeling_locality.core.parsing import keys_of, parse_options
 from modeling_locality.data.loading import Data, load_labelled
 from modeling_locality.data.options import DataOptions, MaskOptions
-from modeling_locality.jobs.options import values_of
 
 from .unet import UNet
 
@@ -31,11 +31,12 @@ MODEL = "facebook/dinov2-small"
 TIMED_PHOTOS = 8
 
 
-def load(keys: Json) -> Data:
-    return load_labelled(DataOptions(**values_of(DataOptions, keys)), MaskOptions(**values_of(MaskOptions, keys)))
+def load(keys: dict[str, Any]) -> Data:
+    names = keys_of(DataOptions) | keys_of(MaskOptions)
+    return load_labelled(*parse_options({name: keys[name] for name in keys if name in names}, DataOptions, MaskOptions))
 
 
-def race_unet(keys: Json, minutes: float, learning_rate: float) -> Json:
+def race_unet(keys: dict[str, Any], minutes: float, learning_rate: float) -> dict[str, Any]:
     deadline = time.monotonic() + 60 * minutes
     torch.manual_seed(0)
     rival = UNet(load(keys))
@@ -43,12 +44,12 @@ def race_unet(keys: Json, minutes: float, learning_rate: float) -> Json:
     return {"mean_iou": rival.mean_iou(), "steps": steps, "learning_rate": learning_rate}
 
 
-def race_ours(keys: Json, minutes: float, folder: Path) -> Json:
+def race_ours(keys: dict[str, Any], minutes: float, folder: Path) -> dict[str, Any]:
     results = ml.train("segmentation/fast", model=MODEL, max_minutes=minutes, output_dir=folder, **keys).results
     return {name: results[f"eval_{name}"] for name in ("mean_iou", "mean_iou_interval")} | {"steps": results["step"]}
 
 
-def prediction_times(keys: Json, folder: Path, smaller_side: int) -> Json:
+def prediction_times(keys: dict[str, Any], folder: Path, smaller_side: int) -> dict[str, Any]:
     """Milliseconds from a decoded photo to its mask, one photo at a time, in the precision that both trained in."""
     rival = UNet(load(keys | {"max_train_samples": 50}))
     photos = [row["image"] for row in islice(rival.data.rows["eval"], TIMED_PHOTOS)]
@@ -79,7 +80,7 @@ def main() -> None:
     keep_freed_memory()
     print_hardware()
 
-    def show(side: str, minutes: float, result: Json) -> None:
+    def show(side: str, minutes: float, result: dict[str, Any]) -> None:
         print(json.dumps({"data": Path(args.data).name, "side": side, "minutes": minutes} | result), flush=True)
 
     with tempfile.TemporaryDirectory() as scratch:

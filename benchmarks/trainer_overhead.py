@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from modeling_locality.core.allocator import keep_freed_memory
+from modeling_locality.core.devices import keep_freed_memory
 from modeling_locality.recipes.arguments import training_arguments
 from modeling_locality.recipes.recipe import Recipe
 
@@ -57,12 +57,12 @@ def main() -> None:
             "save_strategy": "no",
         }
         recipe = Recipe.load("cifar100/modern", overrides)
-        setup = recipe.task.set_up(recipe)
+        settings = recipe.parse()
+        args = training_arguments(settings, recipe.task)
+        setup = recipe.task.set_up(settings, args)
         rows: Any = setup.data.rows["train"]
         alternate = Alternate(setup.model, setup.collator([rows[index] for index in range(128)]))
-        setup.trainer_class(
-            setup.model, training_arguments(recipe), setup.collator, rows, callbacks=[alternate]
-        ).train()
+        setup.trainer_class(setup.model, args, setup.collator, rows, callbacks=[alternate]).train()
     print(f"rate of locality train / a bare loop = {ratio(alternate.times, 'bare', 'trainer')}")
 
 

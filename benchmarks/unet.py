@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from modeling_locality.core.devices import evaluating, has_fast_bf16, precision
 from modeling_locality.data.loading import Data
 from modeling_locality.metrics.iou import ConfusionMatrix
-from modeling_locality.models.losses import IGNORE
+from modeling_locality.models import IGNORE
 from modeling_locality.tasks.segmentation.collator import SegmentationCollator
 from modeling_locality.transforms.normalization import normalize
 

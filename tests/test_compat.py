@@ -2,6 +2,8 @@
 
 import ast
 import inspect
+import multiprocessing.spawn
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,8 +26,6 @@ from tests.support.processes import ROOT
         ("_get_output_dir", ["trial"]),
         ("_push_from_checkpoint", ["checkpoint_folder"]),
         ("_save_rng_state", ["output_dir"]),
-        ("_load_rng_state", ["checkpoint"]),
-        ("_wrap_model", ["model"]),
         ("_load_best_model", []),
         ("_finalize_training", ["trial"]),
         ("_run_epoch", ["model", "epoch", "train_dataloader"]),
@@ -71,11 +71,17 @@ def test_the_attention_switch():
 
 def test_optional_files(tmp_path):
     (tmp_path / "there").touch()
-    assert optional_file(str(tmp_path), "there") and optional_file(str(tmp_path), "absent") is None
+    assert str(optional_file(str(tmp_path), "there")) == str(tmp_path / "there")
+    assert optional_file(str(tmp_path), "absent") is None
 
 
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="reads Linux's list of the processor's features")
 def test_the_processors_bfloat16():
-    assert cpu_computes_bfloat16() in (True, False)
+    assert cpu_computes_bfloat16() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text().split())
+
+
+def test_how_python_marks_a_worker_that_imports_the_script():
+    assert "process.current_process()._inheriting = True" in inspect.getsource(multiprocessing.spawn)
 
 
 def test_no_other_file_reads_another_objects_private_name():

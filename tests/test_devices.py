@@ -4,18 +4,22 @@ import copy
 import logging
 import sys
 import threading
+import time
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from torch import nn
-from transformers import TrainingArguments
+from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
 import modeling_locality as ml
 from modeling_locality.core import devices
 from modeling_locality.extensions import attention, segmentation
 from modeling_locality.recipes import arguments
 from modeling_locality.recipes.recipe import Recipe
-from modeling_locality.trainer.resuming import ResumableTrainer
+from modeling_locality.trainer.stopping import SafeStop
+from modeling_locality.trainer.time_budget import TimeBudget
 from tests.support.devices import LikeMps, replicate, take_the_gpu_path
 from tests.support.files import class_folders, mask_folders, noise, write_recipe
 from tests.support.models import LOCAT, SEGMENTER, save, tiny
@@ -68,7 +72,10 @@ def test_replicas_get_autocast_in_their_own_threads(tmp_path, monkeypatch):
     monkeypatch.setattr(nn.DataParallel, "parallel_apply", in_threads)
     monkeypatch.setattr(TrainingArguments, "n_gpu", 2)
     trainer = ml.LocalityTrainer(tiny(), TrainingArguments(tmp_path, use_cpu=True, bf16=True), ml.CutMixCollator(3))
-    wrapped = trainer._wrap_model(trainer.model)
+    seen = []
+    monkeypatch.setattr(Trainer, "compute_loss", lambda self, model, *args: seen.append(model))
+    trainer.compute_loss(nn.DataParallel(trainer.model), {})
+    [wrapped] = seen
     outputs = wrapped.parallel_apply([replicate(trainer.model)] * 2, [(torch.randn(1, 3, 16, 16),)] * 2, [{}] * 2)
     assert [output.logits.dtype for output in outputs] == [torch.bfloat16] * 2
     assert trainer.accelerator.unwrap_model(wrapped) is trainer.model
@@ -130,13 +137,9 @@ def test_a_retrofit_trains_scores_and_is_analysed_on_mps(tmp_path, monkeypatch, 
 
 
 def test_a_gpu_is_not_waited_for_at_every_step(tmp_path, monkeypatch):
-    checked, original = [], ResumableTrainer.stop_if_needed
-    monkeypatch.setattr("modeling_locality.trainer.resuming.steps_between_checks", lambda device: 10)
-    monkeypatch.setattr(
-        ResumableTrainer,
-        "stop_if_needed",
-        lambda self, **how: checked.append(self.state.global_step) or original(self, **how),
-    )
+    checked = []
+    monkeypatch.setattr("modeling_locality.trainer.stopping.steps_between_checks", lambda device: 10)
+    monkeypatch.setattr(SafeStop, "stop_if_needed", lambda self, args, state: checked.append(state.global_step))
     args = TrainingArguments(tmp_path, use_cpu=True, max_steps=25, save_steps=15, per_device_train_batch_size=1)
     ml.LocalityTrainer(tiny(), args, ml.CutMixCollator(3), [{"image": noise(), "label": 0}] * 30).train()
     assert set(checked) == {10, 15, 20, 25}
@@ -146,9 +149,55 @@ def test_a_gpu_is_not_waited_for_at_every_step(tmp_path, monkeypatch):
 def test_gpu_recipes_use_workers_bfloat16_and_tf32(monkeypatch, name):
     for function, answer in (("has_fast_bf16", True), ("is_torch_tf32_available", True), ("usable_cores", 16)):
         monkeypatch.setattr(arguments, function, lambda *_, answer=answer: answer)
+    monkeypatch.setattr("multiprocessing.get_start_method", lambda: "fork")
     recipe = Recipe.load(name)
-    values = recipe.values | arguments._automatic_values(recipe, torch.device("cuda"))
+    values = arguments.resolve_auto(recipe.values, torch.device("cuda"))
     assert (values["bf16"], values["tf32"], values["dataloader_num_workers"]) == (True, True, 8)
+
+
+@pytest.mark.parametrize(("world_size", "expected"), [(1, 0), (2, 3)])
+def test_a_time_budget_does_not_wait_for_a_gpu_at_every_step(monkeypatch, world_size, expected):
+    waits = []
+    args = Mock(world_size=world_size, device=torch.device("meta"), max_steps=10**9, logging_steps=5)
+    state = TrainerState()
+    budget = TimeBudget(10, time.monotonic())
+    budget.on_train_begin(
+        Mock(world_size=1, max_steps=10**9, logging_steps=5, eval_steps=5, save_steps=5),
+        state,
+        None,
+        train_dataloader=None,
+    )
+    monkeypatch.setattr(
+        "modeling_locality.trainer.parallel.torch.tensor", lambda value, device: waits.append(value) or value
+    )
+    monkeypatch.setattr("modeling_locality.trainer.parallel.dist.all_reduce", Mock())
+    for step in range(25):
+        state.global_step = step
+        budget.on_optimizer_step(args, state, TrainerControl())
+    assert len(waits) == expected
+
+
+@pytest.mark.parametrize(
+    ("start_method", "is_command", "workers"),
+    [("fork", False, 8), ("spawn", True, 8), ("spawn", False, 0), ("forkserver", False, 0)],
+)
+def test_automatic_workers_never_import_a_users_script(monkeypatch, caplog, start_method, is_command, workers):
+    modules = {"__main__": SimpleNamespace(__file__="script.py")} | ({"locality_command": None} if is_command else {})
+    monkeypatch.setattr(arguments, "sys", SimpleNamespace(modules=modules))
+    monkeypatch.setattr("multiprocessing.get_start_method", lambda: start_method)
+    monkeypatch.setattr(arguments, "usable_cores", lambda: 16)
+    fields = arguments.resolve_auto({"dataloader_num_workers": "auto"}, torch.device("cuda"))
+    assert fields["dataloader_num_workers"] == workers
+    assert ("__main__" in caplog.text) == (workers == 0)
+
+
+@pytest.mark.slow
+def test_a_script_without_a_guard_is_told_so_by_its_worker(tmp_path):
+    keys = "max_steps=1, dataloader_num_workers=1, dataloader_multiprocessing_context='spawn', max_train_samples=4"
+    (tmp_path / "script.py").write_text(f"import modeling_locality as ml\nml.train('quickstart', {keys})")
+    printed = run(sys.executable, "script.py", cwd=tmp_path, status=1)
+    assert "A worker process has imported your script" in printed
+    assert "Another run" not in printed
 
 
 @pytest.mark.slow

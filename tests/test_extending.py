@@ -15,12 +15,13 @@ import modeling_locality as ml
 from modeling_locality.backbones.backbone import Backbone
 from modeling_locality.backbones.conversion import Head
 from modeling_locality.backbones.family import Family
-from modeling_locality.backbones.listening import ListeningToSdpa
+from modeling_locality.backbones.hooks import SdpaHook
 from modeling_locality.backbones.registry import FAMILIES
 from modeling_locality.backbones.spec import ModelSpec, rename
 from modeling_locality.core.storage import write_csv
 from modeling_locality.data.loading import load_labelled
 from modeling_locality.metrics.scorer import Scorer
+from modeling_locality.protocols.scored import Scored
 from modeling_locality.reports.card import CardSection
 from modeling_locality.tasks.building import build_model
 from modeling_locality.tasks.registry import TASKS
@@ -71,7 +72,7 @@ class ToyFamily(Family):
         return tiny_processor()
 
     def backbone(self, model):
-        parts = {"encoder": model, "blocks": [model.block], "projection": model.cut, "listening": ListeningToSdpa}
+        parts = {"encoder": model, "blocks": [model.block], "projection": model.cut, "hook_attention": SdpaHook}
         return Backbone(**parts, num_prefix=1, has_cls=True, pooled=lambda pixels: model(pixels)[:, 0])
 
     def spec(self, model):
@@ -114,7 +115,7 @@ class RednessCollator(TaskCollator):
     processor = tiny_processor()
 
     def __call__(self, rows):
-        pixel_values = self.processor([row["image"] for row in rows], return_tensors="pt").pixel_values
+        pixel_values = torch.stack([self.preprocessed(row)["pixel_values"] for row in rows])
         return {"pixel_values": pixel_values, "labels": pixel_values[:, self.channel].mean((1, 2))}
 
     evaluation_batch = __call__
@@ -123,25 +124,30 @@ class RednessCollator(TaskCollator):
         return RednessScorer()
 
 
+@dataclass
+class RednessOptions:
+    collator: RednessCollator
+
+
 class RednessTask(SupervisedTask):
     """Regress the mean of one channel."""
 
     head = Head(auto_class="AutoModelForImageClassification")
-    option_classes = (RednessCollator,)
+    options_class = RednessOptions
     card = CardSection(pipeline_tag="image-classification", purpose="that gauges red", scores={"error": "Mean error"})
 
     def owns(self, auto_class, config):
         return super().owns(auto_class, config) and config.id2label == {0: "redness"}
 
-    def set_up(self, settings):
+    def set_up(self, settings, args):
         model, _ = build_model(settings, self.head, ["redness"], problem_type="regression")
-        return Setup(load_labelled(settings.data_options()), model, RednessCollator(**settings.given(RednessCollator)))
+        return Setup(load_labelled(settings.data), model, settings.task.collator)
 
     @torch.no_grad()
     def evaluate(self, model, processor, data, masks, options):
         scorer = RednessScorer()
         scorer.add(model, RednessCollator()(list(load_labelled(data).rows["eval"])))
-        return scorer.compute()
+        return Scored(scorer.compute() | {"split": "test"}, self.main_score, [])
 
     def predict(self, model, processor, rows, options):
         return (model(**processor(row["image"], return_tensors="pt")).logits.item() for row in rows)

@@ -15,7 +15,8 @@ from tests.support.processes import ROOT
 
 @pytest.fixture(autouse=True)
 def stored(tmp_path, monkeypatch):
-    shutil.unpack_archive(ROOT / "tests/released/format-1.zip", tmp_path)
+    for name in ("format-1.zip", "format-2.zip"):
+        shutil.unpack_archive(ROOT / "tests/released" / name, tmp_path)
     monkeypatch.chdir(tmp_path)
 
 
@@ -33,14 +34,16 @@ def test_a_finished_run_is_recognised_and_its_history_and_metrics_keep_their_key
         analyze("finished", "demo:digits", max_images=2),
         read_json(tmp_path / "finished/report/metrics.json"),
     )
-    assert len(result.history) == 2 and stored.keys() - {"format_version"} <= result.to_dict().keys()
+    assert len(result.history) == 2
+    assert stored.keys() - {"format_version"} <= result.to_dict().keys()
 
 
 def test_an_interrupted_run_resumes(cli, tmp_path):
     before = read_json(tmp_path / "interrupted/checkpoint-3/trainer_state.json")["log_history"]
     cli("train", "interrupted/recipe.yaml")
     after = read_json(tmp_path / "interrupted/trainer_state.json")
-    assert after["global_step"] == 4 and after["log_history"][: len(before)] == before
+    assert after["global_step"] == 4
+    assert after["log_history"][: len(before)] == before
 
 
 def test_an_interrupted_run_resumes_though_its_recipe_has_gained_the_mimetic_start(cli, tmp_path):
@@ -49,4 +52,21 @@ def test_an_interrupted_run_resumes_though_its_recipe_has_gained_the_mimetic_sta
     (tmp_path / "retuned.yaml").write_text(yaml.safe_dump(keys | {"mimetic_init": True}))
     cli("train", "retuned.yaml")
     config = read_json(tmp_path / "interrupted/config.json")
-    assert config["pooling"] == pooling != "cls" and not config["mimetic_init"]
+    assert config["pooling"] == pooling != "cls"
+    assert not config["mimetic_init"]
+
+
+@pytest.mark.parametrize("name", ["classifier", "dino", "lora", "timed"])
+def test_a_cut_run_of_format_2_ends_as_that_release_ended_it(cli, blank_plots, name):
+    at_the_cut = {key: value.clone() for key, value in load_file(f"cut/{name}/checkpoint-3/model.safetensors").items()}
+    cli("train", f"cut/{name}/recipe.yaml")
+    resumed = load_file(f"cut/{name}/model.safetensors")
+    expected = load_file(f"uncut/{name}.safetensors")
+    assert resumed.keys() == expected.keys()
+    # Another processor rounds differently, so the error is compared with how far the remaining steps move the weights.
+    assert distance(resumed, expected) < 0.05 * distance(at_the_cut, expected)
+
+
+def distance(first, second):
+    """The keys' biases are left out: their true gradient is 0, so Adam moves them by rounding errors alone."""
+    return sum((first[name] - second[name]).abs().sum() for name in first if not name.endswith("k_proj.bias"))

@@ -2,6 +2,8 @@
 
 from typing import Any, NotRequired, TypedDict
 
+DATA_VERSION = 3
+
 
 class Holdout(TypedDict):
     """The share of a data set's training split that a run scored, and did not train on."""

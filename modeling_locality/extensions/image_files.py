@@ -4,6 +4,7 @@ import io
 import math
 import os
 import struct
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -127,6 +128,12 @@ def read_pixels(source: str | os.PathLike | bytes | Image.Image) -> tuple[Pixels
         return _read(file)
 
 
+def _is_called_by_pipeline() -> bool:
+    """Say whether a pipeline is calling. An image that one has clipped looks like any other 8-bit image."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("transformers.pipelines.") for name in modules)
+
+
 def read_image(
     image: str | os.PathLike | Pixels,
     upright: bool,
@@ -142,11 +149,10 @@ def read_image(
     if isinstance(image, Image.Image):
         if _IS_CONVERTED in image.info:
             return image.convert("RGB")
-        may_be_clipped = image.mode == "RGB" and image.format is None
-        if window and may_be_clipped and not upright:
+        if window and _is_called_by_pipeline():
             raise ValueError(
-                "This model reads sensor values of more than 8 bits, but the image has already been converted to RGB, "
-                "as a pipeline does. Call `pipe(pipe.image_processor.read_for_pipeline(path))`, or pass an array."
+                "This model reads sensor values of more than 8 bits, but the pipeline has clipped the image to 8 bits. "
+                "Call `pipe(pipe.image_processor.read_for_pipeline(path))`."
             )
     if not isinstance(image, np.ndarray):
         pixels, exif_orientation = read_pixels(image)

@@ -1,16 +1,18 @@
 """Deciding what a run may do in its folder: start, resume, or leave a finished run alone."""
 
-from collections.abc import Mapping
+import logging
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from ..core.errors import UserError, some
 from ..core.files import (
     ANALYSIS_FILES,
     CARD_FILE,
     CARD_PLOT_FILE,
+    CONFIG_FILE,
     HISTORY_FILE,
     MODEL_FILES,
+    OLD_CODE_FILES,
     RECIPE_FILE,
     REPORT_FOLDER,
     REVIEW_FILES,
@@ -19,127 +21,144 @@ from ..core.files import (
     TRAINER_STATE_FILE,
 )
 from ..core.output_folder import OutputFolder
+from ..core.run_record import RunRecord
 from ..core.storage import read_record, write_text
 from ..core.unrecorded_files import unrecorded_own_files
 from ..recipes.files import read_recipe_file
-from ..recipes.keys import AUTO_KEYS
 from ..recipes.recipe import Recipe
 from ..trainer.checkpoints import list_checkpoints, remove_checkpoint, require_free_checkpoints
+from .migration import migrate
+
+logger = logging.getLogger(__name__)
 
 _OUTPUTS = (RUN_RESULTS_FILE, HISTORY_FILE, CARD_PLOT_FILE, TRAINER_STATE_FILE, *MODEL_FILES)
-_ASK = "Give another `--output_dir`, or `--overwrite` to discard that run."
+# A new run may share its folder with files such as these, which job schedulers and people leave there.
+_TOLERATED_ENDINGS = (".log", ".out", ".err", ".txt", ".yaml", ".yml", CARD_FILE)
 
 
 class RunFolder:
+    """A run's folder, with the recipe and the settings that apply in it.
+
+    Attributes:
+        recipe: The given recipe, migrated if the folder holds the same run from an earlier release.
+        settings: The parsed recipe.
+    """
+
     def __init__(self, recipe: Recipe) -> None:
-        self.output = OutputFolder(recipe["output_dir"])
+        self.output = OutputFolder(recipe.output_dir)
         self.path = self.output.path
         self.report = OutputFolder(self.path / REPORT_FOLDER)
-        self.recipe = self._as_started(recipe)
-
-    def _as_started(self, recipe: Recipe) -> Recipe:
-        """Return the recipe as the same run in this folder started: on its data version, without keys gained since."""
-        if not self._holds_run or not (self.path / RECIPE_FILE).is_file() or not self.holds_work:
-            return recipe
-        if recipe["overwrite"] and (self.path / RUN_RESULTS_FILE).exists():
-            return recipe
-        earlier = read_recipe_file(self.path / RECIPE_FILE)
-        gained = [name for name in AUTO_KEYS if recipe[name] == "auto" and name not in earlier]
-        values = {name: value for name, value in recipe.values.items() if name not in gained}
-        data_version = read_record(self.path / RUN_FILE).get("data_version", 1)
-        # `cifar100/fast` of format version 1 had the plain start, and mean pooling.
-        if data_version == 1 and values.pop("mimetic_init", False) and "pooling" in earlier:
-            values.setdefault("pooling", earlier["pooling"])
-        started = Recipe(values, data_version)
-        return recipe if started.differences(Recipe.of(earlier)) else started
+        starts_again = recipe.overwrite and self._has_results
+        if self._has_record and (self.path / RECIPE_FILE).is_file() and self.has_progress and not starts_again:
+            self.recipe, self.settings = migrate(recipe, self._stored_recipe(), self._stored_record())
+        else:
+            self.recipe = recipe
+            self.settings = recipe.parse()
 
     @property
-    def _holds_run(self) -> bool:
-        return RUN_FILE in unrecorded_own_files(self.path)  # by its contents, so that an edited one counts
+    def _has_record(self) -> bool:
+        return RUN_FILE in unrecorded_own_files(self.path)  # this goes by the contents, so an edited record counts
+
+    @property
+    def _has_results(self) -> bool:
+        return (self.path / RUN_RESULTS_FILE).exists()
+
+    @property
+    def has_progress(self) -> bool:
+        """Whether the folder holds anything that starting another run would lose."""
+        return self._has_results or self.output.owns(CONFIG_FILE) or bool(list_checkpoints(self.path))
 
     @property
     def is_finished(self) -> bool:
-        return self.output.owns(RUN_RESULTS_FILE) and not self.recipe["overwrite"]
+        return self.output.owns(RUN_RESULTS_FILE) and not self.recipe.overwrite
 
     @property
-    def holds_work(self) -> bool:
-        return (self.path / RUN_RESULTS_FILE).exists() or bool(list_checkpoints(self.path))
-
-    @property
-    def holds_only_results(self) -> bool:
-        """A finished run's small result files, kept without its recipe and weights."""
+    def has_only_results(self) -> bool:
+        """Whether only a finished run's small result files were kept, without its recipe and its weights."""
         return self.output.owns(RUN_RESULTS_FILE) and not (self.path / RECIPE_FILE).exists()
 
-    def require_usable(self) -> None:
-        """Refuse a folder that holds something else, or a different run's work. Nothing is written."""
-        if not self._holds_run:
-            names = [path.name for path in self.path.iterdir()] if self.path.is_dir() else []
-            harmless = (".log", ".out", ".err", ".txt", ".yaml", ".yml", CARD_FILE)
-            others = (name for name in names if not name.startswith(".") and not name.endswith(harmless))
-            foreign = sorted({*others, *({RECIPE_FILE} & set(names))})
-            if foreign:
-                raise UserError(f"{self.path} holds other files ({some(foreign, 3)}). Give an empty `--output_dir`.")
-        elif self.holds_work and not self.recipe["overwrite"]:
-            self._refuse(self._recipe_changes())
-        if not self.is_finished:
-            self._require_free()
-        model = self.recipe["model"]
-        if self.recipe["overwrite"] and model and Path(model).resolve().is_relative_to(self.path.resolve()):
-            raise UserError("`--overwrite` would delete the checkpoint that `model` starts from. Use another folder.")
+    def _stored_recipe(self) -> Recipe:
+        return Recipe.of(read_recipe_file(self.path / RECIPE_FILE))
 
-    def _require_free(self) -> None:
-        self.output.require_free(RUN_FILE, *_OUTPUTS)
-        require_free_checkpoints(self.output)
-        self.report.require_free(*ANALYSIS_FILES, *REVIEW_FILES)
-        if not self._keeps_recipe:
-            self.output.require_free(RECIPE_FILE)
+    def _stored_record(self) -> RunRecord:
+        return cast(RunRecord, read_record(self.path / RUN_FILE))
+
+    def _recipe_changes(self) -> list[str]:
+        return self.recipe.differences(self._stored_recipe())
+
+    def _condition_changes(self, record: RunRecord) -> list[str]:
+        changes = []
+        for name, old in self._stored_record()["conditions"].items():
+            new = record["conditions"].get(name)
+            if old != new:
+                changes.append(f"{name}: {old} -> {new}")
+        return changes
+
+    def _refuse_if_changed(self, changes: list[str]) -> None:
+        if changes:
+            listed = "\n  ".join(changes)
+            raise UserError(
+                f"{self.path} holds a different run:\n  {listed}\n"
+                "Give another `--output_dir`, or `--overwrite` to discard that run."
+            )
 
     @property
-    def _keeps_recipe(self) -> bool:
-        """Whether the user has edited `recipe.yaml`, and it describes this run."""
+    def _keeps_edited_recipe(self) -> bool:
+        """Whether the user has edited `recipe.yaml` in a way that leaves it a description of this run."""
         is_edited = (self.path / RECIPE_FILE).is_file() and not self.output.owns(RECIPE_FILE)
         return is_edited and self.output.wrote(RECIPE_FILE) and not self._recipe_changes()
 
-    def require_same_conditions(self, conditions: Mapping[str, Any]) -> None:
-        """The same recipe can still meet other data, or another number of processes."""
-        if self.holds_work and not self.recipe["overwrite"]:
-            self._refuse(self._condition_changes(conditions))
+    def require_usable(self) -> None:
+        """Refuse a folder that holds other files or a different run. Nothing is written."""
+        if not self._has_record:
+            self._require_empty()
+        elif self.has_progress and not self.recipe.overwrite:
+            self._refuse_if_changed(self._recipe_changes())
+        if not self.is_finished:
+            self.output.require_free(RUN_FILE, *_OUTPUTS)
+            require_free_checkpoints(self.output)
+            self.report.require_free(*ANALYSIS_FILES, *REVIEW_FILES)
+            if not self._keeps_edited_recipe:
+                self.output.require_free(RECIPE_FILE)
+        model = self.settings.run.model
+        if self.recipe.overwrite and model and Path(model).resolve().is_relative_to(self.path.resolve()):
+            raise UserError("`--overwrite` would delete the checkpoint that `model` starts from. Use another folder.")
 
-    def other_precision(self, description: Mapping[str, Any]) -> str | None:
-        """The precision of the run that is about to resume, if it recorded one and that was another."""
-        if not (self.path / RUN_FILE).exists() or not self._is_interrupted(description["conditions"]):
-            return None
-        earlier: str | None = read_record(self.path / RUN_FILE).get("precision")
-        return None if earlier == description["precision"] else earlier
+    def _require_empty(self) -> None:
+        others = []
+        for path in sorted(self.path.glob("[!.]*")):
+            if path.name == RECIPE_FILE or not path.name.endswith(_TOLERATED_ENDINGS):
+                others.append(path.name)
+        if others:
+            raise UserError(f"{self.path} holds other files ({some(others, 3)}). Give an empty `--output_dir`.")
 
-    def _recipe_changes(self) -> list[str]:
-        return self.recipe.differences(Recipe.of(read_recipe_file(self.path / RECIPE_FILE)))
+    def require_same_conditions(self, record: RunRecord) -> None:
+        """Refuse to resume on other data or with another number of processes, and warn of another precision."""
+        if self.has_progress and not self.recipe.overwrite:
+            self._refuse_if_changed(self._condition_changes(record))
+        if not self._resumes(record):
+            return
+        earlier = self._stored_record().get("precision", record["precision"])
+        if earlier != record["precision"]:
+            logger.warning(
+                f"This run was trained in {earlier} and goes on in {record['precision']}, which `bf16: auto` chose "
+                "for this machine. Its weights will differ from those of a run that was never stopped."
+            )
 
-    def _condition_changes(self, conditions: Mapping[str, Any]) -> list[str]:
-        earlier = read_record(self.path / RUN_FILE)["conditions"]
-        return [
-            f"{name}: {old} -> {conditions.get(name)}" for name, old in earlier.items() if old != conditions.get(name)
-        ]
-
-    def _is_interrupted(self, conditions: Mapping[str, Any]) -> bool:
-        """Whether the folder holds this very run, unfinished. Repeating a command resumes, even with `overwrite`."""
-        if (self.path / RUN_RESULTS_FILE).exists() or not self.holds_work:
+    def _resumes(self, record: RunRecord) -> bool:
+        """Say whether the folder holds this run, unfinished. Repeating a command resumes, even with `overwrite`."""
+        if self._has_results or not self.has_progress:
             return False
-        return not self._recipe_changes() and not self._condition_changes(conditions)
+        return not self._recipe_changes() and not self._condition_changes(record)
 
-    def _refuse(self, changes: list[str]) -> None:
-        if changes:
-            raise UserError(f"{self.path} holds a different run:\n  " + "\n  ".join(changes) + f"\n{_ASK}")
-
-    def begin(self, description: Mapping[str, Any]) -> None:
-        """Record the run. Only now, when everything has been checked, does `overwrite` delete anything."""
-        if self.recipe["overwrite"] and not self._is_interrupted(description["conditions"]):
-            self.output.remove(*_OUTPUTS)
+    def begin(self, record: RunRecord) -> None:
+        """Write the run's record and recipe. Only now, when everything is checked, does `overwrite` delete anything."""
+        if self.recipe.overwrite and not self._resumes(record):
+            self.output.remove(*_OUTPUTS, *OLD_CODE_FILES)
             for checkpoint in list_checkpoints(self.path):
                 remove_checkpoint(self.output, checkpoint)
             self.report.remove(*ANALYSIS_FILES, *REVIEW_FILES)
-        saved = Recipe({name: value for name, value in self.recipe.values.items() if name != "overwrite"})
-        self.output.write_record(RUN_FILE, dict(description))
-        if not self._keeps_recipe:
+        self.output.write_record(RUN_FILE, dict(record))
+        if not self._keeps_edited_recipe:
             with self.output.writing(RECIPE_FILE) as stage:
-                write_text(stage / RECIPE_FILE, saved.to_yaml())
+                write_text(stage / RECIPE_FILE, self.recipe.to_yaml())

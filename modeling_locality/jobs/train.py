@@ -1,6 +1,5 @@
-"""`train`."""
+"""`train`: one run, from its recipe to its finished folder."""
 
-import dataclasses
 import hashlib
 import logging
 import math
@@ -10,17 +9,18 @@ import shutil
 import time
 from collections.abc import Sized
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainingArguments, set_seed
+from transformers.trainer_callback import ExportableState
 
-from ..analysis.figures import Analysis
 from ..core.devices import announce_device
-from ..core.errors import blaming_input
+from ..core.errors import RunError, UserError, blaming_input
 from ..core.files import (
     CARD_PLOT_FILE,
+    CONFIG_FILE,
     HEADS_PLOT_FILE,
     REPORT_FILE,
     REPORT_FOLDER,
@@ -30,32 +30,35 @@ from ..core.files import (
 from ..core.locations import is_local_path, resolved_name
 from ..core.output_folder import OutputFolder
 from ..core.parsing import coerce
-from ..core.storage import Json, read_record
+from ..core.run_record import Holdout, RunRecord
+from ..core.storage import read_record
 from ..data.loading import Data
 from ..data.rows import ImageRows, Rows, sample_of
-from ..hub.licenses import require_license
-from ..hub.upload import push_folder
-from ..recipes.arguments import precision_name, training_arguments
+from ..hub.upload import require_license
+from ..metrics.review import Curves
+from ..recipes.arguments import training_arguments
 from ..recipes.recipe import Recipe
 from ..recipes.trainer_checks import require_optimizer
 from ..reports.analysis_page import analysis_sections, write_report
 from ..reports.card import stage_card
-from ..reports.cells import cell_text
-from ..reports.notebook import html_table
-from ..reports.review import Curves
+from ..reports.formatting import cell_text, html_table
 from ..reports.review_page import write_reviews
+from ..tasks.settings import Settings
 from ..tasks.task import Setup, Task
-from ..trainer.checkpoints import restored_step
-from ..trainer.early_stopping import EarlyStopping
+from ..trainer.checkpoints import restored_step, write_staged, writing_together
+from ..trainer.compat import is_worker_importing_script
 from ..trainer.locality_callback import LocalityCallback
-from ..trainer.optimizers import OptimizerOptions
 from ..trainer.progress import show_progress
-from ..trainer.publishing import repo_name
+from ..trainer.publishing import push_with_arguments
+from ..trainer.stopping import EarlyStopping
+from ..trainer.time_budget import TimeBudget
 from ..trainer.trainer import LocalityTrainer
 from .in_memory import with_locations
 from .run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
+
+Results = dict[str, Any]  # the Trainer's metrics by name, as `all_results.json` holds them
 
 
 @dataclass(frozen=True)
@@ -63,14 +66,14 @@ class Run:
     """A finished run.
 
     Attributes:
-        folder: It holds the model, and loads with `from_pretrained`.
+        folder: The folder of the model, which loads with `from_pretrained`.
         results: What `all_results.json` holds. Empty on every process but the main one.
         headline: The figures of `results` that matter most.
     """
 
     folder: Path
-    results: Json
-    headline: Json
+    results: Results
+    headline: Results
 
     @property
     def report(self) -> Path | None:
@@ -87,7 +90,7 @@ class Run:
 
 
 def train(recipe: str | os.PathLike, **keys: Any) -> Run:
-    """Start or resume a run, as `locality train` does. A finished one is only read.
+    """Start or resume a run, as `locality train` does. A finished run is returned without training.
 
     Args:
         recipe: A shipped recipe's name, such as `segmentation/finetune`, or a YAML file.
@@ -98,180 +101,225 @@ def train(recipe: str | os.PathLike, **keys: Any) -> Run:
     Returns:
         The run, with its `folder` and its `results`.
     """
+    if is_worker_importing_script():
+        raise UserError(
+            "A worker process has imported your script, which would start the training again. Put the call to "
+            '`train` under `if __name__ == "__main__":`, or give `dataloader_num_workers=0`.'
+        )
     loaded = Recipe.load(coerce("recipe", recipe, str), with_locations(keys))
-    results = run_recipe(loaded) or {}
-    shown = (*loaded.task.card.scores, "samples", "min_mad", "mean_entropy", "max_outlier_fraction")
-    names = [*(f"eval_{name}" for name in shown), "train_samples_per_second"]
-    headline = {name: results[name] for name in names if name in results}
-    return Run(Path(loaded["output_dir"]).expanduser(), results, headline)
+    results = run_recipe(loaded)
+    shown = [f"eval_{name}" for name in loaded.task.card.scores]
+    shown += ["eval_samples", "eval_min_mad", "eval_mean_entropy", "eval_max_outlier_fraction"]
+    shown += ["train_samples_per_second"]
+    return Run(loaded.output_dir, results, {name: results[name] for name in shown if name in results})
 
 
-def run_recipe(recipe: Recipe, deadline: float = math.inf) -> dict[str, Any] | None:
-    """Start, resume or skip the run. Returns its results on the main process, and None on the others.
-
-    At the `deadline`, by `time.monotonic`, it saves and raises `Paused`.
-    """
-    started = time.monotonic()
-    recipe.check()
+def is_finished(recipe: Recipe) -> bool:
+    """Check a recipe and its folder without training, and say whether the folder holds the finished run."""
     folder = RunFolder(recipe)
-    recipe = folder.recipe
-    args = training_arguments(recipe)
+    if not folder.has_only_results:
+        folder.require_usable()
+    return folder.is_finished
+
+
+def run_recipe(recipe: Recipe, deadline: float = math.inf) -> Results:
+    """Start, resume or skip a run, and push it if the recipe asks. Only the main process gets the results.
+
+    At the `deadline`, which is a reading of `time.monotonic`, the run saves a checkpoint and raises `Paused`.
+    """
+    folder = RunFolder(recipe)
+    license = folder.settings.run.license
+    args = training_arguments(folder.settings, recipe.task)
     args.output_dir = str(folder.path)
     is_main = args.process_index == 0
     if not is_main:
         logging.getLogger("modeling_locality").setLevel(logging.ERROR)
     folder.require_usable()
-    if recipe["license"] and (args.push_to_hub or not folder.holds_work):
-        require_license(recipe["license"])
+    if license and (args.push_to_hub or not folder.has_progress):
+        require_license(license)
+
     with folder.output.locked() if is_main and not folder.is_finished else nullcontext():
         if folder.is_finished:
             logger.warning(f"{folder.path} holds this run, finished. Give `--overwrite` to train it again.")
         else:
-            announce_device(args.device, precision_name(args), max(args.world_size, args.n_gpu))
-            set_seed(args.seed)
-            setup = recipe.task.set_up(recipe)
-            if recipe.data_version > 1:
-                setup.collator.processor.intensity = dataclasses.asdict(setup.data.intensity)
-            _train(recipe, args, setup, folder, started, deadline)
+            _run(recipe.task, folder, args, deadline)
     if not is_main:
-        return None
+        return {}
     if args.push_to_hub:
-        options = {"private": args.hub_private_repo, "revision": args.hub_revision, "license": recipe["license"]}
-        commit = push_folder(folder.path, repo_name(args), recipe.task.card, message="End of training", **options)
+        commit = push_with_arguments(args, folder.path, recipe.task.card, message="End of training", license=license)
         logger.info(f"Pushed to {commit.repo_url}")
     return read_record(folder.path / RUN_RESULTS_FILE)
 
 
-def _describe(recipe: Recipe, args: TrainingArguments, data: Data) -> dict[str, Any]:
-    """What the card says about the run, and what must be the same for it to resume."""
-    name, model = recipe["data"], recipe["model"]
-    is_demo, train = name.startswith("demo:"), data.rows["train"]
-    return {
-        "recipe": recipe.public_values(),
-        "dataset": None if is_demo or is_local_path(name) else name,
-        "data_name": name if is_demo else "a local data set",
-        "eval_split": data.eval_name,
-        "base_model": None if model is None or is_local_path(model) else model,
-        "holdout": data.holdout_fraction and {"data": resolved_name(name), "fraction": data.holdout_fraction},
-        "data_version": recipe.data_version,
-        "license": recipe["license"],
-        "precision": precision_name(args),
-        "conditions": {
-            "processes": args.world_size,
-            "total batch size": args.train_batch_size * args.world_size * args.gradient_accumulation_steps,
-            "training images": len(train) if isinstance(train, Sized) else None,
-            "workers that share the stream": args.dataloader_num_workers if recipe["streaming"] else None,
-            "fingerprint of the classes": hashlib.sha256(ascii(data.class_names).encode()).hexdigest()[:12],
-        },
-    }
-
-
-def _train(
-    recipe: Recipe, args: TrainingArguments, setup: Setup, folder: RunFolder, started: float, deadline: float
-) -> None:
-    description = _describe(recipe, args, setup.data)
-    folder.require_same_conditions(description["conditions"])
-    earlier = folder.other_precision(description)
-    if earlier:
-        logger.warning(
-            f"This run was trained in {earlier} and goes on in {description['precision']}, which `bf16: auto` chose "
-            "for this machine. Its weights will differ from those of a run that was never stopped."
-        )
+def _run(task: Task, folder: RunFolder, args: TrainingArguments, deadline: float) -> None:
+    """Load the data, build the model, train, save, score and report."""
+    started = time.monotonic()
+    settings = folder.settings
+    announce_device(args.device, _precision(args), max(args.world_size, args.n_gpu))
     if args.n_gpu > 1:
         logger.warning(
             f"One process has {args.n_gpu} GPUs and a batch of {args.train_batch_size}. Prefer `accelerate launch`."
         )
-    rows = setup.data.rows
+
+    set_seed(args.seed)
+    setup = task.set_up(settings, args)
+    if settings.data.choose_window:  # `evaluate` knows a model of format 1 by its processor having no `intensity`
+        setup.collator.processor.intensity = asdict(setup.data.intensity)
+    record = _describe(folder.recipe, settings, args, setup.data)
+    folder.require_same_conditions(record)
+
+    locality = LocalityCallback(num_images=settings.run.locality_images, scores=[task.main_score])
+    if settings.run.locality_images:
+        setup.callbacks.append(locality)
+    trainer = _build_trainer(setup, settings, args, started)
+    trainer.safe_stop.deadline = deadline
+    trainer.card_section = task.card
+    trainer.accelerator.wait_for_everyone()  # every process has read the folder before the main one changes it
+    with writing_together(args, "the recipe"):
+        if trainer.is_world_process_zero():
+            folder.begin(record)
+
+    num_trained = sum(parameter.numel() for parameter in setup.model.parameters() if parameter.requires_grad)
+    logger.info(f"Training {num_trained:,} parameters in {folder.path}; scoring on {setup.data.eval_name}.")
+    results = dict(trainer.train(resume_from_checkpoint=True).metrics)
+    write_staged(args, folder.path, "the final model", lambda stage: trainer.save_model(stage, _internal_call=True))
+
+    # The model is in its place now, and stays there whatever fails below.
+    results |= _final_scores(trainer, setup.data.rows["eval"])
+    results["train_samples"] = _count_used_images(setup, trainer)
+    results["world_size"] = args.world_size
+    if trainer.is_world_process_zero():
+        try:
+            _write_results(task, trainer, locality, results, folder)
+        except (RunError, UserError) as error:
+            raise type(error)(
+                f"{error}\nThe trained model is saved in {folder.path}. To get its report too, fix that and run the "
+                "same command, which resumes from the last checkpoint."
+            ) from error
+
+
+def _precision(args: TrainingArguments) -> str:
+    if args.bf16:
+        return "bfloat16"
+    return "float16" if args.fp16 else "float32"
+
+
+def _length(rows: Rows) -> int | None:
+    return len(rows) if isinstance(rows, Sized) else None
+
+
+def _describe(recipe: Recipe, settings: Settings, args: TrainingArguments, data: Data) -> RunRecord:
+    name = settings.data.data
+    is_demo = name.startswith("demo:")
+    holdout = None
+    if data.holdout_fraction:
+        holdout = Holdout(data=resolved_name(name), fraction=data.holdout_fraction)
+    return RunRecord(
+        recipe=recipe.public_values(),
+        dataset=None if is_demo or is_local_path(name) else name,
+        data_name=name if is_demo else "a local data set",
+        eval_split=data.eval_name,
+        base_model=None if is_local_path(settings.run.model) else settings.run.model,
+        holdout=holdout,
+        data_version=settings.data_version,
+        license=settings.run.license,
+        precision=_precision(args),
+        conditions={
+            "processes": args.world_size,
+            "total batch size": args.train_batch_size * args.world_size * args.gradient_accumulation_steps,
+            "training images": _length(data.rows["train"]),
+            "workers that share the stream": args.dataloader_num_workers if settings.data.streaming else None,
+            "fingerprint of the classes": hashlib.sha256(ascii(data.class_names).encode()).hexdigest()[:12],
+        },
+    )
+
+
+def _build_trainer(setup: Setup, settings: Settings, args: TrainingArguments, started: float) -> LocalityTrainer:
+    run = settings.run
+    train_rows = setup.data.rows["train"]
     start_method = args.dataloader_multiprocessing_context or multiprocessing.get_start_method()
-    if args.dataloader_num_workers and start_method == "fork" and isinstance(rows["train"], ImageRows):
-        rows["train"].fill_cache()
-    watched = rows["eval"]
-    if recipe["progress_samples"] and not args.load_best_model_at_end:  # a few images must not choose the checkpoint
-        watched = sample_of(watched, recipe["progress_samples"])
-    locality = None
-    if recipe["locality_images"]:
-        locality = LocalityCallback(num_images=recipe["locality_images"], scores=[recipe.task.main_score])
+    if args.dataloader_num_workers and start_method == "fork" and isinstance(train_rows, ImageRows):
+        train_rows.fill_cache()
+    eval_rows = setup.data.rows["eval"]
+    if run.progress_samples and not args.load_best_model_at_end:  # a few images must not choose the best checkpoint
+        eval_rows = sample_of(eval_rows, run.progress_samples)
+
+    # The budget comes after the task's callbacks, so the time that they take to resume is not charged to it.
+    callbacks = list(setup.callbacks)
+    if run.max_minutes:
+        callbacks.append(TimeBudget(run.max_minutes, started, settings.training.get("num_train_epochs")))
+    if run.early_stopping_patience:
+        callbacks.append(EarlyStopping(run.early_stopping_patience))
+    if args.restore_callback_states_from_checkpoint and any(isinstance(each, ExportableState) for each in callbacks):
+        raise UserError("This run restores its own state. Leave out `restore_callback_states_from_checkpoint`.")
+
     require_optimizer(args, setup.model)
     with blaming_input("Invalid training arguments", ImportError):
         trainer = setup.trainer_class(
             model=setup.model,
             args=args,
             data_collator=setup.collator,
-            train_dataset=rows["train"],
-            eval_dataset=watched,
-            callbacks=[locality] if locality else [],
-            **recipe.given(OptimizerOptions),
+            train_dataset=train_rows,
+            eval_dataset=eval_rows,
+            compute_loss_func=setup.loss,
+            callbacks=callbacks,
+            **asdict(settings.optimizer),
         )
-    trainer.stop_request.deadline = deadline
-    trainer.card_section = recipe.task.card
-    if recipe["max_minutes"]:
-        trainer.limit_time(recipe["max_minutes"], started, recipe.values.get("num_train_epochs"))
-    if recipe["early_stopping_patience"]:
-        trainer.add_callback(EarlyStopping(recipe["early_stopping_patience"]))
-    show_progress(trainer, is_timed=bool(recipe["max_minutes"]))
-    trainer.accelerator.wait_for_everyone()  # all have read the folder before the main process changes it
-    with trainer.writing("the recipe"):
-        if trainer.is_world_process_zero():
-            folder.begin(description)
-    trained = sum(parameter.numel() for parameter in setup.model.parameters() if parameter.requires_grad)
-    logger.info(f"Training {trained:,} parameters in {folder.path}; scoring on {setup.data.eval_name}.")
-    results = dict(trainer.train(resume_from_checkpoint=True).metrics)
-    results |= final_scores(trainer, rows["eval"])
-    results |= {"train_samples": description["conditions"]["training images"], "world_size": args.world_size}
-    finish(recipe.task, trainer, locality.result if locality else None, results)
+    show_progress(trainer, _length(setup.data.rows["eval"]), is_timed=bool(run.max_minutes))
+    return trainer
 
 
-def final_scores(trainer: LocalityTrainer, rows: Rows) -> Json:
-    """Return the scores on `rows` of the weights that are kept, with the step and the epoch that they are from."""
-    state, best_step = trainer.state, restored_step(trainer.args, trainer.state)
-    if best_step is None and rows is trainer.eval_dataset:
+def _final_scores(trainer: LocalityTrainer, rows: Rows) -> Results:
+    """Score the kept weights on all of `rows`. The result also has the step and the epoch that they come from."""
+    history = trainer.state.log_history
+    best_step = restored_step(trainer.args, trainer.state)
+    scored_subsets = rows is not trainer.eval_dataset or trainer.cut_evaluations_short()
+    if best_step is None and not scored_subsets:
         if not (trainer.last_scores and trainer.latest_results()):  # a resumed run has no scores in memory
             trainer.evaluate()
         return trainer.latest_results() | trainer.last_scores
     trainer.evaluate(rows)
-    # The log's curves keep to one set of images, and the Trainer would file an earlier step's scores under the last.
-    scores = state.log_history.pop() | trainer.last_scores
+    # This evaluation leaves the log, because it is of other images or of an earlier step than the curves there.
+    scores = history.pop() | trainer.last_scores
     if best_step is not None:
-        epoch = next(entry["epoch"] for entry in state.log_history if entry["step"] == best_step)
-        scores |= {"step": best_step, "epoch": epoch}
+        scores["step"] = best_step
+        scores["epoch"] = next(entry["epoch"] for entry in history if entry["step"] == best_step)
     return scores
 
 
-def _write_report(task: Task, trainer: LocalityTrainer, analysis: Analysis | None, results: Json, folder: Path) -> None:
+def _count_used_images(setup: Setup, trainer: LocalityTrainer) -> int | None:
+    available = _length(setup.data.rows["train"])
+    if setup.count_used_images is None:
+        return available
+    used = setup.count_used_images(trainer.state)
+    if used != available:
+        logger.warning(f"The run ended when it had used {used} of the {available} training images. Run it for longer.")
+    return used
+
+
+def _write_results(
+    task: Task, trainer: LocalityTrainer, locality: LocalityCallback, results: Results, folder: RunFolder
+) -> None:
+    """Write the report, the model card and the scores."""
     assert trainer.last_scorer is not None
-    name, config = Path(trainer.args.output_dir).resolve().name, trainer.model.config
+    name = folder.path.resolve().name
+    config = trainer.model.config
     review = trainer.last_scorer.review(config, {key.removeprefix("eval_"): value for key, value in results.items()})
+    analysis = locality.result
     if analysis is not None:
         analysis.name = name
-    if review is not None:
-        review.curves = Curves.of(trainer.state.log_history, review.score)
-        write_reviews(folder, [(name, review)], [] if analysis is None else analysis_sections([analysis], folder))
-    elif analysis is not None:
-        write_report([analysis], folder, task.report_sections(results, config))
+    with folder.report.writing("the report") as stage:
+        if review is not None:
+            review.curves = Curves.of(trainer.state.log_history, review.score)
+            write_reviews(stage, [(name, review)], analysis_sections([analysis], stage) if analysis else [])
+        elif analysis is not None:
+            write_report([analysis], stage, task.report_sections(results, config))
 
-
-def finish(task: Task, trainer: LocalityTrainer, analysis: Analysis | None, results: Json) -> None:
-    output = OutputFolder(trainer.args.output_dir)
-    stage = trainer.empty_stage("the final model")
-    with trainer.writing("the final model"):
-        trainer.write_final_model(stage)
-        if not trainer.is_world_process_zero():
-            return
+    output = OutputFolder(folder.path)
+    with output.writing("the model card") as stage:
         trainer.state.save_to_json(str(stage / TRAINER_STATE_FILE))
-        with OutputFolder(output.path / REPORT_FOLDER).writing("the report") as pages:
-            _write_report(task, trainer, analysis, results, pages)
-            if analysis is not None:
-                shutil.copyfile(pages / HEADS_PLOT_FILE, stage / CARD_PLOT_FILE)
+        shutil.copyfile(folder.path / CONFIG_FILE, stage / CONFIG_FILE)  # the card describes the config beside it
+        if analysis is not None:
+            shutil.copyfile(folder.report.path / HEADS_PLOT_FILE, stage / CARD_PLOT_FILE)
         stage_card(output, stage, task.card, results=results)
-        output.take(stage)
-        output.discard(stage)
-        output.write_record(RUN_RESULTS_FILE, results)  # last, since it marks the run as finished
-
-
-def is_finished(recipe: Recipe) -> bool:
-    """Check a recipe and its folder without training, and say whether the folder holds the finished run."""
-    recipe.check()
-    folder = RunFolder(recipe)
-    if not folder.holds_only_results:
-        folder.require_usable()
-    return folder.is_finished
+    output.write_record(RUN_RESULTS_FILE, results)  # last, because it marks the run as finished

@@ -1,6 +1,10 @@
-"""A recipe's `TrainingArguments`."""
+"""Building a run's `TrainingArguments` from its settings."""
 
+import logging
+import multiprocessing
 import os
+import sys
+from typing import Any
 
 import torch
 from transformers import TrainingArguments
@@ -8,88 +12,101 @@ from transformers.utils import is_torch_tf32_available
 
 from ..core.devices import choose_device, has_fast_bf16, usable_cores
 from ..core.errors import UserError, blaming_input
-from ..core.storage import Json
+from ..tasks.settings import Settings
+from ..tasks.task import Task
 from ..trainer.time_budget import NO_STEP_LIMIT
 from .keys import AUTO_KEYS, TRAINER_DEFAULTS
-from .recipe import Recipe
-from .trainer_checks import METRIC_SCHEDULERS, require_supported, require_workable
+from .trainer_checks import METRIC_SCHEDULERS, check_arguments, check_fields
 
-_AT_LEAST = {
-    **dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"), 1),
-    **dict.fromkeys(("learning_rate", "weight_decay", "dataloader_num_workers", "seed", "num_train_epochs"), 0),
-}
+logger = logging.getLogger(__name__)
+
 _MAX_AUTO_WORKERS = 8
 
 
-def precision_name(args: TrainingArguments) -> str:
-    return "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32"
+def training_arguments(settings: Settings, task: Task) -> TrainingArguments:
+    """Return the arguments, with `auto` resolved for this machine and with all that the run's own keys imply."""
+    device = torch.device("cpu") if settings.training.get("use_cpu") else choose_device()
+    fields = TRAINER_DEFAULTS | resolve_auto(settings.training, device)
+    check_fields(fields)
+    if settings.run.early_stopping_patience:
+        fields["load_best_model_at_end"] = True
+        if fields["eval_strategy"] == "no":
+            fields |= {"eval_strategy": "steps", "eval_steps": 0.1}
+        fields |= {"save_strategy": fields["eval_strategy"], "save_steps": fields.get("eval_steps") or 500}
+    _set_length(fields, settings)
+    _set_best_metric(fields, settings)
+    fields["use_cpu"] = device.type == "cpu"  # without it, each launched CPU process would believe that it is alone
+    fields["remove_unused_columns"] = False
+    fields["report_to"] = fields.get("report_to") or "none"
+    fields.setdefault("dataloader_pin_memory", device.type == "cuda")
+    with blaming_input("Invalid training arguments", ValueError, ImportError, TypeError, OSError):
+        args = TrainingArguments(**fields)
+    check_arguments(args, settings.run, task)
+    return args
 
 
-def _automatic_values(recipe: Recipe, device: torch.device) -> Json:
-    """Return what suits this machine, for each key that is `auto`."""
-    cores_per_process = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    suited = {
-        "bf16": has_fast_bf16(device) and not recipe["fp16"],
-        "tf32": True if device.type == "cuda" and is_torch_tf32_available() else None,
-        # On a CPU the workers would only take cores from the model.
-        "dataloader_num_workers": 0 if device.type == "cpu" else min(_MAX_AUTO_WORKERS, max(cores_per_process - 1, 0)),
-    }
+def resolve_auto(given: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """Return the fields with each `auto` replaced by the value that suits this machine."""
+    fields = dict(given)
     for name in AUTO_KEYS:
-        if isinstance(recipe[name], str) and recipe[name] != "auto":
+        if isinstance(fields.get(name), str) and fields[name] != "auto":
             kind = "a whole number" if AUTO_KEYS[name] is int else "true, false"
-            raise UserError(f"`{name}` must be {kind} or auto; got {recipe[name]!r}.")
-    values: Json = {name: suited[name] for name in AUTO_KEYS if recipe[name] == "auto"}
-    if values.get("dataloader_num_workers") and "dataloader_persistent_workers" not in recipe.values:
-        values["dataloader_persistent_workers"] = True
-    return values
+            raise UserError(f"`{name}` must be {kind} or auto; got {fields[name]!r}.")
+    if fields.get("bf16") == "auto":
+        fields["bf16"] = has_fast_bf16(device) and not fields.get("fp16")
+    if fields.get("tf32") == "auto":
+        fields["tf32"] = True if device.type == "cuda" and is_torch_tf32_available() else None
+    if fields.get("dataloader_num_workers") == "auto":
+        fields["dataloader_num_workers"] = _auto_workers(device, fields.get("dataloader_multiprocessing_context"))
+        if fields["dataloader_num_workers"]:
+            fields.setdefault("dataloader_persistent_workers", True)
+    return fields
 
 
-def training_arguments(recipe: Recipe) -> TrainingArguments:
-    device = torch.device("cpu") if recipe["use_cpu"] else choose_device()
-    values = TRAINER_DEFAULTS | recipe.given(TrainingArguments) | _automatic_values(recipe, device)
-    require_supported(values)
-    for name, least in _AT_LEAST.items():
-        if values.get(name, least) < least:
-            raise UserError(f"`{name}` must be at least {least}; got {values[name]}.")
-    if recipe["max_minutes"] and recipe["max_steps"] < 0:
-        values["max_steps"] = NO_STEP_LIMIT
-    if recipe["early_stopping_patience"]:
-        values["load_best_model_at_end"] = True
-        if values["eval_strategy"] == "no":
-            values |= {"eval_strategy": "steps", "eval_steps": 0.1}
-        values |= {"save_strategy": values["eval_strategy"], "save_steps": values.get("eval_steps") or 500}
-    if recipe["streaming"]:
-        if values.get("max_steps", -1) <= 0:
+def _auto_workers(device: torch.device, start_method: str | None) -> int:
+    if device.type == "cpu":
+        return 0  # they would only take cores from the model
+    # A worker that is not forked imports the main script, which would train again unless it has a guard.
+    is_users_script = hasattr(sys.modules["__main__"], "__file__") and "locality_command" not in sys.modules
+    if is_users_script and (start_method or multiprocessing.get_start_method()) != "fork":
+        logger.warning(
+            "The data is loaded without workers, because here each worker would import your script again. For more "
+            'speed, train under `if __name__ == "__main__":` and give `dataloader_num_workers` a number.'
+        )
+        return 0
+    cores_per_process = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(_MAX_AUTO_WORKERS, max(cores_per_process - 1, 0))
+
+
+def _set_length(fields: dict[str, Any], settings: Settings) -> None:
+    if settings.run.max_minutes and fields.get("max_steps", -1) < 0:
+        fields["max_steps"] = NO_STEP_LIMIT
+    has_steps = fields.get("max_steps", -1) > 0
+    if settings.data.streaming:
+        if not has_steps:
             raise UserError("A stream has no epochs. Give `--max_steps` or `--max_minutes`.")
         for kind in ("eval", "save"):
-            if values[f"{kind}_strategy"] == "epoch":
-                values |= {f"{kind}_strategy": "steps", f"{kind}_steps": values.get(f"{kind}_steps", 0.1)}
-    elif values.get("max_steps", -1) <= 0 and not recipe["num_train_epochs"]:
+            if fields[f"{kind}_strategy"] == "epoch":
+                fields[f"{kind}_strategy"] = "steps"
+                fields.setdefault(f"{kind}_steps", 0.1)
+    elif not has_steps and fields.get("num_train_epochs") == 0:
         raise UserError("There is nothing to train: give `num_train_epochs` or `max_steps` above 0.")
-    # Without `use_cpu`, processes launched on a CPU would each believe that they are alone.
-    values |= {"use_cpu": device.type == "cpu", "remove_unused_columns": False}
-    values.setdefault("dataloader_pin_memory", device.type == "cuda")
-    values["report_to"] = values.get("report_to") or "none"
-    _follow_a_score(values, recipe)
-    with blaming_input("Invalid training arguments", ValueError, ImportError, TypeError, OSError):
-        arguments = TrainingArguments(**values)
-    require_workable(arguments, recipe)
-    return arguments
 
 
-def _follow_a_score(values: Json, recipe: Recipe) -> None:
-    """Fill in what keeping the best checkpoint, or a scheduler that watches a score, needs."""
-    keeps_best, watches = values.get("load_best_model_at_end"), values.get("lr_scheduler_type") in METRIC_SCHEDULERS
-    if not (keeps_best or watches or values["save_strategy"] == "best"):
+def _set_best_metric(fields: dict[str, Any], settings: Settings) -> None:
+    """Fill in the fields that keeping the best checkpoint needs, or a scheduler that follows a score."""
+    keeps_best = fields.get("load_best_model_at_end")
+    scheduler_follows_score = fields.get("lr_scheduler_type") in METRIC_SCHEDULERS
+    if not (keeps_best or scheduler_follows_score or fields["save_strategy"] == "best"):
         return
-    # A run of format version 1 has been comparing losses, and resumes so.
-    default = recipe.task.main_score if recipe.data_version > 1 else "loss"
-    metric = values["metric_for_best_model"] = values.get("metric_for_best_model") or default
-    if values.get("greater_is_better") is None:
-        values["greater_is_better"] = not metric.endswith("loss")
-    if watches and not isinstance(values.get("lr_scheduler_kwargs"), str):
-        mode = "max" if values["greater_is_better"] else "min"
-        values["lr_scheduler_kwargs"] = {"mode": mode} | (values.get("lr_scheduler_kwargs") or {})
+    fields["metric_for_best_model"] = fields.get("metric_for_best_model") or settings.default_metric
+    if fields.get("greater_is_better") is None:
+        fields["greater_is_better"] = not fields["metric_for_best_model"].endswith("loss")
+    if scheduler_follows_score and not isinstance(fields.get("lr_scheduler_kwargs"), str):
+        mode = "max" if fields["greater_is_better"] else "min"
+        fields["lr_scheduler_kwargs"] = {"mode": mode} | (fields.get("lr_scheduler_kwargs") or {})
+    # The Trainer can keep the best checkpoint only if it saves and evaluates at the same steps.
     for given, other in (("eval", "save"), ("save", "eval")):
-        if keeps_best and values.get(f"{given}_steps") and f"{other}_strategy" not in recipe.values:
-            values |= {f"{other}_strategy": values[f"{given}_strategy"], f"{other}_steps": values[f"{given}_steps"]}
+        if keeps_best and fields.get(f"{given}_steps") and f"{other}_strategy" not in settings.training:
+            fields[f"{other}_strategy"] = fields[f"{given}_strategy"]
+            fields[f"{other}_steps"] = fields[f"{given}_steps"]

@@ -1,43 +1,48 @@
-"""A recipe: one flat mapping of checked values, handed out to the owners of its keys."""
+"""A recipe: one flat mapping of keys, which is stored with a run and parsed into its `Settings`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
+from transformers import PreTrainedConfig, TrainingArguments
 
 from ..backbones.spec import ModelSpec
 from ..core.errors import UserError, suggest
 from ..core.locations import is_local_path
-from ..core.parsing import coerce
+from ..core.parsing import Key, coerce, keys_of
 from ..core.validation import require_choice
-from ..data.options import DATA_VERSION, DataOptions
+from ..data.options import DataOptions
 from ..models import MODEL_TYPES
 from ..tasks.registry import TASKS
+from ..tasks.settings import RunOptions, Settings
 from ..tasks.task import Task
 from ..trainer.optimizers import OptimizerOptions
-from .files import RECIPE_VERSION, locate, read_recipe_file
-from .keys import WITHHELD, Key, RunOptions, is_harmless, keys_of, recipe_keys
-from .layers import overridden
+from .files import RECIPE_VERSION, locate, overridden, read_recipe_file
+from .keys import PLACEHOLDERS, WITHHELD, affects_result, recipe_keys
+
+T = TypeVar("T")
+
+_PATH_KEYS = ("data", "model", "color_map", "class_names", "deepspeed", "fsdp_config", "accelerator_config")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`values` holds only the keys that were set."""
+    """The keys that a recipe, its parents and the flags have set, each with a value of its type."""
 
     values: dict[str, Any]
-    data_version: int = DATA_VERSION
 
     @classmethod
     def load(cls, name: str, overrides: Mapping[str, Any] | None = None) -> "Recipe":
-        """`name` is a YAML path or a shipped name. The run goes to `runs/NAME` unless `output_dir` is set."""
+        """Read a YAML file or a shipped recipe. The run goes to `runs/NAME` unless `output_dir` is set."""
         path, short_name = locate(name)
         return cls.of({"output_dir": f"runs/{short_name}"} | overridden(read_recipe_file(path), overrides or {}))
 
     @classmethod
     def of(cls, written: Mapping[str, Any]) -> "Recipe":
+        """Make a recipe from keys whose values may still be text."""
         task = str(written.get("task", RunOptions.task))
         require_choice("task", task, TASKS)
         model_type = str(written.get("model_type", RunOptions.model_type))
@@ -49,79 +54,97 @@ class Recipe:
         return cls({name: coerce(name, value, keys[name].annotation) for name, value in written.items()})
 
     @cached_property
-    def keys(self) -> dict[str, Key]:
-        return recipe_keys(*(self.values.get(name, getattr(RunOptions, name)) for name in ("task", "model_type")))
+    def _keys(self) -> dict[str, Key]:
+        task = self.values.get("task", RunOptions.task)
+        return recipe_keys(task, self.values.get("model_type", RunOptions.model_type))
+
+    def value(self, name: str) -> Any:
+        """Return a key's value or its default, or None for a key that this recipe cannot have."""
+        return self.values.get(name, self._keys[name].default if name in self._keys else None)
 
     @property
     def task(self) -> Task:
-        return TASKS[self["task"]]
+        return TASKS[self.value("task")]
 
     @property
     def output_dir(self) -> Path:
-        return Path(self["output_dir"]).expanduser()
+        return Path(self.value("output_dir")).expanduser()
 
     @property
     def overwrite(self) -> bool:
-        return self["overwrite"]
+        return self.value("overwrite")
 
-    def __getitem__(self, name: str) -> Any:
-        return self.values.get(name, self.keys[name].default)
-
-    def given(self, owner: type | str) -> dict[str, Any]:
-        """The keys of one owner that were set."""
-        return {name: value for name, value in self.values.items() if self.keys[name].owner == owner}
-
-    def check(self) -> None:
-        """Refuse bad values before the data, which can take minutes, is read."""
-        supplied = {"num_labels": 2, "image_processor": None}
-        for owner in (RunOptions, OptimizerOptions, *self.task.option_classes):
-            needed = {name: supplied[name] for name in keys_of(owner) if name in supplied}
-            owner(**needed, **self.given(owner))
-        self.data_options()
-        if self["model"] == "" or (self["model"] is None and self["trainable"] != "all"):
-            raise UserError("This recipe starts from a trained checkpoint. Give `--model` a Hub id or a folder.")
-        if self["model"] is None:
-            ModelSpec(model_type=self["model_type"], fields=self.given("config"), tensors={}).make_config()
-
-    def data_options(self) -> DataOptions:
-        if not self["data"]:
+    def parse(self) -> Settings:
+        """Return the typed settings. This refuses bad values before the data, which can take minutes, is read."""
+        run = self._build(RunOptions)
+        optimizer = self._build(OptimizerOptions)
+        options_class = self.task.options_class
+        task_options = {field.name: self._build(field.type) for field in fields(options_class)}  # type: ignore
+        if not self.value("data"):
             raise UserError("This recipe names no data. Give `--data` a Hub id, a folder or a zip.")
-        return DataOptions(**self.given(DataOptions), data_version=self.data_version)
+        data = self._build(DataOptions)
+        if run.model == "" or (run.model is None and run.trainable != "all"):
+            raise UserError("This recipe starts from a trained checkpoint. Give `--model` a Hub id or a folder.")
+        config = self._values_of(PreTrainedConfig)
+        if run.model is None:
+            ModelSpec(model_type=run.model_type, fields=config, tensors={}).make_config()  # only to check it
+        return Settings(
+            run=run,
+            data=data,
+            optimizer=optimizer,
+            task=options_class(**task_options),
+            config=config,
+            training=self._values_of(TrainingArguments),
+            default_metric=self.task.main_score,
+        )
+
+    def _values_of(self, owner: type) -> dict[str, Any]:
+        return {name: value for name, value in self.values.items() if self._keys[name].owner is owner}
+
+    def _build(self, owner: type[T]) -> T:
+        placeholders = {name: value for name, value in PLACEHOLDERS.items() if name in keys_of(owner)}
+        return owner(**placeholders, **self._values_of(owner))
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump({"recipe_version": RECIPE_VERSION} | self.values, sort_keys=False, allow_unicode=True)
+        """Return the text of a run's `recipe.yaml`. It leaves out `overwrite`, so that running it deletes nothing."""
+        stored = {"recipe_version": RECIPE_VERSION} | self.values
+        stored.pop("overwrite", None)
+        return yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
 
     def public_values(self) -> dict[str, Any]:
-        """What decides the result, without local paths."""
-        kept = {name: value for name, value in self.values.items() if not is_harmless(name)}
-        return {"recipe_version": RECIPE_VERSION} | {name: _without_paths(name, value) for name, value in kept.items()}
+        """Return the keys that affect the result, with local paths hidden, for the model card."""
+        public: dict[str, Any] = {"recipe_version": RECIPE_VERSION}
+        for name, value in self.values.items():
+            if affects_result(name):
+                public[name] = _hide_paths(value) if name in _PATH_KEYS else value
+        return public
 
     def differences(self, earlier: "Recipe") -> list[str]:
-        """The keys that decide the result and differ, as `key: old -> new`."""
-        if self["task"] != earlier["task"]:
-            return [f"task: {earlier['task']} -> {self['task']}"]
+        """Return the keys that affect the result and differ, each as `key: old -> new`."""
+        names = list(earlier.values | self.values) if self.task is earlier.task else ["task"]
         changes = []
-        for name in dict.fromkeys([*earlier.values, *self.values]):
-            old, new = (recipe[name] if name in recipe.keys else None for recipe in (earlier, self))
-            if not is_harmless(name, self["streaming"]) and _comparable(name, old) != _comparable(name, new):
+        for name in names:
+            old = earlier.value(name)
+            new = self.value(name)
+            if affects_result(name, self.value("streaming")) and _comparable(name, old) != _comparable(name, new):
                 changes.append(f"{name}: {old} -> {new}")
         return changes
 
 
-_PATH_KEYS = ("data", "model", "color_map", "class_names", "deepspeed", "fsdp_config", "accelerator_config")
-
-
-def _without_paths(name: str, value: object) -> object:
+def _hide_paths(value: object) -> object:
     if isinstance(value, dict):
-        return {key: _without_paths(name, item) for key, item in value.items()}
-    paths = value if isinstance(value, list) and len(value) == 1 else [value]
-    return "LOCAL_PATH" if name in _PATH_KEYS and is_local_path(paths[0]) else value
+        return {key: _hide_paths(item) for key, item in value.items()}
+    is_list_of_one_path = isinstance(value, list) and len(value) == 1 and is_local_path(value[0])
+    return "LOCAL_PATH" if is_local_path(value) or is_list_of_one_path else value
 
 
 def _comparable(name: str, value: object) -> object:
+    """Return a value in one spelling: a path resolved, a tuple as a list, and an enum as its text."""
     if name in _PATH_KEYS and is_local_path(value):
         return Path(str(value)).expanduser().resolve()
-    return list(value) if isinstance(value, tuple) else getattr(value, "value", value)
+    if isinstance(value, tuple):
+        return list(value)
+    return getattr(value, "value", value)
 
 
 def _unknown_key(name: str, task: str, keys: Mapping[str, Key]) -> str:

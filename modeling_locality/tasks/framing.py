@@ -8,18 +8,16 @@ from transformers import PreTrainedConfig
 
 from ..core.errors import UserError
 from ..core.validation import checked_size
-from ..models import LocalityImageProcessor
-from ..models.configuration_base import as_pair
+from ..models import LocalityImageProcessor, as_pair
 from ..transforms.processors import at_size, color_settings, cropping_processor, output_size, with_fixed_size
-from .task import Settings
 
 
 @dataclass(kw_only=True, frozen=True)
 class CropFraming:
-    """How evaluation frames an image.
+    """How evaluation crops an image.
 
     Attributes:
-        eval_crop_ratio: The share of the shorter side that it keeps. By default all of it, or what `model` did.
+        eval_crop_ratio: The share of the shorter side to keep. By default all of it, or what `model`'s processor keeps.
     """
 
     eval_crop_ratio: float | None = None
@@ -30,14 +28,20 @@ class CropFraming:
 
 
 def framing_processor(
-    settings: Settings, config: PreTrainedConfig, inherited: LocalityImageProcessor | None
+    framing: CropFraming,
+    crop_size: int | Sequence[int] | None,
+    config: PreTrainedConfig,
+    inherited: LocalityImageProcessor | None,
 ) -> LocalityImageProcessor:
-    """From scratch it crops to `image_size`. A pretrained model keeps its framing, at `crop_size` if that is set."""
-    ratio = settings["eval_crop_ratio"]
+    """Return the image processor for evaluation.
+
+    For a new model it crops to `image_size`. A pretrained model keeps its own resizing and cropping, at `crop_size`.
+    """
+    ratio = framing.eval_crop_ratio
     if inherited is None:
         return cropping_processor(config.image_size, ratio or 1.0)
     inherited = with_fixed_size(inherited, config.image_size)
-    size = checked_size("crop_size", settings["crop_size"] or output_size(inherited) or config.image_size)
+    size = checked_size("crop_size", crop_size or output_size(inherited) or config.image_size)
     if ratio is None and inherited.tile_size is None:
         return at_size(inherited, size)
     return cropping_processor(size, ratio or 1.0, **color_settings(inherited))

@@ -27,8 +27,11 @@ TASKS: dict[str, Task] = {
 
 
 def find_task(auto_class: str, config: PreTrainedConfig) -> Task | None:
-    """Return a model's task. Later tasks are asked first, so that a narrow one can claim some of a broad one's."""
-    return next((task for task in reversed(TASKS.values()) if task.owns(auto_class, config)), None)
+    """Return a model's task. Later tasks are asked first, so that a special case can take models from a general one."""
+    for task in reversed(TASKS.values()):
+        if task.owns(auto_class, config):
+            return task
+    return None
 
 
 def saved_card_section(folder: Path) -> CardSection:
@@ -44,7 +47,7 @@ def saved_card_section(folder: Path) -> CardSection:
 def open_task_model(
     source: ModelSource, device: str | None
 ) -> tuple[SupervisedTask, PreTrainedModel, LocalityImageProcessor]:
-    """Open a model that has a head, converted if it is not ours. An object stays on its device unless one is named."""
+    """Load a model that has a head, and convert it if it is not ours. A model object keeps its device by default."""
     pretrained = load_pretrained(source)
     model = pretrained.model if is_ours(pretrained.model) else faithful_copy(pretrained)[1]
     task = find_task(auto_class_of(model), model.config)

@@ -2,49 +2,46 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, TrainerCallback, TrainerState, TrainingArguments
 
 from ..backbones.conversion import Head
 from ..core.output_folder import OutputFolder
-from ..core.storage import Json
 from ..core.validation import checked_size, require_between
 from ..data.loading import Data
 from ..data.options import DataOptions, MaskOptions
 from ..data.rows import Row
 from ..models import LocalityImageProcessor
 from ..protocols.options import EvaluationOptions
+from ..protocols.scored import Scored
 from ..reports.card import CardSection
-from ..reports.cells import cell_text
-from ..reports.section import Section
+from ..reports.formatting import cell_text
+from ..reports.page import Section
 from ..trainer.trainer import LocalityTrainer
 from ..transforms.collator import TaskCollator
-
-
-class Settings(Protocol):
-    """A recipe, as a task reads it."""
-
-    def __getitem__(self, name: str) -> Any:
-        """Return a key's value, or its default."""
-
-    def given(self, owner: type | str) -> Json:
-        """Return the keys that were set of one dataclass, or of `"config"`."""
-
-    def data_options(self) -> DataOptions: ...
+from .settings import Settings
 
 
 @dataclass
 class Setup:
-    """All that a run trains with."""
+    """What a task gives a run to train with.
+
+    Attributes:
+        loss: The Trainer's `compute_loss_func`. By default the model computes its own loss.
+        count_used_images: Says how many training images a finished run has used, if that may be fewer than all.
+    """
 
     data: Data
     model: PreTrainedModel
     collator: TaskCollator
-    trainer_class: Callable[..., LocalityTrainer] = LocalityTrainer
+    callbacks: list[TrainerCallback] = field(default_factory=list)
+    loss: Callable[..., torch.Tensor] | None = None
+    trainer_class: type[LocalityTrainer] = LocalityTrainer
+    count_used_images: Callable[[TrainerState], int] | None = None
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -80,14 +77,14 @@ class Task(ABC):
 
     Attributes:
         head: The model that it trains.
-        option_classes: Dataclasses whose fields are its own recipe keys.
+        options_class: A dataclass of dataclasses. The fields of those are the recipe keys that only this task has.
         config_keys: The config fields that only its recipes may set.
         card: Its part of the model card, which also names its scores.
-        other_scores: What else its evaluations log.
+        other_scores: The scores that its evaluations log and that the card leaves out.
     """
 
     head: Head
-    option_classes: tuple[type, ...] = ()
+    options_class: type
     config_keys: tuple[str, ...] = ()
     card: CardSection
     other_scores: tuple[str, ...] = ("loss",)
@@ -101,15 +98,18 @@ class Task(ABC):
         return auto_class == self.head.auto_class
 
     @abstractmethod
-    def set_up(self, settings: Settings) -> Setup:
+    def set_up(self, settings: Settings, args: TrainingArguments) -> Setup:
         """Load the data, and build the model and the collator."""
 
-    def report_sections(self, results: Json, config: PreTrainedConfig) -> list[Section]:
-        """Return the sections that open a run's report, where its scorer gives no `Review`."""
-        titles = {f"eval_{name}": title for name, title in self.card.scores.items()}
-        rows = [[title, cell_text(results[key])] for key, title in titles.items() if key in results]
-        text = f"On {results['eval_samples']} images."
-        return [Section("Scores", text, table=[["Score", "Value"], *rows])] if rows else []
+    def report_sections(self, results: dict[str, Any], config: PreTrainedConfig) -> list[Section]:
+        """Return the sections that open a run's report if the task's scorer gives no `Review`."""
+        table = [["Score", "Value"]]
+        for name, title in self.card.scores.items():
+            if f"eval_{name}" in results:
+                table.append([title, cell_text(results[f"eval_{name}"])])
+        if len(table) == 1:
+            return []
+        return [Section("Scores", f"On {results['eval_samples']} images.", table=table)]
 
 
 class SupervisedTask(Task):
@@ -123,8 +123,8 @@ class SupervisedTask(Task):
         data: DataOptions,
         masks: MaskOptions,
         options: EvaluationOptions,
-    ) -> Json:
-        """Score a trained model on labelled data. A `Review` under `review` becomes the report."""
+    ) -> Scored:
+        """Score a trained model on labelled data."""
 
     @abstractmethod
     def predict(
@@ -134,4 +134,4 @@ class SupervisedTask(Task):
 
     @abstractmethod
     def write_predictions(self, predictions: Iterable[Any], config: PreTrainedConfig, output: OutputFolder) -> Path:
-        """Write what `predict` yields, and return the file or folder to look at. Refuse `output` before taking one."""
+        """Write what `predict` yields, and return the file or folder to look at. Check `output` before predicting."""

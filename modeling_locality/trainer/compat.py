@@ -1,122 +1,97 @@
-"""Private names of transformers, torch and FSDP. `tests/test_compat.py` fails when one of them changes."""
+"""Private names of transformers, torch and Python. `tests/test_compat.py` fails when one of them changes."""
 
+import multiprocessing
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerControl
+from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import TrainOutput
 
-from ..core.attributes import replaced
-from .replicas import AutocastDataParallel
+from ..core.compat import replaced
+from .checkpoints import find_best_checkpoint, keep_only_best
 
 
-class OpenTrainer(Trainer):
-    """The Trainer, with a public name for each step that we change and that has no public hook."""
+class TrainerWithHooks(Trainer):
+    """The Trainer, with a public hook for each step that we change and that no callback can reach."""
 
     control: TrainerControl
-    _checkpoint_home: Path | None = None
 
-    def write_model(self, folder: Path) -> None:
-        """Save the model, and push nothing."""
-        super().save_model(str(folder), _internal_call=True)
+    def save_checkpoint(self, folder: Path) -> None:
+        """Save `checkpoint-STEP` in `folder`."""
+        raise NotImplementedError
 
-    def write_final_model(self, folder: Path) -> None:
-        """The same, without what only resuming needs."""
-        self.write_model(folder)
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save the model so that `from_pretrained` loads it. With `push_to_hub`, a user's call also pushes it."""
-        write = self.write_model if self._checkpoint_home else self.write_final_model
-        write(Path(output_dir or self.args.output_dir))
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
-
-    def restore_model(self, checkpoint: str, model: nn.Module | None) -> None:
-        """Load a checkpoint's weights, to resume."""
-        super()._load_from_checkpoint(checkpoint, model)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        self.restore_model(resume_from_checkpoint, model)
-
-    def restore_best_model(self) -> None:
-        super()._load_best_model()
-
-    def _load_best_model(self) -> None:
-        self.restore_best_model()
-
-    def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-        wrapped = super()._wrap_model(model, *args, **kwargs)
-        if type(wrapped) is nn.DataParallel:
-            return AutocastDataParallel(wrapped.module, self.accelerator.autocast)
-        return wrapped
-
-    # The Trainer writes a checkpoint in place, and `on_save` comes only after it has deleted the older ones.
-
-    def save_checkpoint(self, home: Path, trial: object = None) -> None:
-        """Write `checkpoint-STEP` into `home`, as the Trainer does, and push nothing."""
-        with replaced(self, "_checkpoint_home", home):
-            super()._save_checkpoint(self.model_wrapped, trial)
-
-    def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
-        self.save_checkpoint(Path(super()._get_output_dir(trial)), trial)
-
-    def _get_output_dir(self, trial: object) -> str:
-        return str(self._checkpoint_home or super()._get_output_dir(trial))
-
-    def finish_training(self, home: Path, finish: Callable[[], TrainOutput]) -> TrainOutput:
-        """Call `finish`, which loads the best checkpoint in `home` and deletes others, before `on_train_end`."""
-        return finish()
-
-    def _finalize_training(self, trial: object, *args: Any, **kwargs: Any) -> TrainOutput:
-        finish = partial(super()._finalize_training, trial, *args, **kwargs)
-        return self.finish_training(Path(self._get_output_dir(trial)), finish)
-
-    def push_checkpoint(self, checkpoint: Path) -> None:
-        """Push as the Trainer does while it trains."""
-        super()._push_from_checkpoint(str(checkpoint))
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        pass
-
-    # Our random numbers follow from the step, so there is no generator state to keep. Every process would write one.
-
-    def _save_rng_state(self, output_dir: str) -> None:
-        pass
-
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        pass
-
-    # No callback can ask for an evaluation before the first resumed step, or keep that step from being taken.
+    def load_trained_weights(self, checkpoint: Path) -> bool:
+        """Load a checkpoint's weights, or return False to leave that to the Trainer."""
+        raise NotImplementedError
 
     def evaluation_is_overdue(self) -> bool:
-        """Say whether the step that training resumes from has still to be evaluated."""
-        return False
+        """Say whether the step that training resumes from was saved before its evaluation."""
+        raise NotImplementedError
+
+    def write_stock_checkpoint(self, folder: Path) -> None:
+        """Write `checkpoint-STEP` in `folder` as the Trainer does, and push nothing."""
+        with replaced(self.args, "output_dir", str(folder)), replaced(self.args, "push_to_hub", False):
+            super()._save_checkpoint(self.model_wrapped, trial=None)
+        if self.args.should_save:
+            for path in folder.glob(f"*/{TRAINING_ARGS_NAME}"):  # it was saved with the two replaced values
+                torch.save(self.args, path)
+
+    def push_stock_checkpoint(self, checkpoint: Path) -> None:
+        self._push_from_checkpoint(str(checkpoint))
+
+    def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
+        # The Trainer writes in place, and `on_save` comes only after it has deleted the older checkpoints.
+        self.save_checkpoint(Path(self._get_output_dir(trial)))
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Save nothing, because our random numbers depend only on the seed and the step."""
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if not self.load_trained_weights(Path(resume_from_checkpoint)):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        if not self.load_trained_weights(Path(self.state.best_model_checkpoint)):
+            super()._load_best_model()
+
+    def _finalize_training(self, trial: object, *args: Any, **kwargs: Any) -> TrainOutput:
+        folder = Path(self._get_output_dir(trial))
+        find_best_checkpoint(self.state, folder)
+        # With a limit of 1, the Trainer would delete every other folder named `checkpoint-N`, the user's too.
+        with replaced(self.args, "save_total_limit", None):
+            output = super()._finalize_training(trial, *args, **kwargs)
+        keep_only_best(self.args, self.state, folder)
+        return output
 
     def _run_epoch(self, **kwargs: Any) -> None:
         if kwargs["epoch"] == kwargs["epochs_trained"] and self.evaluation_is_overdue():
             self.control.should_evaluate = True
             names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
             self._maybe_log_save_evaluate(self._tr_loss, None, *(kwargs[name] for name in names))
-        # Resumed from its last step, the stock loop would take one more.
-        if self.state.global_step < self.state.max_steps:
-            with self._skipping_in(kwargs["train_dataloader"]):
-                super()._run_epoch(**kwargs)
-
-    def _skipping_in(self, loader: DataLoader) -> AbstractContextManager:
-        """transformers 5.17 has no `get_resumed_dataloader`, and would rebuild our loader without its epoch."""
-        if hasattr(Trainer, "get_resumed_dataloader") or not hasattr(loader, "skip"):
-            return nullcontext()
-        return replaced(sys.modules[Trainer.__module__], "skip_first_batches", self.get_resumed_dataloader)
+        if self.control.should_training_stop or self.state.global_step >= self.state.max_steps:
+            return  # a run that resumes from its last step would otherwise take one more
+        with ExitStack() as stack:
+            if not hasattr(Trainer, "get_resumed_dataloader") and hasattr(kwargs["train_dataloader"], "skip"):
+                # transformers 5.17 lacks that hook, and would rebuild our loader without its epoch.
+                module = sys.modules[Trainer.__module__]
+                stack.enter_context(replaced(module, "skip_first_batches", self.get_resumed_dataloader))
+            super()._run_epoch(**kwargs)
 
 
 def stop_workers(loader: DataLoader, iterator: Iterator | None) -> None:
-    """End a loader's workers now. Otherwise that waits for the garbage collector."""
+    """End a loader's workers now, instead of when the garbage collector finds them."""
     if hasattr(iterator, "_shutdown_workers"):
         iterator._shutdown_workers()  # type: ignore[union-attr]
     loader._iterator = None  # where persistent workers are kept
+
+
+def is_worker_importing_script() -> bool:
+    """Say whether this is a worker process that is still importing the script which started it."""
+    return getattr(multiprocessing.current_process(), "_inheriting", False)

@@ -1,6 +1,7 @@
 """Data loaders whose batches depend only on the seed, the epoch and the rank, so that a run can resume exactly."""
 
 import itertools
+import math
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -27,26 +28,31 @@ def _share(stream: IterableDataset, args: TrainingArguments, seed: int | None = 
 
 
 class _SeededBatches:
-    """This rank's part of each global batch, as (index, sample seed) pairs."""
+    """Yields this rank's part of each global batch, as pairs of a row's index and its `sample_seed`."""
 
-    def __init__(self, count: int, args: TrainingArguments, seed: int) -> None:
-        self.count, self.seed, self.epoch, self.skip = count, seed, 0, 0
-        self.rank, self.world = args.process_index, args.world_size
-        self.total = args.train_batch_size * self.world
-        self.drop_last = args.dataloader_drop_last and count >= self.total
-        self.shuffle = args.train_sampling_strategy != "sequential"
+    def __init__(self, num_rows: int, args: TrainingArguments, seed: int) -> None:
+        self.num_rows = num_rows
+        self.args = args
+        self.seed = seed
+        self.global_batch_size = args.train_batch_size * args.world_size
+        self.epoch = 0
+        self.first_batch = 0
 
     def __len__(self) -> int:
-        return self.count // self.total if self.drop_last else -(-self.count // self.total)
+        if self.args.dataloader_drop_last:
+            return max(self.num_rows // self.global_batch_size, 1)
+        return math.ceil(self.num_rows / self.global_batch_size)
 
     def __iter__(self) -> Iterator[list[tuple[int, int]]]:
-        first, self.skip = self.skip, 0
-        rng = np.random.default_rng([self.seed, self.epoch])
-        order = rng.permutation(self.count) if self.shuffle else np.arange(self.count)
-        for step in range(first, len(self)):
-            batch = order[step * self.total : (step + 1) * self.total]
-            # The last batch is shared unevenly, which the loss weights for. Only an empty share gets a repeat.
-            indices = np.array_split(np.resize(batch, max(len(batch), self.world)), self.world)[self.rank]
+        order = np.arange(self.num_rows)
+        if self.args.train_sampling_strategy != "sequential":
+            order = np.random.default_rng([self.seed, self.epoch]).permutation(self.num_rows)
+        world_size = self.args.world_size
+        for number in range(self.first_batch, len(self)):
+            batch = order[number * self.global_batch_size : (number + 1) * self.global_batch_size]
+            # The last batch is shared unevenly, and the loss weights for that. Rows repeat only to fill an empty share.
+            batch = np.resize(batch, max(len(batch), world_size))
+            indices = np.array_split(batch, world_size)[self.args.process_index]
             yield list(zip(indices.tolist(), sample_seeds((self.seed, self.epoch), indices), strict=True))
 
 
@@ -59,17 +65,20 @@ class _SeededRows(Dataset):
 
     def __getitems__(self, keys: Sequence[tuple[int, int]]) -> list[dict[str, Any]]:
         indices = [index for index, _ in keys]
-        rows = (
-            self.rows.__getitems__(indices) if hasattr(self.rows, "__getitems__") else [self.rows[i] for i in indices]
-        )
+        if hasattr(self.rows, "__getitems__"):
+            rows = self.rows.__getitems__(indices)
+        else:
+            rows = [self.rows[index] for index in indices]
         return [{**row, "sample_seed": seed} for row, (_, seed) in zip(rows, keys, strict=True)]
 
 
 class _EndlessStream(IterableDataset):
-    """This rank's share, reshuffled each pass. Shares differ in length, so one that ended would stall the others."""
+    """Repeats this rank's share of a stream, reshuffled each time. A share that ended would stall the other ranks."""
 
     def __init__(self, stream: IterableDataset, args: TrainingArguments, seed: int) -> None:
-        self.stream, self.args, self.seed = stream, args, seed
+        self.stream = stream
+        self.args = args
+        self.seed = seed
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         worker = get_worker_info()
@@ -83,15 +92,13 @@ class _EndlessStream(IterableDataset):
 
 
 def _ignore_stop_signals(worker_id: int) -> None:
-    """Ctrl-C and schedulers signal every process, but the workers must live until the main one has saved."""
+    """Keep a worker alive until the main process has saved. Ctrl-C and job schedulers signal every process."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
 
 
 class Loader(DataLoader):
-    """It draws nothing from torch's global generator. Call `close` when done, as its workers ignore SIGTERM."""
-
-    whole_dataset: Dataset
+    """A loader that never draws from torch's global generator. Its workers ignore SIGTERM, so always `close` it."""
 
     def __init__(self, dataset: Dataset, collate: Callable, args: TrainingArguments, **batching: Any) -> None:
         workers = args.dataloader_num_workers
@@ -118,61 +125,79 @@ class Loader(DataLoader):
 
 
 class TrainLoader(Loader):
+    """Loads training batches, and can start in the middle of an epoch.
+
+    Attributes:
+        ready_batches: Batches that a callback supplies. While they last, they take the place of the loader's own.
+    """
+
     def __init__(self, dataset: Any, collate: Callable, args: TrainingArguments) -> None:
         seed = args.seed if args.data_seed is None else args.data_seed
-        self._context = (seed, args.process_index)
-        self._skip = 0
-        self._batches = None if is_shareable_stream(dataset) else _SeededBatches(len(dataset), args, seed)
-        if self._batches is None:
+        self.ready_batches: Iterator[dict[str, Any]] = iter(())
+        self._seed_context = (seed, args.process_index)
+        self._num_skipped = 0
+        self._batches: _SeededBatches | None = None
+        if is_shareable_stream(dataset):
             super().__init__(_EndlessStream(dataset, args, seed), collate, args, batch_size=args.train_batch_size)
         else:
+            self._batches = _SeededBatches(len(dataset), args, seed)
             persistent = args.dataloader_persistent_workers and args.dataloader_num_workers > 0
-            super().__init__(
-                _SeededRows(dataset), collate, args, batch_sampler=self._batches, persistent_workers=persistent
-            )
+            rows = _SeededRows(dataset)
+            super().__init__(rows, collate, args, batch_sampler=self._batches, persistent_workers=persistent)
 
     def set_epoch(self, epoch: int) -> None:
-        self.generator.manual_seed(sample_seeds(self._context, [epoch])[0])
+        self.generator.manual_seed(sample_seeds(self._seed_context, [epoch])[0])
         if self._batches is not None:
             self._batches.epoch = epoch
 
     def skip(self, num_batches: int) -> None:
-        """Start the next pass this far in. A stream has to be read up to there."""
-        if self._batches is None:
-            self._skip = num_batches
-        else:
-            self._batches.skip = num_batches
+        """Start the next pass after this many batches."""
+        self._num_skipped = num_batches
 
     def __iter__(self) -> Any:
-        skip, self._skip = self._skip, 0
-        return itertools.islice(super().__iter__(), skip, None)
+        position = self._num_skipped
+        self._num_skipped = 0
+        if self._batches is None:  # a stream has to be read up to the position
+            yield from itertools.islice(super().__iter__(), position, None)
+            return
+        for batch in itertools.islice(self.ready_batches, len(self) - position):
+            position += 1
+            yield batch
+        self._batches.first_batch = position
+        yield from super().__iter__()
 
 
-class _ShrunkRows(Dataset):
-    def __init__(self, rows: Any, collator: TaskCollator) -> None:
-        self.rows, self.collator = rows, collator
+class _PreparedRows(Dataset):
+    def __init__(self, rows: Any, prepare: Callable) -> None:
+        self.rows = rows
+        self.prepare = prepare
 
     def __getitem__(self, index: int) -> Mapping[str, Any]:
-        return self.collator.shrunk(self.rows[index])
+        return self.prepare(self.rows[index])
 
 
-class _ShrunkStream(IterableDataset):
-    def __init__(self, rows: IterableDataset, collator: TaskCollator) -> None:
-        self.rows, self.collator = rows, collator
-
+class _PreparedStream(_PreparedRows, IterableDataset):
     def __iter__(self) -> Iterator[Mapping[str, Any]]:
-        return map(self.collator.shrunk, self.rows)
+        return map(self.prepare, self.rows)
 
 
-def evaluation_loader(dataset: Any, collator: TaskCollator, args: TrainingArguments) -> Loader:
-    """This rank's share, with no padding: every row is scored exactly once."""
-    batch_size, collate = 1 if collator.scores_one_by_one else args.eval_batch_size, collator.scoring_batch
-    if is_shareable_stream(dataset):
-        loader = Loader(_ShrunkStream(_share(dataset, args), collator), collate, args, batch_size=batch_size)
-    else:
-        indices = range(len(dataset))
-        batches = [list(indices[start : start + batch_size]) for start in indices[::batch_size]]
+class EvalLoader(Loader):
+    """Loads this rank's share of an evaluation set. It adds no padding rows, so every row is scored exactly once.
+
+    Args:
+        shuffle: Take the rows in a fixed random order, so that the first batches are a fair sample of the set.
+    """
+
+    def __init__(self, dataset: Any, collator: TaskCollator, args: TrainingArguments, shuffle: bool = False) -> None:
+        self.whole_dataset = dataset
+        batch_size = 1 if collator.scores_one_by_one else args.eval_batch_size
+        if is_shareable_stream(dataset):
+            stream = _PreparedStream(_share(dataset, args), collator.preprocessed)
+            super().__init__(stream, collator.scoring_batch, args, batch_size=batch_size)
+            return
+        order = np.random.default_rng(0).permutation(len(dataset)) if shuffle else np.arange(len(dataset))
+        batches = [order[start : start + batch_size].tolist() for start in range(0, len(order), batch_size)]
         share = batches[args.process_index :: args.world_size]
-        loader = Loader(_ShrunkRows(dataset, collator), collate, args, batch_sampler=share)
-    loader.whole_dataset = dataset
-    return loader
+        super().__init__(
+            _PreparedRows(dataset, collator.preprocessed), collator.scoring_batch, args, batch_sampler=share
+        )

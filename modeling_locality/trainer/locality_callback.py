@@ -7,8 +7,8 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..analysis.figures import Analysis
 from ..analysis.measuring import AnalysisOptions, measure_locality
+from ..analysis.result import Analysis
 from ..backbones.loading import open_backbone
 from ..core.files import HISTORY_FILE
 from ..core.output_folder import OutputFolder
@@ -18,7 +18,7 @@ from ..data.inputs import ImageInput, Images, find_images
 from ..metrics.locality_accumulator import LOWEST_HEAD_FIGURES
 from ..reports.analysis_result import AnalysisResult
 from .checkpoints import restored_step
-from .sharding import whole_model
+from .parallel import whole_model
 
 _KEPT = (*LOWEST_HEAD_FIGURES, "max_outlier_fraction", "mad", "entropy", "outlier_fraction")
 
@@ -26,17 +26,18 @@ _KEPT = (*LOWEST_HEAD_FIGURES, "max_outlier_fraction", "mad", "entropy", "outlie
 class LocalityCallback(TrainerCallback):
     """Adds `min_mad`, `mean_mad`, `mean_entropy` and `max_outlier_fraction` to each evaluation's metrics.
 
-    `min_raw_mad` is `min_mad` without renormalising. Each comes with its head's `self_attention` and
-    `prefix_attention`, as in `min_mad_self_attention`.
+    MAD is a head's mean attention distance. `min_raw_mad` is `min_mad` without renormalising over the patches. Both
+    come with the share of their head's attention that goes to the query's own patch and to the prefix tokens, as in
+    `min_mad_self_attention` and `min_mad_prefix_attention`.
 
-    It makes its own pass over a fixed sample, the same on every process, and keeps the per-head figures in `history`
-    and in `locality_history.json`.
+    The callback runs the model on a fixed sample, which is the same on every process. It keeps every head's figures
+    in `history` and in `locality_history.json`.
 
     Args:
         images: Anything that `analyze` takes as data. By default, the evaluation set.
         num_images: The size of the sample.
-        batch_size: For its own pass.
-        scores: The evaluation's own scores to keep in the history, where it has them.
+        batch_size: The number of images in each of the callback's forward passes.
+        scores: The evaluation's own scores to keep in the history, if it has them.
     """
 
     def __init__(
@@ -48,7 +49,9 @@ class LocalityCallback(TrainerCallback):
         scores: Sequence[str] = ("accuracy", "mean_iou", "knn_accuracy"),
     ) -> None:
         self.images = None if images is None else find_images(images, num_images).replayable()
-        self.num_images, self.batch_size, self.scores = num_images, batch_size, scores
+        self.num_images = num_images
+        self.batch_size = batch_size
+        self.scores = scores
         self.history: list[dict[str, Any]] = []
         self.result: Analysis | None = None
         self._holds_earlier_weights = False
@@ -65,41 +68,42 @@ class LocalityCallback(TrainerCallback):
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **kwargs: Any
     ) -> None:
-        # `on_evaluate` comes after the loggers. These `logs` are the very metrics that `evaluate` then returns.
+        # `on_evaluate` would come too late for the loggers. `logs` is the dict that `evaluate` goes on to return.
         prefix = next((key.removesuffix("_runtime") for key in logs if key.endswith("_runtime")), "train")
         if prefix == "train":
             return
-        images = self.images or Images(_rows_of(kwargs["eval_dataloader"]), "the evaluation sample", self.num_images)
         pretrained, backbone = open_backbone(whole_model(kwargs["model"]), kwargs.get("processing_class"))
         if self.images is not None:
-            images = images.for_model(pretrained.stored_processor)
-        else:  # as the collator reads them
-            images.intensity = Intensity.of(pretrained.stored_processor)
+            images = self.images.for_model(pretrained.stored_processor)
+        else:
+            # An evaluation that a time budget cut short has no time for more images here either.
+            count = min(self.num_images, logs.get(f"{prefix}_samples", self.num_images))
+            images = Images(_rows_of(kwargs["eval_dataloader"]), "the evaluation sample", count)
+            images.intensity = Intensity.of(pretrained.stored_processor)  # as the collator reads them
         options = AnalysisOptions(batch_size=self.batch_size)
         self.result = AnalysisResult.of(measure_locality(pretrained, backbone, images, options))
         summary = self.result.summary
         heads = [value for layer in summary["mad"] for value in layer]
-        figures = {
-            **{name: summary[name] for name in LOWEST_HEAD_FIGURES},
-            "mean_mad": sum(heads) / len(heads),
-            "mean_entropy": self.result.mean_entropy,
-            "max_outlier_fraction": summary["max_outlier_fraction"],
-        }
+        figures = {name: summary[name] for name in LOWEST_HEAD_FIGURES}
+        figures["mean_mad"] = sum(heads) / len(heads)
+        figures["mean_entropy"] = self.result.mean_entropy
+        figures["max_outlier_fraction"] = summary["max_outlier_fraction"]
         for record in (logs, state.log_history[-1]):
             record.update({f"{prefix}_{name}": value for name, value in figures.items()})
 
-        if self._holds_earlier_weights:  # the history has them, under their own step
+        if self._holds_earlier_weights:  # the best checkpoint was restored, and the history has its step already
             self.result.history = self.history
             return
         scores = {name: logs[f"{prefix}_{name}"] for name in self.scores if f"{prefix}_{name}" in logs}
-        entry = {"step": state.global_step, "epoch": state.epoch, **scores, **{name: summary[name] for name in _KEPT}}
-        self.history = [*(earlier for earlier in self.history if earlier["step"] != state.global_step), entry]
+        kept = {name: summary[name] for name in _KEPT}
+        self.history = [entry for entry in self.history if entry["step"] != state.global_step]
+        self.history.append({"step": state.global_step, "epoch": state.epoch, **scores, **kept})
         self.result.history = self.history
         if state.is_world_process_zero and state.max_steps:  # a lone `evaluate` must not replace a run's history
             OutputFolder(args.output_dir).write_record(HISTORY_FILE, {"evaluations": self.history})
 
 
 def _rows_of(loader: DataLoader) -> object:
-    """The whole evaluation set, not one process's share of it."""
+    """Return the whole evaluation set behind a loader, and not one process's share of it."""
     rows = getattr(loader, "whole_dataset", loader.dataset)
     return getattr(rows, "dataset", rows) if isinstance(rows, IterableDataset) else rows

@@ -17,11 +17,11 @@ def require_peft() -> None:
 
 
 def add_lora(model: PreTrainedModel, rank: int) -> None:
-    """Give the blocks' linear layers adapters. Of the encoder, only those train."""
+    """Add adapters to the blocks' linear layers, and freeze the rest of the backbone."""
     from peft import LoraConfig, inject_adapter_in_model
 
     inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=_TARGETS), model.base_model)
-    del model.base_model.peft_config  # transformers would take the model for one that saves only its adapter
+    del model.base_model.peft_config  # with it, transformers would save only the adapters
     model.has_lora = True
 
 
@@ -30,7 +30,7 @@ def has_lora(model: nn.Module) -> bool:
 
 
 def merged(model: PreTrainedModel) -> PreTrainedModel:
-    """Return a plain copy with the same outputs."""
+    """Return a copy of the model with the adapters merged into its weights."""
     from peft.tuners.lora import Linear
 
     plain = type(model)(copy.deepcopy(model.config))

@@ -25,7 +25,7 @@ class OptimizerOptions:
         layer_decay: Each block, from the last one down, learns at this share of the rate of the one above.
         head_learning_rate: The task head's rate. By default `learning_rate`.
         bias_learning_rate: The Gaussian bias's rate, with ten times this for its gates. By default its block's.
-        use_muon: Muon for the blocks' matrices and AdamW for the rest, at one rate.
+        use_muon: Train the blocks' matrices with Muon and the rest with AdamW, at the same rate.
     """
 
     layer_decay: float = 1.0
@@ -41,7 +41,7 @@ class OptimizerOptions:
 
 
 def is_decayed(name: str, parameter: nn.Parameter) -> bool:
-    """Matrices are decayed; vectors, class and register tokens, position tables and RoPE's frequencies are not."""
+    """Say whether a parameter gets weight decay. Matrices do, except tokens, position tables and RoPE's frequencies."""
     return parameter.ndim > 1 and not _NOT_DECAYED.search(name)
 
 
@@ -66,8 +66,13 @@ def _learning_rate(name: str, blocks: list[str], base_rate: float, options: Opti
 def parameter_groups(
     model: nn.Module, learning_rate: float, weight_decay: float, options: OptimizerOptions
 ) -> list[dict[str, Any]]:
+    """Group the trained parameters by learning rate, by weight decay, and by whether Muon trains them."""
     named = list(model.named_parameters())
-    blocks = list(dict.fromkeys(filter(None, (_block_of(name) for name, _ in named))))
+    blocks: list[str] = []
+    for name, _ in named:
+        block = _block_of(name)
+        if block and block not in blocks:
+            blocks.append(block)
     groups: dict[tuple[float, float, bool], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in named:
         if not parameter.requires_grad:
@@ -76,7 +81,7 @@ def parameter_groups(
         decayed = is_decayed(name, parameter)
         is_hidden_matrix = bool(_block_of(name)) and decayed and parameter.ndim == 2 and not is_gaussian_bias(name)
         groups[rate, weight_decay if decayed else 0.0, options.use_muon and is_hidden_matrix].append(parameter)
-    # The Trainer logs the first group's rate.
+    # The Trainer logs the first group's rate, so the group nearest to `learning_rate` goes first.
     ordered = sorted(groups.items(), key=lambda item: abs(item[0][0] - learning_rate))
     return [
         {"params": parameters, "lr": rate, "weight_decay": decay, "muon": muon}
@@ -85,10 +90,9 @@ def parameter_groups(
 
 
 class MuonWithAdamW(torch.optim.Optimizer):
-    """torch's Muon for the groups marked `muon` and its AdamW for the others, behind one state for the Trainer.
+    """One optimizer that runs torch's Muon on the groups marked `muon`, and AdamW on the others.
 
-    timm 1.0.32's Muon has both in one class, but it cannot go on from this state, which released checkpoints hold. Its
-    step also took 1.16 times as long on the small ViT, on a CPU.
+    timm's Muon also combines the two, but it cannot load the optimizer state that released checkpoints hold.
     """
 
     def __init__(self, groups: list[dict[str, Any]], **adamw_options: Any) -> None:
@@ -104,7 +108,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for is_muon, part in self._parts.items():
-            # Loading a checkpoint replaces the groups and the state, so the parts are pointed at them every time.
+            # Loading a checkpoint replaces our groups and state, so both optimizers get them anew at each step.
             part.param_groups = [group for group in self.param_groups if group["muon"] == is_muon]
             part.state = self.state
             part.step()

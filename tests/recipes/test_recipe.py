@@ -1,5 +1,3 @@
-from collections import Counter
-
 import pytest
 import yaml
 from hypothesis import given
@@ -7,7 +5,7 @@ from hypothesis import strategies as st
 
 from modeling_locality.core.errors import UserError
 from modeling_locality.recipes.arguments import training_arguments
-from modeling_locality.recipes.keys import keys_by_owner, recipe_keys
+from modeling_locality.recipes.keys import recipe_keys
 from modeling_locality.recipes.recipe import Recipe
 from modeling_locality.tasks.registry import TASKS
 
@@ -20,8 +18,9 @@ def load(tmp_path, content, **overrides):
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("model_type", ["locality_vit", "locality_swin"])
 def test_each_key_has_one_owner(task, model_type):
-    counts = Counter(name for group in keys_by_owner(task, model_type) for name in group)
-    assert max(counts.values()) == 1 and not {"hub_token", "remove_unused_columns"} & counts.keys()
+    keys = recipe_keys(task, model_type)  # it asserts that no name comes twice
+    assert {"data", "learning_rate", "use_gaussian_bias", "flip_prob"} <= keys.keys()
+    assert not {"hub_token", "remove_unused_columns"} & keys.keys()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -58,12 +57,19 @@ def test_values_follow_their_keys_types_however_the_file_was_saved(tmp_path, enc
 def test_flags_beat_the_recipe_which_beats_what_it_extends(tmp_path):
     (tmp_path / "base.yaml").write_text("extends: cifar100/modern\nseed: 1\nweight_decay: 0.2")
     recipe = load(tmp_path, "extends: base.yaml\nseed: 2\nmax_steps: 5", max_steps="7")
-    assert [recipe[key] for key in ("auto_augment", "weight_decay", "seed", "max_steps")] == ["cifar10", 0.2, 2, 7]
+    assert [recipe.value(key) for key in ("auto_augment", "weight_decay", "seed", "max_steps")] == [
+        "cifar10",
+        0.2,
+        2,
+        7,
+    ]
 
 
 def test_smoothing_never_reaches_the_trainer():
     recipe = Recipe.load("cifar100/modern")
-    assert recipe["label_smoothing_factor"] == 0.1 and training_arguments(recipe).label_smoothing_factor == 0
+    settings = recipe.parse()
+    assert settings.task.collator.label_smoothing_factor == 0.1
+    assert training_arguments(settings, recipe.task).label_smoothing_factor == 0
 
 
 @pytest.mark.parametrize(
@@ -141,7 +147,7 @@ def test_only_keys_that_decide_the_result_count_as_differences():
 
 
 def test_epochs_that_lose_to_a_recipes_steps_are_pointed_out(caplog):
-    assert Recipe.load("segmentation/probe", {"num_train_epochs": "1", "max_steps": "-1"})["max_steps"] == -1
+    assert Recipe.load("segmentation/probe", {"num_train_epochs": "1", "max_steps": "-1"}).value("max_steps") == -1
     assert not caplog.text
     Recipe.load("segmentation/probe", {"num_train_epochs": "1"})
     assert "no effect beside `max_steps: 400`" in caplog.text

@@ -24,7 +24,7 @@ def test_each_runs_for_two_steps_at_its_own_size(name, blank_plots, cli, tmp_pat
     images = [noise(0, size), noise(1, size).convert("L")]
     masks = [Image.fromarray(np.random.default_rng(0).integers(4, size=size, dtype=np.uint8))] * 2
     for split in ("train", "valid"):
-        targets = {"annotation": masks} if recipe["task"] == "segmentation" else {"label": [0, 1]}
+        targets = {"annotation": masks} if recipe.value("task") == "segmentation" else {"label": [0, 1]}
         write_parquet(tmp_path / f"data/{split}.parquet", {"image": images, **targets}, {"label": ["a", "b"]})
     flags = [
         "--max_steps",

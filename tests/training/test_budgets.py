@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import modeling_locality as ml
 from modeling_locality.recipes.recipe import Recipe
+from modeling_locality.tasks.classification.scorer import ClassificationScorer
 from tests.support.files import TINY_DINO, class_folders, mask_folders, read_json, write_recipe
 from tests.support.models import assert_same_weights, save, tiny
 from tests.support.processes import at_step, send
@@ -35,6 +36,7 @@ def three_second_steps(monkeypatch):
     monkeypatch.setattr(ml.LocalityTrainer, "training_step", training_step)
     for module in ("trainer.time_budget", "jobs.train"):
         monkeypatch.setattr(f"modeling_locality.{module}.time", clock)
+    return clock
 
 
 def logged(folder, name):
@@ -51,6 +53,25 @@ def test_the_schedule_and_the_intervals_follow_the_clock(train, tmp_path, three_
     assert list(logged(tmp_path / "run", "eval_loss")) == [5, 10, 15, 20]
 
 
+@pytest.mark.parametrize("schedule", [("--eval_steps", 0.05), ("--eval_steps", 2), ("--eval_strategy", "epoch")])
+def test_evaluations_take_under_a_tenth_of_the_budget(train, tmp_path, monkeypatch, three_second_steps, schedule):
+    original = ClassificationScorer.add
+
+    def add(self, model, batch):
+        three_second_steps.monotonic.return_value += 1.25  # all six images would take 7.5 of the 60 seconds
+        original(self, model, batch)
+
+    monkeypatch.setattr(ClassificationScorer, "add", add)
+    printed = train("run", "--max_minutes", 1, "--per_device_eval_batch_size", 1, *schedule)
+    scored = list(logged(tmp_path / "run", "eval_samples").values())
+    assert set(scored) == {1}
+    assert 2 <= len(scored) <= 4
+    assert "evaluation on a subset, 1 of 6 images" in printed
+    results = read_json(tmp_path / "run/all_results.json")
+    assert results["step"] == 19
+    assert results["eval_samples"] == 6
+
+
 @pytest.mark.parametrize(("step", "flags"), [(7, ()), (20, ()), (7, TINY_DINO)])
 def test_resuming_keeps_the_budget(train, tmp_path, monkeypatch, three_second_steps, step, flags):
     flags = (*flags, "--max_minutes", 1, "--warmup_steps", 3)
@@ -63,8 +84,8 @@ def test_resuming_keeps_the_budget(train, tmp_path, monkeypatch, three_second_st
 
 
 def test_a_length_in_minutes_and_one_in_steps_displace_each_other_unless_given_together(train, tmp_path):
-    assert Recipe.load("segmentation/finetune", {"max_minutes": 30})["max_steps"] == -1
-    assert Recipe.load("segmentation/fast", {"max_steps": 30})["max_minutes"] is None
+    assert Recipe.load("segmentation/finetune", {"max_minutes": 30}).value("max_steps") == -1
+    assert Recipe.load("segmentation/fast", {"max_steps": 30}).value("max_minutes") is None
     train("run", "--max_minutes", 60, "--max_steps", 3)
     train("epoch", "--max_minutes", 60, "--num_train_epochs", 1, "--warmup_steps", 4, "--logging_steps", 1)
     assert [read_json(tmp_path / name / "all_results.json")["step"] for name in ("run", "epoch")] == [3, 6]
@@ -121,4 +142,7 @@ def test_the_backbone_joins_only_with_half_the_time_left(tmp_path, monkeypatch, 
         ml.train("segmentation/fast", **keys)
     run = ml.train("segmentation/fast", **keys)
     before, after = (load_file(folder / "model.safetensors")["vit.layernorm.bias"] for folder in (source, run.folder))
-    assert torch.equal(before, after) != joins and run.results["train_samples_per_second"] < 1e4
+    assert torch.equal(before, after) != joins
+    resumed_steps, batch_size = 5, 4
+    rate = resumed_steps * batch_size / run.results["train_runtime"]
+    assert run.results["train_samples_per_second"] == pytest.approx(rate, rel=0.01)

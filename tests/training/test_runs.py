@@ -224,6 +224,31 @@ def test_a_failed_save_gives_its_own_reason(train, monkeypatch, error, reason):
     assert reason in printed and ("disk is full" in printed) == (reason == "the disk is full")
 
 
+@pytest.mark.parametrize("fault", ["full disk", "stray report", "bug"])
+def test_the_model_is_kept_whatever_fails_after_training(train, tmp_path, monkeypatch, fault):
+    flags = ("--save_strategy", "no")
+    train("whole", *flags)
+    stray = tmp_path / "run/report/report.html"
+    with monkeypatch.context() as patch:
+        if fault == "stray report":
+            at_step(patch, 2, lambda _: (stray.parent.mkdir(), stray.write_text("mine")))
+            assert "The trained model is saved" in train("run", *flags, status=2)
+            assert stray.read_text() == "mine"
+            stray.unlink()
+        elif fault == "full disk":
+            full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            patch.setattr("modeling_locality.jobs.train.write_reviews", Mock(side_effect=full))
+            assert "The trained model is saved" in train("run", *flags, status=1)
+        else:
+            patch.setattr("modeling_locality.jobs.train._final_scores", Mock(side_effect=ZeroDivisionError))
+            with pytest.raises(ZeroDivisionError):
+                train("run", *flags)
+    assert_same_weights(tmp_path / "whole", tmp_path / "run")
+    assert "holds a different run" in train("run", *flags, "--learning_rate", 0.5, status=2)
+    train("run", *flags)
+    assert "<html" in stray.read_text()
+
+
 def test_the_console_has_no_raw_logs_and_the_time_left_counts_from_the_resume(train, monkeypatch):
     at_step(monkeypatch, 8, send(signal.SIGTERM))
     first = train("run", "--logging_steps", 1, status=143)

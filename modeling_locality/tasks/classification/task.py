@@ -1,9 +1,11 @@
 """Classification as a task."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 
 from ...backbones.conversion import Head
 from ...backbones.spec import label_names
@@ -11,28 +13,35 @@ from ...core.devices import evaluating, precision
 from ...core.errors import UserError
 from ...core.output_folder import OutputFolder
 from ...core.progress import batched, progress
-from ...core.storage import Json
 from ...core.validation import checked_size
 from ...data.decoding.photos import Intensity
 from ...data.loading import Trained, load_labelled
 from ...data.options import DataOptions, MaskOptions, require_no_mask_options
 from ...data.rows import Row
-from ...metrics.titles import titles_of
+from ...metrics.review import titles_of
 from ...models import LocalityImageProcessor
 from ...protocols.options import EvaluationOptions
-from ...reports.card import CardSection
-from ...reports.citations import Citation
+from ...protocols.scored import Scored
+from ...reports.card import CardSection, Citation
 from ...transforms.processors import at_size
 from ..building import build_model
 from ..framing import CropFraming, framing_processor, require_whole_patch
-from ..task import PredictionOptions, Settings, Setup, SupervisedTask
+from ..settings import Settings
+from ..task import PredictionOptions, Setup, SupervisedTask
 from .collator import CutMixCollator
 from .predictions import LabelPrediction, predict_labels, write_labels
 from .scorer import ClassificationScorer
 
 
-def _citations(recipe: Json) -> list[Citation]:
-    if not all(recipe.get(name, getattr(CutMixCollator, name)) for name in ("cutmix_alpha", "mix_prob")):
+@dataclass(frozen=True)
+class ClassificationOptions:
+    collator: CutMixCollator
+    framing: CropFraming
+
+
+def _citations(stored_keys: Mapping[str, Any]) -> list[Citation]:
+    """Cite the CutMix paper, unless the run's recipe turned CutMix off."""
+    if stored_keys.get("cutmix_alpha") == 0 or stored_keys.get("mix_prob") == 0:
         return []
     title = "Inducing Spatial Locality in Vision Transformers through the Training Protocol"
     return [Citation("CutMix and locality", title, "2605.16390")]
@@ -45,7 +54,7 @@ def _require_no_flip(average_flips: bool) -> None:
 
 class ClassificationTask(SupervisedTask):
     head = Head(auto_class="AutoModelForImageClassification", fields=("pooling",))
-    option_classes = (CutMixCollator, CropFraming)
+    options_class = ClassificationOptions
     other_scores = ("loss", "top5_accuracy")
     card = CardSection(
         pipeline_tag="image-classification",
@@ -54,14 +63,16 @@ class ClassificationTask(SupervisedTask):
         citations=_citations,
     )
 
-    def set_up(self, settings: Settings) -> Setup:
-        data = load_labelled(settings.data_options())
+    def set_up(self, settings: Settings[ClassificationOptions], args: TrainingArguments) -> Setup:
+        options = settings.task
+        data = load_labelled(settings.data)
         model, inherited = build_model(settings, self.head, data.class_names)
         if model.config.problem_type != "single_label_classification":
-            model.config.problem_type = None  # the data has one label per image, whatever the source trained on
-        processor = framing_processor(settings, model.config, inherited)
-        require_whole_patch(settings["crop_size"] or model.config.image_size, model.config)
-        collator = CutMixCollator(len(data.class_names), image_processor=processor, **settings.given(CutMixCollator))
+            model.config.problem_type = None  # the data has one label per image, whatever the source was trained on
+        crop_size = options.collator.crop_size
+        processor = framing_processor(options.framing, crop_size, model.config, inherited)
+        require_whole_patch(crop_size or model.config.image_size, model.config)
+        collator = replace(options.collator, num_labels=len(data.class_names), image_processor=processor)
         return Setup(data, model, collator)
 
     def evaluate(
@@ -71,21 +82,22 @@ class ClassificationTask(SupervisedTask):
         data: DataOptions,
         masks: MaskOptions,
         options: EvaluationOptions,
-    ) -> Json:
+    ) -> Scored:
         require_no_mask_options(masks, "a classifier")
         _require_no_flip(options.average_flips)
         names = label_names(model.config)
-        loaded = load_labelled(
-            data, with_train=False, trained=Trained(intensity=Intensity.of(processor), classes=names)
-        )
+        trained = Trained(intensity=Intensity.of(processor), classes=names)
+        loaded = load_labelled(data, with_train=False, trained=trained)
         if options.input_size:
             processor = at_size(processor, checked_size("input_size", options.input_size))
-        collator, scorer = CutMixCollator(len(names), image_processor=processor), ClassificationScorer(processor)
+        collator = CutMixCollator(len(names), image_processor=processor)
+        scorer = ClassificationScorer(processor)
+        rows = map(collator.preprocessed, progress(loaded.rows["eval"], "Scoring"))
         with evaluating(model), precision(model, options.bf16):
-            for rows in batched(map(collator.shrunk, progress(loaded.rows["eval"], "Scoring")), options.batch_size):
-                scorer.add(model, collator.scoring_batch(rows))
+            for batch in batched(rows, options.batch_size):
+                scorer.add(model, collator.scoring_batch(batch))
         results = scorer.compute() | {"split": loaded.eval_name, "protocol": "accuracy"}
-        return results | {"review": scorer.review(model.config, results)}
+        return Scored(results, self.main_score, scorer.log.counts, review=scorer.review(model.config, results))
 
     def predict(
         self, model: PreTrainedModel, processor: LocalityImageProcessor, rows: Iterable[Row], options: PredictionOptions

@@ -1,8 +1,9 @@
 """DINO's multi-crop views (arXiv 2104.14294)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,15 +13,24 @@ from transformers import PreTrainedModel
 from ...core.validation import checked_size, require_between, require_range
 from ...metrics.scorer import Scorer
 from ...models import LocalityImageProcessor
-from ...transforms.collator import RowBatch, TaskCollator, row_image, with_pixel_values
+from ...transforms.collator import RowBatch, TaskCollator, row_image
 from ...transforms.crops import Size, resized_crops
-from ...transforms.normalization import normalize
 from ...transforms.policies import Stage, apply_operations, draw_jitter
+from ...transforms.processors import normalize
 from ...transforms.randomness import RowRandom
 from .scorer import KnnScorer
 
 _JITTER = {"Brightness": 0.4, "Contrast": 0.4, "Color": 0.2, "Hue": 0.1}
 _BLUR_RADII = np.linspace(0.1, 2.0, 8)  # in pixels, for global views of 224
+
+
+class _Chances(NamedTuple):
+    blur: float
+    solarize: float
+
+
+_GLOBAL_VIEWS = (_Chances(blur=1.0, solarize=0.0), _Chances(blur=0.1, solarize=0.2))
+_LOCAL_VIEW = _Chances(blur=0.5, solarize=0.0)
 
 
 @dataclass(kw_only=True)
@@ -30,7 +40,7 @@ class MultiCropCollator(TaskCollator):
     Args:
         crop_size: The size of the two global views.
         local_crop_size: The size of the local views.
-        num_local_crops: How many there are.
+        num_local_crops: The number of local views.
         global_crop_scale: The (low, high) share of the image that a global view covers.
         local_crop_scale: The same for a local view.
         flip_prob: The chance of a horizontal flip.
@@ -54,46 +64,46 @@ class MultiCropCollator(TaskCollator):
         require_between(self, 0, torch.inf, "num_local_crops")
 
     def __call__(self, rows: RowBatch) -> dict[str, Tensor]:
-        images, random = [row_image(row, self.processor) for row in rows], RowRandom(rows)
-        # Each view's chances of blur and of solarising.
-        batch = {"global_views": self._views(images, random, self._size, self.global_crop_scale, [(1, 0), (0.1, 0.2)])}
+        images = [row_image(row, self.processor) for row in rows]
+        random = RowRandom(rows)
+        batch = {"global_views": self._views(images, random, self._size, self.global_crop_scale, _GLOBAL_VIEWS)}
         if self.num_local_crops:
-            chances = [(0.5, 0.0)] * self.num_local_crops
-            batch["local_views"] = self._views(images, random, self._local_size, self.local_crop_scale, chances)
+            local_views = [_LOCAL_VIEW] * self.num_local_crops
+            batch["local_views"] = self._views(images, random, self._local_size, self.local_crop_scale, local_views)
         return batch
 
     def evaluation_batch(self, rows: RowBatch) -> dict[str, Tensor]:
-        batch = {"pixel_values": torch.stack([self.shrunk(row)["pixel_values"] for row in rows])}
-        return batch | ({"labels": torch.tensor([row["label"] for row in rows])} if "label" in rows[0] else {})
-
-    def shrunk(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
-        return with_pixel_values(row, self.processor)
+        batch = {"pixel_values": torch.stack([self.preprocessed(row)["pixel_values"] for row in rows])}
+        if "label" in rows[0]:
+            batch["labels"] = torch.tensor([row["label"] for row in rows])
+        return batch
 
     def scorer(self, model: PreTrainedModel) -> Scorer:
         return KnnScorer()
 
     def _views(
-        self,
-        images: list[Tensor],
-        random: RowRandom,
-        size: Size,
-        scale: Sequence[float],
-        chances: Sequence[Sequence[float]],
+        self, images: list[Tensor], random: RowRandom, size: Size, scale: Sequence[float], views: Sequence[_Chances]
     ) -> Tensor:
-        views = torch.cat([resized_crops(images, size, scale, self.flip_prob, random) for _ in chances])
-        drawn = [self._draw(random, *view) for view in chances]
-        apply_operations(views, [[each for view in stage for each in view] for stage in zip(*drawn, strict=True)])
-        return normalize(views, self.image_processor).unflatten(0, (len(chances), -1))
+        crops = torch.stack([resized_crops(images, size, scale, self.flip_prob, random) for _ in views])
+        drawn = [self._draw_operations(random, chances) for chances in views]
+        # All views go through each stage together, so that those with the same operation share a call.
+        stages = [list(chain(*stage)) for stage in zip(*drawn, strict=True)]
+        apply_operations(crops.flatten(0, 1), stages)
+        return normalize(crops, self.processor)
 
-    def _draw(self, random: RowRandom, blur: float, solarize: float) -> list[Stage]:
-        def sometimes(chance: float, *stages: Stage) -> list[Stage]:
-            chosen = random.uniform() < chance
-            return [[each if keep else None for each, keep in zip(stage, chosen, strict=True)] for stage in stages]
-
+    def _draw_operations(self, random: RowRandom, chances: _Chances) -> list[Stage]:
+        """Draw one view's colour jitter, greyscale, blur and solarisation for each image."""
         radii = (_BLUR_RADII[random.integers(len(_BLUR_RADII))] * min(self._size) / 224).tolist()
-        return [
-            *sometimes(0.8, *draw_jitter(random, _JITTER)),
-            *sometimes(0.2, [("Color", -1.0)] * len(radii)),  # grey
-            *sometimes(blur, [("Blur", radius) for radius in radii]),
-            *sometimes(solarize, [("Solarize", 0.5)] * len(radii)),
-        ]
+        stages = _sometimes(random, 0.8, draw_jitter(random, _JITTER))
+        stages += _sometimes(random, 0.2, [[("Color", -1.0)] * len(radii)])  # no colour left
+        stages += _sometimes(random, chances.blur, [[("Blur", radius) for radius in radii]])
+        stages += _sometimes(random, chances.solarize, [[("Solarize", 0.5)] * len(radii)])
+        return stages
+
+
+def _sometimes(random: RowRandom, chance: float, stages: list[Stage]) -> list[Stage]:
+    """Keep these operations for a random share of the images, and drop them for the others."""
+    for index in np.flatnonzero(random.uniform() >= chance):
+        for stage in stages:
+            stage[index] = None
+    return stages

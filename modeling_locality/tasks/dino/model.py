@@ -1,4 +1,4 @@
-"""DINO's student, teacher and loss (arXiv 2104.14294). With `pooling: prr`, both heads read the PRR row."""
+"""DINO's student, teacher and loss (arXiv 2104.14294). With `pooling: prr`, both heads read the PRR-pooled vector."""
 
 import copy
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ BOTTLENECK = 256
 
 @dataclass(kw_only=True, frozen=True)
 class DinoOptions:
-    """The head and the schedules. Momentum rises to 1 and `weight_decay` to its final value, both by a cosine.
+    """DINO's head and schedules. The teacher's momentum rises to 1 and `weight_decay` to its final value, by a cosine.
 
     Attributes:
         num_prototypes: The width of the head's output.
         head_hidden_size: The width of its two hidden layers.
-        teacher_temperature: Sharpens the teacher's output.
-        student_temperature: The student's.
+        teacher_temperature: The temperature of the teacher's softmax.
+        student_temperature: The temperature of the student's softmax.
         teacher_momentum: The teacher's EMA momentum at the start.
         center_momentum: The EMA momentum of the centre that is taken off the teacher's output.
         final_weight_decay: The weight decay at the last step.
@@ -58,13 +58,16 @@ class DinoHead(nn.Module):
     def forward(self, features: Tensor, freeze_prototypes: bool = False) -> Tensor:
         prototypes = self.prototypes.weight.detach() if freeze_prototypes else self.prototypes.weight
         bottleneck = self.mlp(features).float()
-        # Dividing by the temperature would blow bfloat16's rounding of a cosine up to a tenth of a logit.
+        # The cosines stay in float32, because the low temperature magnifies bfloat16's rounding to a tenth of a logit.
         with torch.autocast(features.device.type, enabled=False):
             return F.linear(F.normalize(bottleneck, dim=-1), F.normalize(prototypes, dim=-1))
 
 
 def dino_loss(teacher: Tensor, student: Tensor, center: Tensor, options: DinoOptions) -> Tensor:
-    """The mean cross-entropy over pairs of a teacher view and a different student view. Both are (views, batch, K)."""
+    """Return the mean cross-entropy over all pairs of a teacher view and a different student view.
+
+    `teacher` and `student` are (views, batch, prototypes).
+    """
     targets = ((teacher - center) / options.teacher_temperature).softmax(-1)
     predictions = (student / options.student_temperature).log_softmax(-1)
     all_pairs = (targets.sum(0) * predictions.sum(0)).sum(-1)
@@ -73,11 +76,12 @@ def dino_loss(teacher: Tensor, student: Tensor, center: Tensor, options: DinoOpt
 
 
 class Dino(nn.Module):
-    """The teacher comes first, so that it is the encoder that analysis finds."""
+    """The student and the teacher. The teacher is registered first, so the locality metrics measure its backbone."""
 
     def __init__(self, encoder: PreTrainedModel, options: DinoOptions) -> None:
         super().__init__()
-        self.config, self.options = encoder.config, options
+        self.config = encoder.config
+        self.options = options
         student = nn.ModuleDict({"encoder": encoder, "head": DinoHead(encoder.pooled_width, options)})
         self.teacher = copy.deepcopy(student).requires_grad_(False)
         self.student = student
@@ -87,20 +91,21 @@ class Dino(nn.Module):
         self.student["encoder"].activation_checkpointing_enable(**options)  # type: ignore[operator]
 
     def gradient_checkpointing_enable(self, **options: Any) -> None:
-        """The same, by the name that transformers 5.17 calls."""
+        """Turn on activation checkpointing. transformers 5.17 calls it by this name."""
         self.student["encoder"].gradient_checkpointing_enable(**options)  # type: ignore[operator]
 
     def forward(
         self, global_views: Tensor, local_views: Tensor | None = None, freeze_prototypes: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """The loss, and the teacher's (2, batch, K) output for the centre."""
+        """Return the loss, and the teacher's (2, batch, prototypes) output, from which the centre is updated."""
 
         def encode(network: nn.ModuleDict, views: Tensor) -> Tensor:
             return network["encoder"](views.flatten(0, 1)).pooler_output.unflatten(0, views.shape[:2])
 
         with torch.no_grad():
             teacher = self.teacher.eval()["head"](encode(self.teacher, global_views))
-        features = torch.cat(
-            [encode(self.student, views) for views in (global_views, local_views) if views is not None]
-        )
-        return dino_loss(teacher, self.student["head"](features, freeze_prototypes), self.center, self.options), teacher
+        features = encode(self.student, global_views)
+        if local_views is not None:
+            features = torch.cat([features, encode(self.student, local_views)])
+        student = self.student["head"](features, freeze_prototypes)
+        return dino_loss(teacher, student, self.center, self.options), teacher

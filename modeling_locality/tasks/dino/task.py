@@ -1,16 +1,20 @@
-"""DINO as a task. Its result is a bare encoder."""
+"""DINO as a task. Its result is a backbone without a head."""
+
+from dataclasses import dataclass, replace
+
+from transformers import TrainingArguments
 
 from ...backbones.conversion import Head
 from ...core.errors import UserError
-from ...core.storage import Json
 from ...data.loading import load_for_pretraining
-from ...metrics.titles import titles_of
-from ...reports.card import CardSection
-from ...reports.citations import Citation
+from ...metrics.review import titles_of
+from ...reports.card import CardSection, Citation
+from ...trainer.parallel import will_shard
 from ...transforms.processors import output_size
 from ..building import build_model
 from ..framing import CropFraming, framing_processor, require_whole_patch
-from ..task import Settings, Setup, Task
+from ..settings import Settings
+from ..task import Setup, Task
 from .collator import MultiCropCollator
 from .model import Dino, DinoOptions
 from .trainer import DinoTrainer
@@ -18,9 +22,16 @@ from .trainer import DinoTrainer
 _DINO = Citation("DINO", "Emerging Properties in Self-Supervised Vision Transformers", "2104.14294")
 
 
+@dataclass(frozen=True)
+class DinoTaskOptions:
+    collator: MultiCropCollator
+    framing: CropFraming
+    dino: DinoOptions
+
+
 class DinoTask(Task):
     head = Head(auto_class="AutoModel")
-    option_classes = (MultiCropCollator, CropFraming, DinoOptions)
+    options_class = DinoTaskOptions
     other_scores = ()
     card = CardSection(
         pipeline_tag="image-feature-extraction",
@@ -30,14 +41,19 @@ class DinoTask(Task):
         citations=lambda recipe: [_DINO],
     )
 
-    def set_up(self, settings: Settings) -> Setup:
-        if settings["trainable"] != "all" or settings["trainable_blocks"]:
+    def set_up(self, settings: Settings[DinoTaskOptions], args: TrainingArguments) -> Setup:
+        if settings.run.trainable != "all" or settings.run.trainable_blocks:
             raise UserError("DINO trains the whole backbone, so `trainable` must be all, with no `trainable_blocks`.")
-        data = load_for_pretraining(settings.data_options())
+        if will_shard(args) or args.n_gpu > 1:
+            raise UserError("DINO needs a whole teacher on each process. Use `accelerate launch` with DDP, or one GPU.")
+        if args.load_best_model_at_end:
+            raise UserError("`load_best_model_at_end` does not apply to DINO, whose result is the final teacher.")
+        options = settings.task
+        data = load_for_pretraining(settings.data)
         encoder, inherited = build_model(settings, self.head, [])
-        processor = framing_processor(settings, encoder.config, inherited)
-        views: Json = settings.given(MultiCropCollator) | {"crop_size": settings["crop_size"] or output_size(processor)}
-        for size in (views["crop_size"], settings["local_crop_size"]):
+        processor = framing_processor(options.framing, options.collator.crop_size, encoder.config, inherited)
+        crop_size = options.collator.crop_size or output_size(processor) or encoder.config.image_size
+        for size in (crop_size, options.collator.local_crop_size):
             require_whole_patch(size, encoder.config)
-        model = Dino(encoder, DinoOptions(**settings.given(DinoOptions)))
-        return Setup(data, model, MultiCropCollator(image_processor=processor, **views), DinoTrainer)
+        collator = replace(options.collator, image_processor=processor, crop_size=crop_size)
+        return Setup(data, Dino(encoder, options.dino), collator, trainer_class=DinoTrainer)

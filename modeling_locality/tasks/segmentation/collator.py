@@ -14,19 +14,16 @@ from ...core.errors import UserError
 from ...core.validation import NOT_A_RECIPE_KEY, checked_size, require_between, require_range
 from ...data.decoding.masks import COLOR, MaskFormat, as_mask_tensor, describe_value
 from ...metrics.scorer import Scorer
-from ...models import LocalityImageProcessor
-from ...models.configuration_base import as_pair
-from ...models.losses import IGNORE
+from ...models import IGNORE, LocalityImageProcessor, as_pair
 from ...transforms.collator import RowBatch, TaskCollator, row_image
 from ...transforms.crops import resize, resize_mask
-from ...transforms.normalization import normalize
 from ...transforms.policies import apply_operations, draw_operations
-from ...transforms.processors import output_size
+from ...transforms.processors import normalize, output_size
 from ...transforms.randomness import RowRandom
 from .scorer import SegmentationScorer
 from .tiling import require_resizable
 
-_SPARSE_STEP = 3  # pixels between those that a rare crop looks at
+_SPARSE_STEP = 3  # a crop on a rare class searches every third pixel
 _MASK_KEYS = ("mask", "annotation", "label", "labels")
 
 
@@ -34,9 +31,11 @@ _MASK_KEYS = ("mask", "annotation", "label", "labels")
 class SegmentationCollator(TaskCollator):
     """Turns rows of `{"image", "mask"}` into augmented `pixel_values` and `labels`, which are -100 where unlabelled.
 
-    Images and masks are PIL images, arrays or paths. The steps are rescale, crop, flip, `auto_augment` and
-    normalising. A row's optional `sample_seed` fixes its randomness; otherwise torch's generator is used. Rows that
-    already hold `pixel_values` are only stacked, which is how the stock Trainer evaluates without augmentation.
+    Images and masks are PIL images, arrays or paths. The collator rescales, crops, flips, applies `auto_augment` and
+    normalises. Rows that already hold `pixel_values` are only stacked.
+
+    With the stock Trainer, call `collator.attach(trainer)`, so that evaluation is not augmented. A row's optional
+    `sample_seed` fixes its random numbers. Without one they come from torch's generator.
 
     Args:
         num_labels: The number of classes. With it, a mask value outside them is refused by name.
@@ -46,8 +45,8 @@ class SegmentationCollator(TaskCollator):
             else the first photo's.
         rescale_range: The (low, high) factor on the scale.
         max_class_share: Crop again, up to ten times, while one class fills more than this.
-        rare_crop_prob: The chance that a crop is instead placed on a class drawn evenly from the photo's own, which
-            favours small ones.
+        rare_crop_prob: The chance that a crop is instead placed on one of the photo's classes, with each as likely as
+            any other. This favours small classes.
         flip_prob: The chance of a horizontal flip.
         auto_augment: `"jitter"` for brightness, contrast and saturation within 0.4.
         ignore_index: The mask value that marks unlabelled pixels. With over 255 `num_labels`, 255 stays a class.
@@ -87,7 +86,8 @@ class SegmentationCollator(TaskCollator):
         size = as_pair(self._size or self._scaled_size(pairs[0]["mask"].shape))
         random = RowRandom(rows)
         stages = draw_operations(self.auto_augment, random, size) if self.auto_augment else []
-        images, masks = [], []
+        images = []
+        masks = []
         for index, (pair, rng) in enumerate(zip(pairs, random.per_row(), strict=True)):
             image, mask = self._view(pair["image"], pair["mask"], size, rng)
             apply_operations(image[None], [[stage[index]] for stage in stages])
@@ -97,40 +97,42 @@ class SegmentationCollator(TaskCollator):
 
     def evaluation_batch(self, rows: RowBatch) -> dict[str, Tensor]:
         """Return whole photos at the processor's scale with masks to match, padded to the batch's largest."""
-        images = [self._whole(row) for row in rows]
+        images = [self._whole_photo(row) for row in rows]
         size = (max(image.shape[1] for image in images), max(image.shape[2] for image in images))
         batch = {"pixel_values": _padded(images, size, 0)}
         if any(key in rows[0] for key in _MASK_KEYS):
-            masks = [
-                resize_mask(self._mask(row), image.shape[1:]).long() for row, image in zip(rows, images, strict=True)
-            ]
+            masks = []
+            for row, image in zip(rows, images, strict=True):
+                masks.append(resize_mask(self._mask(row), image.shape[1:]).long())
             batch["labels"] = _padded(masks, size, IGNORE)
         return batch
 
     def scoring_batch(self, rows: RowBatch) -> RowBatch:
         """Return each row's `image` and `mask` as tensors, at their own size."""
-        if "pixel_values" in rows[0]:
-            return [
-                {"pixel_values": self._whole(row), "mask": self._mask(row), "name": row.get("name")} for row in rows
-            ]
-        pairs: RowBatch = [
-            {"image": row_image(row, self.processor), "mask": self._mask(row), "name": row.get("name")} for row in rows
-        ]
-        for pair in pairs:
-            photo, mask = tuple(pair["image"].shape[1:]), tuple(pair["mask"].shape)
-            if photo != mask:
-                raise UserError(f"A photo's (height, width) is {photo} but its mask's is {mask}.")
+        pairs = []
+        for row in rows:
+            pair: dict[str, Any] = {"mask": self._mask(row), "name": row.get("name")}
+            if "pixel_values" in row:
+                pair["pixel_values"] = self._whole_photo(row)
+            else:
+                pair["image"] = row_image(row, self.processor)
+                _require_same_size(pair["image"], pair["mask"])
+            pairs.append(pair)
         return pairs
 
     def scorer(self, model: PreTrainedModel) -> Scorer:
         stored = getattr(self.processor, "mask_options", None)
         ignored_class = MaskFormat(**stored).ignored_class if stored else None
-        if self._ignored is not None and not self.reduce_labels and 0 <= self._ignored < model.config.num_labels:
-            ignored_class = self._ignored
+        if (
+            self._ignored_value is not None
+            and not self.reduce_labels
+            and 0 <= self._ignored_value < model.config.num_labels
+        ):
+            ignored_class = self._ignored_value
         return SegmentationScorer(self.processor, model.config.num_labels, ignored_class)
 
     @property
-    def _ignored(self) -> int | None:
+    def _ignored_value(self) -> int | None:
         is_a_class = self.ignore_index == 255 and (self.num_labels or 0) > 255
         return None if is_a_class else self.ignore_index
 
@@ -140,8 +142,8 @@ class SegmentationCollator(TaskCollator):
             raise UserError(f"A row needs a `mask`; got the keys {list(row)}.")
         values = as_mask_tensor(row[key]).int()
         is_ignored = values == IGNORE
-        if self._ignored is not None:
-            is_ignored |= values == self._ignored
+        if self._ignored_value is not None:
+            is_ignored |= values == self._ignored_value
         if self.reduce_labels:
             is_ignored |= values == 0
         ids = values - 1 if self.reduce_labels else values
@@ -153,7 +155,7 @@ class SegmentationCollator(TaskCollator):
             )
         return ids.masked_fill(is_ignored, IGNORE)
 
-    def _whole(self, row: Mapping[str, Any]) -> Tensor:
+    def _whole_photo(self, row: Mapping[str, Any]) -> Tensor:
         if "pixel_values" in row:
             return torch.as_tensor(row["pixel_values"])
         return self.processor(row_image(row, self.processor), do_center_crop=False, return_tensors="pt").pixel_values[0]
@@ -191,9 +193,17 @@ class SegmentationCollator(TaskCollator):
         self, image: Tensor, mask: Tensor, size: Sequence[int], rng: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
         image, mask = self.rescaled(image, mask, rng.uniform(self.rescale_range[0], self.rescale_range[1]))
-        box = [slice(start, start + part) for start, part in zip(self.draw_corner(mask, size, rng), size, strict=True)]
-        image, crop = image[:, *box], mask[*box].long()
-        return (image.flip(-1), crop.flip(-1)) if rng.random() < self.flip_prob else (image.clone(), crop)
+        top, left = self.draw_corner(mask, size, rng)
+        image = image[:, top : top + size[0], left : left + size[1]]
+        mask = mask[top : top + size[0], left : left + size[1]].long()
+        if rng.random() < self.flip_prob:
+            return image.flip(-1), mask.flip(-1)
+        return image.clone(), mask  # the jitter works in place, and the row may be cached
+
+
+def _require_same_size(image: Tensor, mask: Tensor) -> None:
+    if image.shape[1:] != mask.shape:
+        raise UserError(f"A photo's (height, width) is {tuple(image.shape[1:])} but its mask's is {tuple(mask.shape)}.")
 
 
 def _point_on_any_class(mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -205,7 +215,7 @@ def _point_on_any_class(mask: np.ndarray, rng: np.random.Generator) -> np.ndarra
 
 
 def _padded(items: Sequence[Tensor], size: Sequence[int], value: int) -> Tensor:
-    margins = ((0, size[1] - item.shape[-1], 0, size[0] - item.shape[-2]) for item in items)
-    return torch.stack(
-        [F.pad(item, margin, value=value) for item, margin in zip(items, margins, strict=True)]
-    ).contiguous()
+    padded = []
+    for item in items:
+        padded.append(F.pad(item, (0, size[1] - item.shape[-1], 0, size[0] - item.shape[-2]), value=value))
+    return torch.stack(padded).contiguous()

@@ -5,14 +5,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import SemanticSegmenterOutput
 
 from ...core.validation import require_between
 from ...data.loading import Data
-from ...models.losses import IGNORE
+from ...models import IGNORE
 from ...models.segmentation_heads import resize
+from ...transforms.collator import weigh_for_step
 from ...transforms.crops import resize_mask
 
-_STRIDE = 4  # pixels between the points that the loss looks at, unless the head is finer
+_STRIDE = 4  # the loss samples every fourth pixel, unless the head predicts more finely
 _MIN_SHARE = 1e-4
 
 
@@ -22,7 +25,7 @@ class LossOptions:
 
     Attributes:
         dice_weight: The weight of one minus the mean Dice score, over the classes that a batch has.
-        class_weight_power: Weigh each class by its share of the training pixels to the minus this. 0 is no weights.
+        class_weight_power: Weigh each class by `share ** -class_weight_power`, from its share of the training pixels.
     """
 
     dice_weight: float = 0.0
@@ -52,7 +55,8 @@ def balanced_loss(logits: Tensor, masks: Tensor, weights: Tensor, dice_weight: f
     It is taken at about a quarter of the masks' resolution, which is several times faster and scores the same.
     """
     size = [max(own, side // _STRIDE) for own, side in zip(logits.shape[2:], masks.shape[1:], strict=True)]
-    ids, log_probabilities = resize_mask(masks, size), resize(logits.float(), size).log_softmax(1)
+    ids = resize_mask(masks, size)
+    log_probabilities = resize(logits.float(), size).log_softmax(1)
     is_labelled = (ids != IGNORE)[:, None]
     pixel_losses = F.nll_loss(log_probabilities, ids, weights.to(logits.device), reduction="none")
     loss = pixel_losses.sum() / is_labelled.sum().clamp_min(1)
@@ -60,6 +64,22 @@ def balanced_loss(logits: Tensor, masks: Tensor, weights: Tensor, dice_weight: f
         return loss
     probabilities = log_probabilities.exp() * is_labelled
     truth = torch.zeros_like(probabilities).scatter_(1, ids.clamp_min(0)[:, None], is_labelled.float())
-    overlap, predicted, true = (values.sum((0, 2, 3)) for values in (probabilities * truth, probabilities, truth))
-    misses = (1 - 2 * overlap / (predicted + true + 1)) * (true > 0)
-    return loss + dice_weight * misses.sum() / (true > 0).sum().clamp_min(1)
+    overlap = (probabilities * truth).sum((0, 2, 3))  # (classes,)
+    true_pixels = truth.sum((0, 2, 3))
+    dice = 2 * overlap / (probabilities.sum((0, 2, 3)) + true_pixels + 1)
+    is_present = true_pixels > 0
+    return loss + dice_weight * ((1 - dice) * is_present).sum() / is_present.sum().clamp_min(1)
+
+
+@dataclass
+class BalancedLoss:
+    """`balanced_loss` as a Trainer's `compute_loss_func`, for a model that is called with `upsample_logits=False`."""
+
+    model: PreTrainedModel
+    weights: Tensor
+    dice_weight: float
+
+    def __call__(self, outputs: SemanticSegmenterOutput, labels: Tensor, num_items_in_batch: Tensor | None) -> Tensor:
+        masks = self.model.pad(labels, IGNORE)
+        loss = balanced_loss(outputs.logits, masks, self.weights, self.dice_weight)
+        return weigh_for_step(loss, masks, num_items_in_batch)

@@ -1,65 +1,139 @@
-"""When the backbone joins the head in training, and at what rates."""
+"""Training a segmenter in two stages: first the head alone on cached features, and then the backbone too."""
 
+import hashlib
 import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from torch import Tensor
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import ExportableState
 
-from ...core.storage import Json
-from ...trainer.time_budget import NO_STEP_LIMIT
+from ...core.validation import require_between
+from ...trainer.time_budget import NO_STEP_LIMIT, expected_steps
+from .feature_cache import FeatureCache
 
 logger = logging.getLogger(__name__)
 
 BACKBONE_WARMUP_STEPS = 30
-LATER_HEAD_RATE = 0.25
+SECOND_STAGE_HEAD_RATE = 0.25  # the head is nearly trained by then, and has few steps left to recover from noise
+_EVAL_CACHE_BYTES = 2**28
 
 
-class Stages(TrainerCallback, ExportableState):
-    """The head trains alone for `head_steps`. A backbone that is frozen, or short of time, leaves it alone for good.
+@dataclass(kw_only=True, frozen=True)
+class StageOptions:
+    """The first stage of a run.
 
-    A short second stage scores worse than none, so under a time budget the backbone needs half of the time left. It
-    then warms up by itself, and the head slows down, as it has few steps left to settle in.
+    Attributes:
+        head_first_steps: Train the head alone for this many steps, on features that are computed once.
+        feature_cache_gb: The most memory that those features take in each process. The rest go to the disk.
     """
 
-    def __init__(self, model: PreTrainedModel, head_steps: int) -> None:
-        self.head_steps, self.head = head_steps, set(model.segmentation_head.parameters())
-        self.is_trainable = any(parameter.requires_grad for parameter in model.base_model.parameters())
-        self.backbone_joins = self.is_trainable
-        self._rates: list[tuple[Json, float]] = []
+    head_first_steps: int = 0
+    feature_cache_gb: float = 3.0
 
-    def state(self) -> Json:
+    def __post_init__(self) -> None:
+        require_between(self, 0, math.inf, "head_first_steps", "feature_cache_gb")
+
+
+class Stages(TrainerCallback, ExportableState):  # checkpoints store its state under this name
+    """Trains the head alone for `head_steps`, and then fine-tunes the backbone with it.
+
+    Fine-tuning the backbone only briefly lowers the score. So under a time budget the second stage starts only if
+    half of the time is left, and otherwise the first goes on to the end.
+    """
+
+    def __init__(self, cache: FeatureCache, head_steps: int) -> None:
+        self.cache = cache
+        self.head_steps = head_steps
+        self.head_parameters = set(cache.model.segmentation_head.parameters())
+        self.backbone_is_trainable = any(parameter.requires_grad for parameter in cache.model.base_model.parameters())
+        self.backbone_joins = self.backbone_is_trainable
+        self._scheduled_rates: list[float] = []
+        self._eval_features: dict[bytes, list[Tensor]] = {}
+        self._free_eval_bytes = _EVAL_CACHE_BYTES
+
+    def state(self) -> dict[str, Any]:
         return {"args": {}, "attributes": {"backbone_joins": self.backbone_joins}}
 
-    def is_head_alone(self, step: int) -> bool:
+    def trains_head_alone(self, step: int) -> bool:
         return step < self.head_steps or not self.backbone_joins
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def first_stage(self, args: TrainingArguments, state: TrainerState) -> Iterator[dict[str, Any]]:
+        """Yield the first stage's batches. When they end, the loader goes on with its own augmented photos."""
+        while self.trains_head_alone(state.global_step):
+            step = state.global_step
+            self.cache.grow(step)
+            rng = np.random.default_rng([args.seed, args.process_index, step])
+            while state.global_step == step:  # with gradient accumulation, a step takes several batches
+                yield self.cache.draw_batch(rng)
+        logger.info("The backbone now trains too.")
+        self._drop_caches()
+
+    def _evaluate_from_cache(self, model: PreTrainedModel, args: tuple, kwargs: dict[str, Any]) -> tuple | None:
+        """A forward pre-hook that runs the frozen backbone only once on each evaluation photo."""
+        if model.training:
+            return None
+        pixel_values = kwargs["pixel_values"]
+        key = hashlib.sha256(pixel_values.float().cpu().numpy().tobytes()).digest()
+        if key not in self._eval_features:
+            if self._free_eval_bytes <= 0:
+                return None
+            self._eval_features[key] = [each.clone() for each in model.head_inputs(pixel_values)]
+            self._free_eval_bytes -= sum(each.nbytes for each in self._eval_features[key])
+        return args, kwargs | {"feature_maps": self._eval_features[key]}
+
+    def _drop_caches(self) -> None:
+        self._hook.remove()
+        self._eval_features.clear()
+        self.cache.clear()
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._hook = self.cache.model.register_forward_pre_hook(self._evaluate_from_cache, with_kwargs=True)
         if state.global_step:
-            self.backbone_joins = state.stateful_callbacks[type(self).__name__]["attributes"]["backbone_joins"]
+            self.backbone_joins = state.stateful_callbacks["Stages"]["attributes"]["backbone_joins"]
+        if not self.trains_head_alone(state.global_step):
+            self._drop_caches()
+            return
+        if 0 < state.global_step < expected_steps(state):
+            logger.info("Computing the cached features again, to resume.")
+            self.cache.grow(state.global_step - 1)
+        kwargs["train_dataloader"].ready_batches = self.first_stage(args, state)
 
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        # Under a time budget, `state.max_steps` is the present step over the share of the time that is gone.
-        if state.global_step + 1 == self.head_steps and args.max_steps == NO_STEP_LIMIT:
-            self.backbone_joins &= state.max_steps >= 2 * self.head_steps
-        if self.is_head_alone(state.global_step):
+        steps_done = state.global_step + 1
+        if steps_done == self.head_steps and args.max_steps == NO_STEP_LIMIT:
+            self.backbone_joins &= expected_steps(state) >= 2 * self.head_steps
+        groups = kwargs["optimizer"].param_groups
+        self._scheduled_rates = [group["lr"] for group in groups]
+        if self.trains_head_alone(state.global_step):
             return
-        if state.global_step == self.head_steps:
-            logger.info("The backbone now trains too.")
-        warmed = min((state.global_step + 1 - self.head_steps) / BACKBONE_WARMUP_STEPS, 1)
-        self._rates = [(group, group["lr"]) for group in kwargs["optimizer"].param_groups]
-        for group, _ in self._rates:
-            group["lr"] *= LATER_HEAD_RATE if self.head.issuperset(group["params"]) else warmed
+        warmed = min((steps_done - self.head_steps) / BACKBONE_WARMUP_STEPS, 1)
+        for group in groups:
+            is_head = self.head_parameters.issuperset(group["params"])
+            group["lr"] *= SECOND_STAGE_HEAD_RATE if is_head else warmed
+
+    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        for group, rate in zip(kwargs["optimizer"].param_groups, self._scheduled_rates, strict=True):
+            group["lr"] = rate
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self.is_trainable and self.is_head_alone(state.global_step - 1):
+        self._drop_caches()
+        if self.backbone_is_trainable and self.trains_head_alone(state.global_step - 1):
             logger.warning(
                 "Only the head was trained, which scores best in a run this short. For the backbone, LoRA or the "
                 f"Gaussian bias to train, run longer or give fewer `--head_first_steps` than {self.head_steps}."
             )
 
-    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        for group, rate in self._rates:
-            group["lr"] = rate
+    def count_used_photos(self, state: TrainerState) -> int:
+        """Return how many training photos the finished run has used. The second stage draws from all of them."""
+        if self.trains_head_alone(state.global_step - 1):
+            return self.cache.num_photos_at(state.global_step - 1)
+        return len(self.cache.rows)

@@ -1,48 +1,95 @@
 """Semantic segmentation as a task."""
 
-import dataclasses
+import logging
+import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import cast
 
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 
 from ...backbones.conversion import Head
 from ...backbones.spec import label_names
 from ...core.devices import evaluating, precision
+from ...core.errors import UserError
 from ...core.output_folder import OutputFolder
 from ...core.progress import progress
-from ...core.storage import Json
 from ...core.validation import checked_size
 from ...data.decoding.masks import MaskFormat
 from ...data.decoding.photos import Intensity
 from ...data.loading import Trained, load_labelled
 from ...data.options import DataOptions, MaskOptions
-from ...data.rows import Row
-from ...metrics.titles import titles_of
-from ...models import LocalityImageProcessor
-from ...models.configuration_base import as_pair
-from ...models.losses import IGNORE
-from ...protocols.mask_details import mask_details
+from ...data.rows import ImageRows, Row
+from ...metrics.review import titles_of
+from ...models import IGNORE, LocalityImageProcessor, as_pair
 from ...protocols.options import EvaluationOptions
+from ...protocols.scored import Scored, mask_details
 from ...reports.card import CardSection
+from ...trainer.parallel import will_shard
 from ...transforms.processors import scaling_processor
 from ..building import build_model
-from ..task import PredictionOptions, Settings, Setup, SupervisedTask
+from ..settings import Settings
+from ..task import PredictionOptions, Setup, SupervisedTask
 from .collator import SegmentationCollator
-from .frozen_views import HeadFirst
-from .loss import LossOptions, class_weights
+from .feature_cache import FeatureCache
+from .loss import BalancedLoss, LossOptions, class_weights
 from .predictions import MaskPrediction, predict_masks, write_masks
-from .scale import PhotoScale
 from .scorer import SegmentationScorer
-from .trainer import SegmentationTrainer
+from .stages import StageOptions, Stages
+
+logger = logging.getLogger(__name__)
 
 _HEAD_FIELDS = ("segmentation_head", "out_indices")
+# `input_size: auto` keeps a typical photo between these numbers of pixels: about 500 to 1,000 patches of 14 px.
+MIN_AREA = 100_000
+MAX_AREA = 200_000
+
+
+@dataclass(kw_only=True, frozen=True)
+class PhotoScale:
+    """The size at which the model sees photos.
+
+    Attributes:
+        input_size: The shorter side, or (height, width), that photos are resized to. By default they keep their size.
+            `auto` chooses one from the training photos.
+    """
+
+    input_size: int | Sequence[int] | str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.input_size, str) and self.input_size != "auto":
+            raise UserError(f"`input_size` must be a number, (height, width) or auto; got {self.input_size!r}.")
+
+    def for_photos(self, sizes: Counter[tuple[int, int]]) -> int | Sequence[int] | None:
+        """Return the size for a set of photos with these sizes, or None to keep each photo's own."""
+        if not isinstance(self.input_size, str):
+            return self.input_size
+        by_area = sorted(sizes.elements(), key=math.prod)
+        median = by_area[len(by_area) // 2]
+        area = math.prod(median)
+        large_area = math.prod(by_area[len(by_area) * 9 // 10])
+        if area >= MIN_AREA and large_area <= MAX_AREA:
+            return None
+        wanted_area = min(max(area, MIN_AREA), MAX_AREA)
+        side = round(min(median) * math.sqrt(wanted_area / area))
+        logger.info(f"A typical photo is {median[0]}x{median[1]}. The model sees them at a shorter side of {side}.")
+        return side
+
+
+@dataclass(frozen=True)
+class SegmentationOptions:
+    collator: SegmentationCollator
+    masks: MaskOptions
+    scale: PhotoScale
+    loss: LossOptions
+    stages: StageOptions
 
 
 class SegmentationTask(SupervisedTask):
     head = Head(auto_class="AutoModelForSemanticSegmentation", fields=_HEAD_FIELDS, reads_pooled=False)
-    option_classes = (SegmentationCollator, MaskOptions, PhotoScale, LossOptions, HeadFirst)
+    options_class = SegmentationOptions
     config_keys = _HEAD_FIELDS
     card = CardSection(
         pipeline_tag="image-segmentation",
@@ -51,30 +98,42 @@ class SegmentationTask(SupervisedTask):
         options=("segmentation_head",),
     )
 
-    def set_up(self, settings: Settings) -> Setup:
-        data = load_labelled(settings.data_options(), MaskOptions(**settings.given(MaskOptions)))
+    def set_up(self, settings: Settings[SegmentationOptions], args: TrainingArguments) -> Setup:
+        options = settings.task
+        if options.stages.head_first_steps and (settings.data.streaming or will_shard(args)):
+            raise UserError("A stream or a sharded model cannot cache features. Give `--head_first_steps 0`.")
+        data = load_labelled(settings.data, options.masks)
         assert data.mask_format is not None
-        ignore_index = _stored_ignore_index(data.mask_format, settings["ignore_index"])
+        ignore_index = _config_ignore_index(data.mask_format, options.masks.ignore_index)
         model, inherited = build_model(settings, self.head, data.class_names, semantic_loss_ignore_index=ignore_index)
         if not model.segmentation_head.reads_normalized:
-            model.base_model.layernorm.requires_grad_(False)  # unused, which DDP would otherwise wait for
-        crop_size = as_pair(settings["crop_size"] or model.config.image_size)
-        processor = scaling_processor(
-            PhotoScale(**settings.given(PhotoScale)).for_photos(data.train_survey.sizes),
-            inherited,
-            tile_size=list(crop_size),
-            mask_options=dataclasses.asdict(data.mask_format),
+            model.base_model.layernorm.requires_grad_(False)  # it is unused, and DDP would wait for its gradient
+
+        crop_size = as_pair(options.collator.crop_size or model.config.image_size)
+        input_size = options.scale.for_photos(data.train_survey.sizes)
+        mask_options = asdict(data.mask_format)
+        processor = scaling_processor(input_size, inherited, tile_size=list(crop_size), mask_options=mask_options)
+        collator = replace(
+            options.collator,
+            num_labels=len(data.class_names),
+            image_processor=processor,
+            crop_size=crop_size,
+            ignore_index=None,  # the rows' masks are class ids already
         )
-        options: Json = settings.given(SegmentationCollator) | {"crop_size": crop_size}
-        trainer = partial(
-            SegmentationTrainer,
-            loss=LossOptions(**settings.given(LossOptions)),
-            weights=class_weights(data, settings["class_weight_power"]),
-            head_first=HeadFirst(**settings.given(HeadFirst)),
-        )
-        return Setup(
-            data, model, SegmentationCollator(image_processor=processor, ignore_index=None, **options), trainer
-        )
+        setup = Setup(data, model, collator)
+
+        if options.loss != LossOptions():
+            weights = class_weights(data, options.loss.class_weight_power)
+            setup.loss = BalancedLoss(model, weights, options.loss.dice_weight)
+            collator.training_flags = {"upsample_logits": False}
+        if options.stages.head_first_steps:
+            args.ddp_find_unused_parameters = True  # the first stage skips the backbone
+            rows = cast(ImageRows, data.rows["train"])
+            cache = FeatureCache(model, rows, collator, args, options.stages.feature_cache_gb * 2**30)
+            stages = Stages(cache, options.stages.head_first_steps)
+            setup.callbacks.append(stages)
+            setup.count_used_images = stages.count_used_photos
+        return setup
 
     def evaluate(
         self,
@@ -83,12 +142,13 @@ class SegmentationTask(SupervisedTask):
         data: DataOptions,
         masks: MaskOptions,
         options: EvaluationOptions,
-    ) -> Json:
-        names, ignore_index = label_names(model.config), model.config.semantic_loss_ignore_index
-        known = MaskFormat(**processor.mask_options) if processor.mask_options else None
-        if known is None and masks == MaskOptions() and ignore_index >= 0 and ignore_index != 255:
+    ) -> Scored:
+        names = label_names(model.config)
+        ignore_index = model.config.semantic_loss_ignore_index
+        mask_format = MaskFormat(**processor.mask_options) if processor.mask_options else None
+        if mask_format is None and masks == MaskOptions() and ignore_index >= 0 and ignore_index != 255:
             masks = MaskOptions(ignore_index=ignore_index)
-        trained = Trained(intensity=Intensity.of(processor), classes=names, mask_format=known)
+        trained = Trained(intensity=Intensity.of(processor), classes=names, mask_format=mask_format)
         loaded = load_labelled(data, masks, with_train=False, trained=trained)
         assert loaded.mask_format is not None
         processor = _at_scale(processor, options.input_size)
@@ -98,15 +158,16 @@ class SegmentationTask(SupervisedTask):
         with evaluating(model), precision(model, options.bf16):
             for row in progress(loaded.rows["eval"], "Scoring"):
                 scorer.add(model, [row])
-        details: Json = {
+        results = {
+            **scorer.compute(),
             "split": loaded.eval_name,
             "protocol": "mean_iou",
             "class_names": names,
             "tile_size": tile_size,
+            "average_flips": options.average_flips,
+            **mask_details(processor, loaded.mask_format),
         }
-        details |= {"average_flips": options.average_flips} | mask_details(processor, loaded.mask_format)
-        results = scorer.compute() | details
-        return results | {"review": scorer.review(model.config, results)}
+        return Scored(results, self.main_score, scorer.log.counts, review=scorer.review(model.config, results))
 
     def predict(
         self, model: PreTrainedModel, processor: LocalityImageProcessor, rows: Iterable[Row], options: PredictionOptions
@@ -123,8 +184,8 @@ def _at_scale(processor: LocalityImageProcessor, size: int | Sequence[int] | Non
     return scaling_processor(size, processor, tile_size=processor.tile_size) if size else processor
 
 
-def _stored_ignore_index(mask_format: MaskFormat, given: int | None) -> int:
-    """The value for the config, which serves those who train the model further on the masks as they are stored."""
+def _config_ignore_index(mask_format: MaskFormat, given: int | None) -> int:
+    """Return the config's ignore index. It suits anyone who fine-tunes the model on the masks as they are stored."""
     if given is not None and given >= mask_format.num_labels and given in mask_format.ignored:
         return given
     return 255 if mask_format.num_labels < 256 else IGNORE

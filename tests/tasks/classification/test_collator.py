@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 
 from modeling_locality import CutMixCollator, LocalityImageProcessor
 from modeling_locality.core.errors import UserError
-from modeling_locality.transforms.mixing import cutmix_box
+from modeling_locality.transforms.cutmix import cutmix_box
 from modeling_locality.transforms.policies import POLICIES, apply_operations, draw_operations
 from modeling_locality.transforms.randomness import RowRandom
 from tests.support.files import noise

@@ -12,9 +12,9 @@ from torch.nn import functional as F
 from transformers import TrainingArguments
 
 import modeling_locality as ml
-from modeling_locality.tasks.segmentation.frozen_views import FrozenViews
+from modeling_locality.tasks.segmentation.feature_cache import FeatureCache
 from modeling_locality.tasks.segmentation.loss import balanced_loss, class_weights
-from modeling_locality.tasks.segmentation.scale import PhotoScale
+from modeling_locality.tasks.segmentation.task import PhotoScale
 from tests.support.files import load_masks, mask_folders, noise, read_json
 from tests.support.models import SEGMENTER, assert_same_weights, save, tiny
 from tests.support.processes import ROOT, at_step, launch_two, send
@@ -38,7 +38,8 @@ def test_the_head_learns_alone_and_then_the_last_blocks_join(cli, command, tmp_p
     cli("train", *command, tmp_path / "head", "--max_steps", 60, "--head_first_steps", 60)
     results = read_json(tmp_path / "head/all_results.json")
     assert not changed(tmp_path / "source", tmp_path / "head")
-    assert results["eval_mean_iou"] > 0.8 and results["eval_samples"] == 5
+    assert results["eval_mean_iou"] > 0.8
+    assert results["eval_samples"] == 5
     cli("train", *command, tmp_path / "both", "--max_steps", 5, "--head_first_steps", 3, "--trainable_blocks", 1)
     trained = {name.split(".")[2] for name in changed(tmp_path / "source", tmp_path / "both")}
     assert trained == {"1", "weight", "bias"}  # the last block, and the final LayerNorm
@@ -67,7 +68,8 @@ def test_a_run_cut_in_either_stage_ends_the_same(cli, command, tmp_path, monkeyp
 def test_two_processes_go_through_both_stages_within_a_time(command, tmp_path):
     launch_two(ROOT / "train.py", *command, tmp_path / "run", "--head_first_steps", 3, "--max_minutes", 0.15)
     results = read_json(tmp_path / "run/all_results.json")
-    assert changed(tmp_path / "source", tmp_path / "run") and results["eval_samples"] == 5
+    assert changed(tmp_path / "source", tmp_path / "run")
+    assert results["eval_samples"] == 5
     assert (tmp_path / "run/report/report.html").read_text().count("of its pixels are right") == 5
 
 
@@ -81,21 +83,62 @@ def test_a_crop_of_the_kept_features_lies_on_its_pixels_and_its_mask(tmp_path, i
     model.head_inputs = lambda pixels: [F.avg_pool2d(pixels, cell) for cell in cells]
     rows = [{"image": noise(seed, (30, 41)), "mask": np.array(noise(seed, (30, 41)))[..., 0] // 128} for seed in (0, 1)]
     collator = ml.SegmentationCollator(2, crop_size=12, rare_crop_prob=0.5)
-    views = FrozenViews(model, rows, collator, TrainingArguments(tmp_path, per_device_train_batch_size=8), 1)
-    batch = next(views.batches(0))
+    cache = FeatureCache(model, rows, collator, TrainingArguments(tmp_path, per_device_train_batch_size=8), 2**30)
+    cache.grow(0)
+    batch = cache.draw_batch(np.random.default_rng(0))
     for maps, cell in zip(batch["feature_maps"], cells, strict=True):
         torch.testing.assert_close(maps, F.avg_pool2d(batch["pixel_values"], cell), atol=0.02, rtol=0)
     is_red = batch["pixel_values"][:, 0] > (127.5 / 255 - 0.485) / 0.229
     assert (is_red == batch["labels"])[batch["labels"] >= 0].float().mean() > 0.8  # rescaling blurs some
 
 
-def test_the_kept_features_stay_within_their_budget(tmp_path):
+def test_features_beyond_the_memory_go_to_the_disk(tmp_path):
     rows = [{"image": noise(), "mask": np.zeros((16, 16), np.uint8)}] * 50
-    model, collator = tiny(SEGMENTER), ml.SegmentationCollator(3, crop_size=16)
+    model = tiny(SEGMENTER)
     model.head_inputs = Mock(wraps=model.head_inputs)
     view_bytes = 16 * 16 * (3 + 2) + 4 * 4 * 16 * 2
-    next(FrozenViews(model, rows, collator, TrainingArguments(tmp_path), 5 * view_bytes / 2**30).batches(1000))
-    assert model.head_inputs.call_count == 5
+    collator = ml.SegmentationCollator(3, crop_size=16)
+    cache = FeatureCache(model, rows, collator, TrainingArguments(tmp_path), 5 * view_bytes)
+    cache.grow(1000)
+    assert model.head_inputs.call_count == 50
+    assert len(list(tmp_path.rglob("*.safetensors"))) == 45
+    cache.clear()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_small_cache_trains_the_same_head_on_every_photo(cli, command, tmp_path):
+    flags = ("--max_steps", 25, "--head_first_steps", 25)
+    cli("train", *command, tmp_path / "large", *flags)
+    (tmp_path / "small/.feature-cache-0-killed").mkdir(parents=True)
+    cli("train", *command, tmp_path / "small", *flags, "--feature_cache_gb", 1e-5)
+    assert_same_weights(tmp_path / "large", tmp_path / "small")
+    assert read_json(tmp_path / "small/all_results.json")["train_samples"] == 14
+    assert not list((tmp_path / "small").glob(".feature-cache*"))
+
+
+def test_a_run_too_short_for_every_photo_records_how_many_it_used(cli, command, tmp_path, monkeypatch):
+    drawn = set()
+    original = FeatureCache._compute_view
+    monkeypatch.setattr(FeatureCache, "_compute_view", lambda self, index: drawn.add(index) or original(self, index))
+    printed = cli("train", *command, tmp_path / "run", "--max_steps", 7)
+    assert read_json(tmp_path / "run/all_results.json")["train_samples"] == len(drawn) == 7
+    assert "used 7 of the 14 training images" in printed
+
+
+def test_the_first_stage_scores_a_labelled_subset_from_cached_features(cli, command, tmp_path, monkeypatch):
+    passes = []
+    original = ml.LocalityViTModel.forward
+    monkeypatch.setattr(ml.LocalityViTModel, "forward", lambda *a, **k: passes.append(1) or original(*a, **k))
+    counts = []
+    for interval in (8, 2):
+        passes.clear()
+        printed = cli("train", *command, tmp_path / str(interval), "--max_steps", 8, "--eval_steps", interval)
+        counts.append(len(passes))
+    assert counts[0] == counts[1]
+    assert printed.count("evaluation on a subset, 2 of 5 images") == 4
+    logged = [entry for entry in read_json(tmp_path / "2/trainer_state.json")["log_history"] if "eval_loss" in entry]
+    uncached = ml.evaluate(tmp_path / "2", tmp_path / "data", max_eval_samples=2)
+    assert logged[-1]["eval_loss"] == pytest.approx(uncached["loss"])
 
 
 def test_the_loss_is_weighted_cross_entropy_and_dice():
@@ -126,7 +169,8 @@ def test_rare_crops_find_a_small_class():
         ml.SegmentationCollator(2, rare_crop_prob=chance, **options)(rows)["labels"].amax((1, 2)).float().mean()
         for chance in (0, 1)
     ]
-    assert shares[0] < 0.06 and 0.4 < shares[1] < 0.6
+    assert shares[0] < 0.06
+    assert 0.4 < shares[1] < 0.6
 
 
 @pytest.mark.parametrize(

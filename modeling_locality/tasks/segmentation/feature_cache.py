@@ -1,0 +1,175 @@
+"""A cache of the frozen backbone's features for whole photos, from which the head trains on crops."""
+
+import math
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import PreTrainedModel, TrainingArguments
+
+from ...core.devices import evaluating, to_model
+from ...core.errors import RunError
+from ...core.storage import write_failure
+from ...data.rows import ImageRows
+from ...models import IGNORE, as_pair
+from ...transforms.processors import mean_and_std, normalize
+from .collator import SegmentationCollator
+
+# Computing a view costs as much as six to ten steps of the head, and a short run must have time for both.
+_STEPS_PER_FIRST_VIEW = 2
+_STEPS_PER_SECOND_VIEW = 5
+_SECOND_VIEW_SCALE = 1.2
+_MAX_PATCHES = 2048  # in one view; a larger photo is cropped
+
+
+@dataclass
+class _View:
+    """A photo, its mask and its features. All cover the same area, in whole patches."""
+
+    image: Tensor  # (3, height, width), uint8
+    mask: Tensor  # (height, width)
+    features: list[Tensor]  # (rows, columns, width) for each block that the head reads
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.image, self.mask, *self.features]
+
+
+class FeatureCache:
+    """Holds up to two views of each training photo: one as it is, and one mirrored and enlarged.
+
+    Views are added a few steps apart. Which views exist depends only on the step, so a resumed run has the same ones.
+    Once the memory is full, the remaining photos' first views go to the disk, and no second view is added.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        rows: ImageRows,
+        collator: SegmentationCollator,
+        args: TrainingArguments,
+        max_bytes: float,
+    ) -> None:
+        self.model = model
+        self.rows = rows
+        self.collator = collator
+        self.args = args
+        self.stride = model.base_model.stride
+        self.crop_size = [math.ceil(side / self.stride) * self.stride for side in as_pair(collator.crop_size or 224)]
+        order = np.random.default_rng(args.seed).permutation(len(rows))
+        order = np.resize(order, max(len(rows), args.world_size))  # every process needs a photo
+        self._photos = order[args.process_index :: args.world_size]
+        self._views: list[_View | Path] = []
+        self._free_bytes = max_bytes
+        self._spill_folder: TemporaryDirectory | None = None
+        self._spill_prefix = f".feature-cache-{args.process_index}-"
+        for left_by_a_kill in Path(args.output_dir).glob(f"{self._spill_prefix}*"):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
+
+    def num_photos_at(self, step: int) -> int:
+        """Return how many different photos the caches of all processes hold at this step."""
+        per_process = self.args.train_batch_size + step // _STEPS_PER_FIRST_VIEW
+        return min(per_process * self.args.world_size, len(self.rows))
+
+    def grow(self, step: int) -> None:
+        """Compute the views that are due by this step."""
+        num_photos = len(self._photos)
+        first_views = min(self.args.train_batch_size + step // _STEPS_PER_FIRST_VIEW, num_photos)
+        later_steps = max(step - num_photos * _STEPS_PER_FIRST_VIEW, 0)
+        second_views = min(later_steps // _STEPS_PER_SECOND_VIEW, num_photos)
+        while len(self._views) < first_views + second_views:
+            if self._free_bytes > 0:
+                view = self._compute_view(len(self._views))
+                self._free_bytes -= sum(tensor.nbytes for tensor in view.tensors)
+                self._views.append(view)
+            elif len(self._views) < num_photos:
+                self._views.append(self._spill(self._compute_view(len(self._views))))
+            else:
+                return
+
+    def _compute_view(self, number: int) -> _View:
+        is_second = number >= len(self._photos)
+        row = self.rows[int(self._photos[number % len(self._photos)])]
+        [pair] = self.collator.scoring_batch([row])
+        image, mask = self.collator.rescaled(pair["image"], pair["mask"], _SECOND_VIEW_SCALE if is_second else 1.0)
+        if is_second and self.collator.flip_prob:
+            image = image.flip(-1)
+            mask = mask.flip(-1)
+        if mask.numel() > _MAX_PATCHES * self.stride**2:
+            height, width = (max(side, math.isqrt(_MAX_PATCHES) * self.stride) for side in self.crop_size)
+            rng = np.random.default_rng([self.args.seed, number])
+            top, left = self.collator.draw_corner(mask, (height, width), rng)
+            image = image[:, top : top + height, left : left + width]
+            mask = mask[top : top + height, left : left + width]
+
+        # Pad to at least one crop, and to whole patches. The mean colour becomes 0, like the model's own padding.
+        bottom = max(self.crop_size[0] - mask.shape[0], 0)
+        right = max(self.crop_size[1] - mask.shape[1], 0)
+        mask = self.model.pad(F.pad(mask.short(), (0, right, 0, bottom), value=IGNORE), IGNORE)
+        mean, _ = mean_and_std(self.collator.processor)
+        padded = mean.round().byte().expand(3, *mask.shape).clone()
+        padded[:, : image.shape[1], : image.shape[2]] = image
+
+        pixel_values = to_model(normalize(padded, self.collator.processor)[None], self.model)
+        dtype = torch.float16 if self.args.fp16 else torch.bfloat16
+        with evaluating(self.model), torch.autocast(self.args.device.type, dtype, self.args.fp16 or self.args.bf16):
+            maps = self.model.head_inputs(pixel_values)
+        return _View(padded, mask, [each[0].permute(1, 2, 0).bfloat16().contiguous().cpu() for each in maps])
+
+    def _spill(self, view: _View) -> Path:
+        folder = Path(self.args.output_dir)  # the system's temporary folder may itself be in memory
+        try:
+            if self._spill_folder is None:
+                self._spill_folder = TemporaryDirectory(prefix=self._spill_prefix, dir=folder)
+            path = Path(self._spill_folder.name, f"{len(self._views)}.safetensors")
+            save_file({str(index): tensor.contiguous() for index, tensor in enumerate(view.tensors)}, path)
+        except (OSError, SafetensorError) as error:
+            raise RunError(
+                f"Could not write the features that exceed `feature_cache_gb` in {folder}: "
+                f"{write_failure(error, folder)}. Free some space, and run the same command to resume."
+            ) from error
+        return path
+
+    def _read(self, index: int) -> _View:
+        view = self._views[index]
+        if isinstance(view, _View):
+            return view
+        stored = load_file(view)
+        image, mask, *features = (stored[str(place)] for place in range(len(stored)))
+        return _View(image, mask, features)
+
+    def _crop(self, view: _View, rng: np.random.Generator) -> _View:
+        """Return a random crop of a view, aligned with its patches."""
+        corner = self.collator.draw_corner(view.mask, self.crop_size, rng)
+        top, left = (round(start / self.stride) * self.stride for start in corner)
+        bottom = top + self.crop_size[0]
+        right = left + self.crop_size[1]
+        features = []
+        for feature_map in view.features:
+            cell = len(view.mask) // len(feature_map)  # in pixels; each of Swin's stages has its own
+            features.append(feature_map[top // cell : bottom // cell, left // cell : right // cell])
+        return _View(view.image[:, top:bottom, left:right], view.mask[top:bottom, left:right], features)
+
+    def draw_batch(self, rng: np.random.Generator) -> dict[str, Any]:
+        """Return the model's inputs for a batch of random crops, with `feature_maps` in place of the backbone."""
+        chosen = rng.integers(len(self._views), size=self.args.train_batch_size)
+        crops = [self._crop(self._read(index), rng).tensors for index in chosen]
+        images, masks, *features = (torch.stack(tensors) for tensors in zip(*crops, strict=True))
+        return {
+            "pixel_values": normalize(images, self.collator.processor),
+            "labels": masks.long(),
+            "feature_maps": [each.permute(0, 3, 1, 2).to(self.model.dtype) for each in features],
+        }
+
+    def clear(self) -> None:
+        self._views.clear()
+        if self._spill_folder is not None:
+            self._spill_folder.cleanup()

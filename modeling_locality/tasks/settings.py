@@ -1,0 +1,82 @@
+"""A run's settings: a recipe's keys, parsed into the dataclasses that own them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from ..core.errors import UserError
+from ..core.run_record import DATA_VERSION
+from ..core.validation import require_between, require_choice
+from ..data.options import DataOptions
+from ..trainer.lora import require_peft
+from ..trainer.optimizers import OptimizerOptions
+
+TaskOptions = TypeVar("TaskOptions")
+
+
+@dataclass(kw_only=True, frozen=True)
+class RunOptions:
+    """What to train, and from where.
+
+    Attributes:
+        task: `classification`, `segmentation` or `dino`.
+        model_type: `locality_vit` or `locality_swin`, when training from scratch.
+        model: A checkpoint to start from. It can be any that `convert` reads.
+        trainable: `all`, `head`, `head_and_bias` or `lora`.
+        trainable_blocks: With `all` or `lora`, train only this many of the last blocks.
+        lora_rank: The rank of LoRA's adapters.
+        max_minutes: Fit the run into this time. The final scoring and saving come on top.
+        early_stopping_patience: Stop after this many evaluations without a better score, and keep the best checkpoint.
+        progress_samples: Score only this many images while training. The finished model is scored on all.
+        attn_implementation: `sdpa` or `eager`, while training. The saved model does not keep it.
+        locality_images: How many evaluation images the locality metrics use; 0 turns them off.
+        license: The licence for the model card. None is claimed without it.
+        overwrite: Start again in a folder that holds a finished or different run.
+    """
+
+    task: str = "classification"
+    model_type: str = "locality_vit"
+    model: str | None = None
+    trainable: str = "all"
+    trainable_blocks: int | None = None
+    lora_rank: int = 16
+    max_minutes: float | None = None
+    early_stopping_patience: int | None = None
+    progress_samples: int | None = None
+    attn_implementation: str = "sdpa"
+    locality_images: int = 256
+    license: str | None = None
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("trainable", self.trainable, ("all", "head", "head_and_bias", "lora"))
+        require_choice("attn_implementation", self.attn_implementation, ("sdpa", "eager"))
+        require_between(self, 0, math.inf, "locality_images")
+        require_between(self, 1, math.inf, "trainable_blocks", "lora_rank")
+        require_between(self, 1, math.inf, "early_stopping_patience", "progress_samples")
+        if self.max_minutes is not None and self.max_minutes <= 0:
+            raise UserError(f"`max_minutes` must be above 0; got {self.max_minutes}.")
+        if self.trainable == "lora":
+            require_peft()
+
+
+@dataclass(kw_only=True, frozen=True)
+class Settings(Generic[TaskOptions]):
+    """Everything that a recipe says, parsed and checked.
+
+    Attributes:
+        task: The task's own options.
+        config: The fields that the recipe sets on the model's config.
+        training: The fields that the recipe sets on `TrainingArguments`. Some may still be `auto`.
+        default_metric: The score that chooses the best checkpoint, unless `metric_for_best_model` names one.
+        data_version: The version of the rules that the data is read by, as `run.json` records it.
+    """
+
+    run: RunOptions
+    data: DataOptions
+    optimizer: OptimizerOptions
+    task: TaskOptions
+    config: dict[str, Any]
+    training: dict[str, Any]
+    default_metric: str
+    data_version: int = DATA_VERSION
