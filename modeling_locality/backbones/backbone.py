@@ -46,8 +46,7 @@ class Backbone:
     num_prefix: int
     has_cls: bool
     pooled: Callable[[Tensor], Tensor]
-    hook_attention: Callable[[AttentionHook], AbstractContextManager[object]] = None  # type: ignore  # MOVED: no default
-    listening: object = None  # MOVED
+    hook_attention: Callable[[AttentionHook], AbstractContextManager[object]]
     final_norm: Callable[[Tensor], Tensor] = field(default_factory=nn.Identity)
     readout: Readout | None = None
     pooling_attention: Callable[[Tensor], Tensor] | None = None
@@ -56,9 +55,6 @@ class Backbone:
     stages: int = 1
     fixed_size: tuple[int, int] | None = None
     needs_whole_patches: bool = False
-
-    def __post_init__(self) -> None:  # MOVED
-        self.hook_attention = self.hook_attention or self.listening  # type: ignore
 
     @property
     def is_windowed(self) -> bool:

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .result import Analysis  # MOVED  # noqa: F401

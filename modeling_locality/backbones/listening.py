@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .hooks import SdpaHook as ListeningToSdpa  # MOVED  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .scored import mask_details  # MOVED  # noqa: F401
