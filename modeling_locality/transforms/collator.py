@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from ..core.compat import replaced
 from ..core.errors import UserError
 from ..data.decoding.photos import Intensity, as_rgb_tensor
-from ..models import IGNORE, LocalityImageProcessor
+from ..models import LocalityImageProcessor, share_of_step
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -36,7 +36,7 @@ def weigh_for_step(loss: Tensor, labels: Tensor, num_items_in_batch: Tensor | No
     if num_items_in_batch is None:
         return loss
     # With `DataParallel` the count comes once per GPU. Its sum cancels the factor that the Trainer then applies.
-    return loss * ((labels != IGNORE).sum() / num_items_in_batch.sum().clamp_min(1))
+    return share_of_step(loss, labels, num_items_in_batch.sum())
 
 
 class TaskCollator(ABC):

@@ -66,5 +66,5 @@ def test_a_pipeline_refuses_to_clip_a_sensor_image_and_takes_one_that_was_read(t
     by_hand = LocalityImageProcessor(size=16)(Image.new("L", (16, 16), 51), return_tensors="pt")
     expected = classify.model(**by_hand).logits.softmax(1).max().item()
     assert classify(classify.image_processor.read_for_pipeline(path))[0]["score"] == pytest.approx(expected, abs=1e-6)
-    for form in (path, Image.open(path), np.atleast_3d(Image.open(path))):
+    for form in (path, Image.open(path), Image.new("RGB", (16, 16), (51, 51, 51)), np.atleast_3d(Image.open(path))):
         assert torch.equal(processor(form, return_tensors="pt").pixel_values, by_hand.pixel_values)
