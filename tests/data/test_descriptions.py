@@ -10,13 +10,14 @@ import pytest
 import tifffile
 from PIL import Image
 
+import modeling_locality as ml
 from modeling_locality.core.errors import UserError
 from modeling_locality.data.checking import check_data
 from modeling_locality.data.format_1 import as_format_1, as_format_2
 from modeling_locality.data.loading import load_for_pretraining, load_labelled, load_photos
 from modeling_locality.data.options import DataOptions, MaskOptions
-from modeling_locality.reports.overlays import mask_image
 from tests.support.files import encoded, load_masks, masks_of, noise, write_image, write_images, write_parquet
+from tests.support.models import tiny
 
 SQUARE = "0 0 0 0.5 0 0.5 0.5 0 0.5"  # a YOLO outline of a quarter of the photo
 FOLDERS = [f"{folder}/{folder}{index}.jpg" for folder in ("cat", "dog") for index in range(3)]
@@ -105,6 +106,8 @@ def test_folders_named_like_splits_or_photos_are_not_classes(tmp_path, folders):
         ("cat/ann/cat0.jpg.json", {"objects": [{"classTitle": "ear", "points": {}}]}, "Supervisely"),
         ("annotations.xml", '<annotations><image name="cat/cat0.jpg"/></annotations>', "CVAT"),
         ("cat/cat0.xml", "<annotation><folder>cat</folder><bndbox/><polygon/></annotation>", "outlines in a format"),
+        ("via.csv", "filename,region_shape_attributes\ncat0.jpg,{}", "VIA"),
+        ("project.json", [{"data": {"image": "0a1b2c3d-cat0.jpg"}, "result": [{"from_name": "x"}]}], "Label Studio"),
         ("roofs.geojson", {"type": "FeatureCollection"}, "GeoJSON"),
         ("labels.json", {"cat0.jpg": "sick", "dog0.jpg": "well"}, "would go unused"),
         ("sheet.csv", "id;diagnosis\ncat0;sick\ncat1;well\ndog0;sick\n", "would go unused.*--label_column"),
@@ -119,7 +122,7 @@ def test_label_files_that_would_go_unused_are_named(tmp_path, name, content, mes
     assert load_labelled(as_format_2(DataOptions(data=str(tmp_path)))).class_names == ["cat", "dog"]
 
 
-@pytest.mark.parametrize("mask", ["drawn/{}.png", "shots/{}_anno.png", "road_masks/other{}.png"])
+@pytest.mark.parametrize("mask", ["drawn/{}.png", "shots/{}_anno.png", "shots/truth_{}.png", "road_masks/other{}.png"])
 def test_masks_in_an_unknown_layout_are_not_a_class(tmp_path, mask):
     write_images(tmp_path, *(f"shots/{index}.jpg" for index in range(4)), "more/x.jpg")
     write(tmp_path, {mask.format(index): bands(0, 0, 0, 255) for index in range(4)})
@@ -171,6 +174,7 @@ def test_kaggles_table_of_class_labels(tmp_path):
     [
         "ImageId,ClassId,EncodedPixels\na.jpg,2,2 3\na.jpg,10,4 1 11 2\nc.jpg,2,1 1\n",
         "ImageId_ClassId,EncodedPixels\na.jpg_2,2 3\na.jpg_10,4 1 11 2\nb.jpg_2,\nc.jpg_2,1 1\n",
+        "ImageId,Damage,EncodedPixels\na.jpg,2,2 3\na.jpg,10,4 1\na.jpg,10,11 2\nc.jpg,2,1 1\n",
         "id;class;rle\na;2.0;2 3\na;10.0;11 2 4 1\nb;NaN;NaN\nc;2.0;1 1\n",
     ],
 )
@@ -333,6 +337,12 @@ def test_a_labelmap_names_the_masks_values(tmp_path, mask):
     assert masks_of(load_masks(tmp_path, trained=trained), "eval")[0] == bands(0, 1, 2, 2).tolist()
 
 
+def test_a_legend_with_every_cell_in_quotes(tmp_path):
+    legend = '"name","r","g","b"\n"a","9","9","9"\n"b","0","0","0"'
+    write(pairs(tmp_path, *[bands(0, 0, 0, 9)] * 2), {"class_dict.csv": legend})
+    assert shares(tmp_path) == [("a", 0.25), ("b", 0.75)]
+
+
 def test_a_legend_that_does_not_fit_or_came_after_the_run_is_not_used(tmp_path):
     write(pairs(tmp_path, bands(0, 1, 2, 2), bands(0, 1, 2, 2)), {"labelmap.txt": "road\ncar"})
     assert [name for name, _ in shares(tmp_path)] == ["0", "1", "2"]
@@ -354,8 +364,11 @@ def test_vocs_trainaug_split(tmp_path):
 
 
 def test_predicted_masks_beside_the_users_palette_masks(tmp_path):
-    pairs(tmp_path, paletted(bands(0, 0, 0, 1), [0, 0, 0], [128, 0, 0]), mask_image(bands(0, 0, 1, 1)))
-    assert shares(tmp_path) == [("0", 5 / 8), ("1", 3 / 8)]
+    ml.predict(tiny(ml.LocalityViTForSemanticSegmentation), noise()).save(tmp_path / "predicted")
+    palette = Image.open(next(tmp_path.glob("predicted/masks/*.png"))).getpalette()
+    own = paletted(bands(0, 0, 0, 1), [0, 0, 0], [128, 0, 0])
+    pairs(tmp_path / "data", own, paletted(bands(0, 0, 1, 1), palette))
+    assert shares(tmp_path / "data") == [("0", 5 / 8), ("1", 3 / 8)]
 
 
 def test_coco_polygons_from_0_to_1_are_a_problem(tmp_path):

@@ -9,9 +9,9 @@ from ..delimited import find_column, read_table
 from ..records import clean_name
 from .class_files import content_lines, in_id_order, numbered_names, require_distinct
 
-COLOR_PATTERN = r"(?:#([0-9a-fA-F]{6})|(\d+)[\s,;:]+(\d+)[\s,;:]+(\d+))"
-_TRAILING_COLOR = re.compile(rf"(?:^|(?<=[\s,;:(\[\"])){COLOR_PATTERN}(?=[\s,;:)\]\"]*$|::)")
-_LEADING_COLOR = re.compile(rf"^{COLOR_PATTERN}(?=[\s,;:])")
+_COLOR = r"(?:#([0-9a-fA-F]{6})|(\d+)[\s,;:]+(\d+)[\s,;:]+(\d+))"
+_TRAILING_COLOR = re.compile(rf"(?:^|(?<=[\s,;:(\[\"])){_COLOR}(?=[\s,;:)\]\"]*$|::)")
+_LEADING_COLOR = re.compile(rf"^{_COLOR}(?=[\s,;:])")
 _NAME_COLUMNS = ("name", "class_name", "class", "label")
 _COLOR_COLUMNS = ("color", "colour", "hex", "rgb")
 
@@ -33,7 +33,7 @@ def _color_lines(path: Path) -> list[tuple[int, str]]:
     for number, cells in rows:
         channels = [_cell(cells, name, name[0]) for name in ("red", "green", "blue")]
         color = (_cell(cells, *_COLOR_COLUMNS) or " ".join(channels)).strip("()[] ")
-        if not re.fullmatch(COLOR_PATTERN, color):
+        if not re.fullmatch(_COLOR, color):
             raise UserError(f"{path}, line {number}: expected a colour (R G B or #rrggbb); got {color!r}.")
         lines.append((number, f"{_cell(cells, 'id', 'index', 'class_id')} {_cell(cells, *_NAME_COLUMNS)} {color}"))
     return lines

@@ -120,7 +120,7 @@ class _SplitFinder:
     def _match_end(self, root: Path, entry: str) -> Path | None:
         """Return the one file or folder under `root` whose path ends like an entry that is out of date."""
         written = folded(path_parts(entry))
-        places = set()
+        places: set[Parts] = set()
         for parts in self._list(root).files:
             places.update(parts[:end] for end in range(len(root.parts) + 1, len(parts)))
             if suffix(parts[-1]) == suffix(entry) == ".txt":
@@ -215,7 +215,11 @@ def read_semantic_masks(described: DataYaml) -> Source | None:
     listing = described.listing
     settings = described.settings
     has_outlines = any("labels" in parts for parts in listing.with_suffix([".txt"]))
-    if "names" not in settings or not described.split_of or (has_outlines and not settings.get("masks_dir")):
+    split_of = described.split_of
+    if not split_of and settings.get("masks_dir"):
+        photos = [parts for parts in listing.images if "images" in folded(parts[:-1])]
+        split_of = {parts: find_split_name(parts[:-1]) or "train" for parts in photos}
+    if "names" not in settings or not split_of or (has_outlines and not settings.get("masks_dir")):
         return None
     mapping = {}
     with blaming_input(f"In {described.name}, `label_mapping` must map values to ids", TypeError, ValueError):
@@ -225,7 +229,7 @@ def read_semantic_masks(described: DataYaml) -> Source | None:
     masks_dir = path_parts(str(settings.get("masks_dir") or "masks"))
     masks = {folded((*parts[:-1], stem(parts))): parts for parts in listing.with_suffix([".png"])}
     splits: dict[str, list[Record]] = defaultdict(list)
-    for photo, split in sorted(described.split_of.items()):
+    for photo, split in sorted(split_of.items()):
         before, images, after = "/".join(("", *folded((*photo[:-1], stem(photo))))).rpartition("/images/")
         mask = masks.get((*path_parts(before), *folded(masks_dir), *after.split("/"))) if images else None
         drawing = MappedMask(shown(mask), str(listing.path(mask)), mapping) if mask and mapping else None

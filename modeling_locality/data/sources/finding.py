@@ -154,9 +154,12 @@ def _read_image_files(listing: Listing, options: DataOptions, wanted: Wanted) ->
         source.notices.append(f"{left_out} images are taken for masks, and left out.")
     if source is None and wanted in ("masks", "either"):
         source = _read_shapes(listing, described, options)
-    source = source or _read_classes(listing, described, options, wanted)
-
     notices = described.notices if described else []
+    try:
+        source = source or _read_classes(listing, described, options, wanted)
+    except UserError as error:  # a YAML file whose splits were not found may be the real cause
+        raise UserError(" ".join([*notices, str(error)])) from error
+
     if not any(source.splits.values()):
         faults = f" {some(source.bad_files, 3, '; ')}." if source.bad_files else ""
         raise UserError(" ".join([f"Found no images or parquet files in {options.data}.{faults}", *notices]))

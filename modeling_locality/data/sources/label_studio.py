@@ -75,7 +75,7 @@ def read_label_studio(listing: Listing, options: DataOptions) -> Source | None:
     files = brush_files(listing)
     if not files:
         return None
-    controls = set()
+    controls: set[str] = set()
     annotated: dict[str, dict[str, Any]] = {}
     with blaming_input("The JSON beside the brush PNGs is not Label Studio's", *FORMAT_ERRORS):
         tasks = {str(task["id"]): task for task in _tasks(listing) if _photo_path(task)}
@@ -100,7 +100,7 @@ def read_label_studio(listing: Listing, options: DataOptions) -> Source | None:
         label = clean_name(region[len(control) + 1 :])
         regions[match["task"]].setdefault(int(match["annotation"]), []).append((label, str(listing.path(parts))))
     latest = {key: annotations[max(annotations)] for key, annotations in regions.items()}
-    labels = set()
+    labels: set[str] = set()
     for painted in latest.values():
         labels.update(label for label, _ in painted)
     require_one_spelling(labels)

@@ -6,7 +6,7 @@ from ...core.errors import UserError, some
 from ...core.files import LEGEND_FILE
 from ...core.storage import read_text
 from ..classes.class_files import read_class_names
-from ..classes.color_maps import COLOR_PATTERN, read_color_map
+from ..classes.color_maps import read_color_map
 from ..decoding.photos import PHOTO_SUFFIXES
 from ..options import DataOptions
 from ..records import Legend, Source
@@ -17,6 +17,7 @@ _LEGEND_NAME = re.compile(
     r"(classes|id2label|label2id|colou?rs|(class|label|colou?r)[-_]?(map|dict|names|colou?rs)\w*)\.(txt|csv|json)"
     r"|labels\.txt"
 )
+_HAS_COLORS = re.compile(r'#[0-9a-f]{6}|(\d[\d.e+]*[ \t,;:"]+){2}\d', re.IGNORECASE)
 
 
 def add_class_list(source: Source, listing: Listing, options: DataOptions) -> None:
@@ -40,7 +41,7 @@ def find_legend(listing: Listing, notices: list[str]) -> Legend | None:
             continue
         path = listing.path(parts)
         try:
-            if path.suffix.lower() != ".json" and re.search(COLOR_PATTERN, read_text(path)):
+            if path.suffix.lower() != ".json" and _HAS_COLORS.search(read_text(path)):
                 return Legend(shown(parts), str(path), *read_color_map(str(path)))
             names = [name for name in read_class_names([str(path)]) if name != "__ignore__"]  # LabelMe's id -1
             if suffix(re.split(r"[\s,;]", names[-1] if names else "")[0]) not in PHOTO_SUFFIXES:

@@ -75,7 +75,7 @@ def read_pets(listing: Listing) -> Source | None:
     if not masks or not photos:
         return None
     stems = {}
-    listed = set()
+    listed: set[Parts | None] = set()
     for parts in listing.named(_PETS_LISTS):
         if parts[-1].lower() != "trainval.txt" or not listing.named(["train.txt"]):
             names = [line.split()[0] for _, line in content_lines(listing.path(parts)) if not line.startswith("#")]

@@ -23,6 +23,7 @@ _RUN_COLUMNS = _RUN_NAMES.split()
 _RUN_HEADER = re.compile("|".join(_RUN_COLUMNS).encode(), re.IGNORECASE)
 _JOINED_COLUMNS = ("imageid_classid", "image_label")  # their cells are like `a.jpg_2`
 _CLASS_COLUMNS = (*LABEL_COLUMNS, "classid", "class_id", "category_id", "categoryid", "organ", "cell_type", "defect")
+_NOT_A_CLASS = re.compile("width|height|size|usage|split|fold|id$")
 _RUNS = re.compile(r"[0-9]{1,12}(\s+[0-9]{1,12})+")
 
 
@@ -76,6 +77,9 @@ def _entries(path: Path, options: DataOptions) -> Iterator[tuple[int, str, str, 
     photo_column = find_column(columns, photo_names) or columns[0]
     columns.remove(run_column)
     class_column = find_column(columns, (column_name(options.label_column or ""), *_CLASS_COLUMNS))
+    others = [name for name in columns if name != photo_column and not _NOT_A_CLASS.search(name)]
+    if not class_column and len(others) == 1 and 2 * len({cells[others[0]] for _, cells in rows}) <= len(rows):
+        class_column = others[0]
     for number, cells in rows:
         photo = clean_name(cells[photo_column])
         label = normalize_label(clean_name(cells[class_column])) if class_column else "object"

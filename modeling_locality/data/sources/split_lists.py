@@ -6,7 +6,7 @@ from pathlib import Path
 from ...core.errors import UserError, some
 from ..classes.class_files import content_lines
 from ..records import Record, Source, split_role
-from .listing import FileFinder, Listing, Parts, photos_left_out, stem
+from .listing import FileFinder, Listing, Parts, is_photo, photos_left_out, shown, stem
 
 
 def read_split_list(path: Path, images: list[Parts], notices: list[str]) -> list[Parts]:
@@ -22,7 +22,8 @@ def read_split_list(path: Path, images: list[Parts], notices: list[str]) -> list
             photos += found
         else:
             missing.append(line)
-    if photos and missing:
+    # A file that names no photo at all may be something else, such as notes.
+    if missing and (photos or is_photo((missing[0],))):
         total = len(photos) + len(missing)
         notices.append(
             f"{path.name} lists {total} photos, of which only {len(photos)} were found. Missing: {some(missing, 3)}."
@@ -45,6 +46,8 @@ def apply_split_lists(source: Source, listing: Listing) -> None:
             photos = read_split_list(listing.path(parts), list(records), source.notices)
         except UserError:  # a file that is not text lists no photos
             continue
+        if not listing.path(parts).stat().st_size and len(files) > 1:
+            source.notices.append(f"{shown(parts)} is empty.")
         split_of = dict.fromkeys(records.keys() & photos, stem(parts)) | split_of
     names = sorted(set(split_of.values()))
     has_one_list_each = len({split_role(stem(parts)) for parts in files}) == len(files)  # and not one for each fold

@@ -22,9 +22,10 @@ BOXES_ONLY = (
 _PAIR_THEM = "Put the photos in `images/` and masks with the same stems in `masks/`"
 _EXPORT = "Export the labels as COCO Segmentation, YOLO segmentation or PNG masks."
 _GIVE_TABLE = "Give a table of class labels as the data, with `--image_column` and `--label_column` if needed."
-# The first pattern that a file matches says what it holds. Any of them marks a file of labels.
-_FORMATS = {
-    r'"(_via_\w+|shape_attributes)"': "this is the VGG Image Annotator's (VIA) own format. Export it as COCO.",
+_UNUSED = f"it labels the photos, and would go unused. {_GIVE_TABLE} Export outlines as COCO, YOLO or PNG masks."
+# The first pattern that a file matches says what it holds. A tool's own format is always a file of labels.
+_TOOLS = {
+    r"_via_|shape_attributes": "this is the VGG Image Annotator's (VIA) own format. Export it as COCO.",
     r'"(from_name|polygonlabels|brushlabels|rectanglelabels)"': (
         "this is Label Studio's own JSON. Export polygons as COCO with images. For brush labels, also export them as "
         "PNG, and keep those files beside this one and the photos."
@@ -32,6 +33,8 @@ _FORMATS = {
     r"<annotations\b": "this is CVAT's own XML. Export the task as COCO 1.0, with its images.",
     r'"(classTitle|geometryType)"': f"this is Supervisely's own JSON. {_EXPORT}",
     r'"FeatureCollection"': f"this is GeoJSON. Rasterise it on each photo's grid. {_PAIR_THEM}.",
+}
+_FORMATS = _TOOLS | {
     r'<poly(gon|line)|"(polygon|points|segmentation|rle)"\s*:\s*[\[{]\s*[^\]\s]': (
         f"there are outlines in a format that is not read. {_EXPORT}"
     ),
@@ -42,6 +45,8 @@ _LABEL_FILE_NAME = re.compile("train|label|annot|truth|instances", re.IGNORECASE
 _LABEL_WORDS = r"labels?|class(es)?|categor(y|ies)|target|species|breed|diagnosis|dx|level|tags|encodedpixels|rle|mask"
 _LABEL_HEADER = re.compile(rf"(?<![a-z])({_LABEL_WORDS})(_?id)?(?![a-z])", re.IGNORECASE)
 _LABEL_FIELD = re.compile(rf'"({_LABEL_WORDS})(_?name)?"\s*:\s*\[?\s*"|<({_LABEL_WORDS})>', re.IGNORECASE)
+_MASK_FOLDER = re.compile(rf"(?<![a-z])({MASK_WORDS})(?![a-z])", re.IGNORECASE)
+_MAX_MASK_VALUES = 32
 _FILLER_WORDS = ("data", "set", "dir", "all", "raw", "png", "jpg", "tif", "v", "part", "sample")
 _FILES_TRIED = 20  # of each type
 _BYTES_READ = 2**18  # from each end of a file
@@ -76,37 +81,44 @@ def _judge_folder_names(source: Source) -> str | None:
     are_splits = len(source.splits) == 1 and len(roles) > 1 and None not in roles
     if has_image_folder or are_splits or storage == names:
         return (
-            f"The folders {some(storage or names)} are named like splits, photos or masks, so they are not taken for "
-            f"classes. {_PAIR_THEM}, or use one folder per class. {_GIVE_TABLE}"
+            f"The folders {some(names)} are not taken for classes, since a name such as {(storage or names)[0]!r} is "
+            f"that of a split, or of photos or masks. {_PAIR_THEM}, or use one folder per class. {_GIVE_TABLE}"
         )
     return None
 
 
+def _cores(name: str) -> set[str]:
+    """Return a stem as it is, without its first word, and without its last. A photo and its mask share one of these."""
+    return {name, re.sub(r"^[^-_. ]*[-_. ]", "", name), re.sub(r"[-_. ][^-_. ]*$", "", name)}
+
+
 def _find_masks(listing: Listing, records: list[Record]) -> str | None:
     """Object to a large group of images that have few values and are named after photos, or lie in a mask folder."""
-    label_of = {record.name: record.label for record in records}
-    by_stem: dict[str, list[Parts]] = defaultdict(list)
+    candidates = listing.with_suffix([".png", ".tif", ".tiff", ".bmp", ".gif"])  # masks are stored without loss
+    if not candidates:
+        return None
+    label_of = {record.name: record.label or "" for record in records}
+    by_core: dict[str, list[Parts]] = defaultdict(list)
     for parts in listing.images:
-        by_stem[stem(parts)].append(parts)
-    groups: dict[tuple, list[tuple[Parts, Parts]]] = defaultdict(list)  # (mask, photo) pairs, by folder and affix
-    for parts in listing.with_suffix([".png", ".tif", ".tiff", ".bmp", ".gif"]):
-        name = stem(parts)
-        label = label_of.get(shown(parts))
-        photos = []
-        for base in (re.sub(r"[-_. ][^-_. ]*$", "", name), re.sub(r"^[^-_. ]*[-_. ]", "", name), name):
-            photos += by_stem.get(base, [])[:2]
-        if re.search(rf"(?<![a-z])({MASK_WORDS})(?![a-z])", label or "", re.IGNORECASE):
-            photos += [listing.images[0], listing.images[-1]]
-        photo = next((other for other in photos if other != parts), None)
-        if photo:
-            affix = name.replace(stem(photo), "") if stem(photo) in name else ""
-            groups[label, affix].append((parts, photo))
+        for core in _cores(stem(parts)):
+            by_core[core].append(parts)
+    groups: dict[tuple[str, str], list[tuple[Parts, Parts]]] = defaultdict(list)  # (mask, photo), by folder and affix
+    for parts in candidates:
+        label = label_of.get(shown(parts), "")
+        for core in sorted(_cores(stem(parts))):
+            photos = by_core[core][:2]
+            if _MASK_FOLDER.search(label):
+                photos += [listing.images[0], listing.images[-1]]
+            photo = next((other for other in photos if other != parts), None)
+            if photo:
+                groups[label, stem(parts).replace(core, "", 1)].append((parts, photo))
     for pairs in groups.values():
         if 10 * len(pairs) >= len(listing.images):
             sample = pairs[:: 1 + len(pairs) // 4]
-            values = set().union(*(distinct_values(listing, mask) for mask, _ in sample))
-            looks_like_masks = 0 in values and 1 < len(values) <= 32
-            if looks_like_masks and all(len(distinct_values(listing, photo)) > 32 for _, photo in sample):
+            most_values = max(len(distinct_values(listing, mask)) for mask, _ in sample)
+            # A photo has many values, or such as no mask can have, which gives an empty set.
+            are_photos = (not 0 < len(distinct_values(listing, photo)) <= _MAX_MASK_VALUES for _, photo in sample)
+            if 1 < most_values <= _MAX_MASK_VALUES and all(are_photos):
                 return f"{len(pairs)} images such as {shown(pairs[0][0])} look like masks. {_PAIR_THEM}."
     return None
 
@@ -151,8 +163,8 @@ def _find_label_file(listing: Listing, records: list[Record], may_agree: bool) -
                 continue
             if may_agree and (agrees or classes & {cell.removesuffix("s") for cell in cells}):
                 return None
-            if names_photos or not may_agree or kind == ".geojson":
-                advice = advice or f"it labels the photos, and would go unused. {_GIVE_TABLE} For outlines: {_EXPORT}"
+            if names_photos or not may_agree or advice in _TOOLS.values():
+                advice = advice or _UNUSED
                 objection = objection or f"{shown(parts)}: {advice}"
     return objection
 
@@ -174,6 +186,6 @@ def _compare_table(text: str, classes_of: Mapping[str, set[str | None]]) -> tupl
         if classes and len(classes) == 1:
             num_named += 1
             for column, cell in enumerate(cells):
-                pairs[column].add((*classes, cell))
+                pairs[column].add((next(iter(classes)), cell))
     agrees = any(len(dict(seen)) == len(seen) and len(set(dict(seen).values())) > 1 for seen in pairs.values())
     return num_named > 0 and 2 * num_named >= len(lines) - 1, agrees
