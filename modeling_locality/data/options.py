@@ -7,7 +7,6 @@ from ..core.validation import NOT_A_RECIPE_KEY, require_choice
 from .decoding.photos import Intensity
 
 LABEL_MAPS = ("threshold", "compact", "coco_stuff", "indices")
-DATA_VERSION = 2  # MOVED
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -61,16 +60,12 @@ class DataOptions:
     compare_palettes: bool = field(default=True, metadata=NOT_A_RECIPE_KEY)
     normalize_labels: bool = field(default=True, metadata=NOT_A_RECIPE_KEY)
     follow_descriptions: bool = field(default=True, metadata=NOT_A_RECIPE_KEY)
-    data_version: int = field(default=DATA_VERSION, metadata=NOT_A_RECIPE_KEY)  # MOVED
 
     @property
     def intensity(self) -> Intensity:
         return Intensity(self.intensity_window, self.bands)
 
     def __post_init__(self) -> None:
-        if self.data_version == 1:  # MOVED
-            object.__setattr__(self, "data_version", DATA_VERSION)  # MOVED
-            vars(self).update(vars(__import__("format_1", globals(), level=1).as_format_1(self)))  # MOVED
         if self.holdout_fraction is not None and not 0 < self.holdout_fraction < 1:
             raise UserError(f"`holdout_fraction` must be between 0 and 1; got {self.holdout_fraction}.")
         if self.bands is not None and (len(self.bands) not in (1, 3) or min(self.bands) < 1):

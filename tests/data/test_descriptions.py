@@ -287,6 +287,8 @@ def test_ultralytics_semantic_masks(tmp_path, folder):
     assert shares(tmp_path) == [("road", 0.4), ("car", 0.6)]
     trained = load_masks(tmp_path)
     assert masks_of(load_masks(tmp_path, trained=trained), "eval") == [bands(-100, -100, 0, 1, dtype=int).tolist()]
+    with pytest.raises(UserError, match="not valid YAML"):
+        check(write(tmp_path, {"data.yaml": settings + "label_mapping: {"}))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from typing import Literal
 
 from ...core.errors import UserError, some
 from ...core.locations import is_hub_id
+from ...core.storage import read_text
 from ..decoding.photos import UNREAD_SUFFIXES
 from ..options import DataOptions
 from ..records import RecordStream, Source, SplitChooser
@@ -130,7 +131,8 @@ def _find_data_yaml(listing: Listing, options: DataOptions, wanted: Wanted) -> D
     try:
         described = read_data_yaml(listing, options)
     except UserError:
-        if is_given or not listing.images or (wanted != "any labels" and label_files(listing)):
+        has_masks_dir = any("masks_dir" in read_text(listing.path(parts)) for parts in listing.named(["data.yaml"]))
+        if is_given or not listing.images or (wanted != "any labels" and (has_masks_dir or label_files(listing))):
             raise
         return None  # it is a stray file beside data of another layout
     if is_given and described is None and not listing.images:
@@ -167,7 +169,7 @@ def _read_image_files(listing: Listing, options: DataOptions, wanted: Wanted) ->
     if source.has_masks and not (described and "names" in described.settings):
         for parts in listing.named(["data.yaml", "data.yml", "dataset.yaml", Path(options.data).name.lower()]):
             if suffix(parts[-1]) in YAML_SUFFIXES:
-                source.notices.append(f"{shown(parts)} is empty or has no `names`, so it names no classes.")
+                source.notices.append(f"{shown(parts)} is empty, faulty or has no `names`, so it names no classes.")
     has_own_lists = source.layout.startswith(("PASCAL", "Oxford")) or (described and described.split_of)
     if options.follow_descriptions and wanted != "photos" and not has_own_lists:
         apply_split_lists(source, listing)

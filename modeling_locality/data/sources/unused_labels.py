@@ -25,7 +25,7 @@ _GIVE_TABLE = "Give a table of class labels as the data, with `--image_column` a
 _UNUSED = f"it labels the photos, and would go unused. {_GIVE_TABLE} Export outlines as COCO, YOLO or PNG masks."
 # The first pattern that a file matches says what it holds. A tool's own format is always a file of labels.
 _TOOLS = {
-    r"_via_|shape_attributes": "this is the VGG Image Annotator's (VIA) own format. Export it as COCO.",
+    r'"_via_|shape_attributes': "this is the VGG Image Annotator's (VIA) own format. Export it as COCO.",
     r'"(from_name|polygonlabels|brushlabels|rectanglelabels)"': (
         "this is Label Studio's own JSON. Export polygons as COCO with images. For brush labels, also export them as "
         "PNG, and keep those files beside this one and the photos."
