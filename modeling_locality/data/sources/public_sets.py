@@ -75,12 +75,12 @@ def read_pets(listing: Listing) -> Source | None:
     if not masks or not photos:
         return None
     stems = {}
-    listed: set[Parts | None] = set()
+    listed: set[Parts] = set()
     for parts in listing.named(_PETS_LISTS):
         if parts[-1].lower() != "trainval.txt" or not listing.named(["train.txt"]):
             names = [line.split()[0] for _, line in content_lines(listing.path(parts)) if not line.startswith("#")]
             stems[_PETS_LISTS[parts[-1].lower()]] = list(dict.fromkeys(names))
-            listed.update(map(photos.get, names))
+            listed.update(photos[name] for name in names if name in photos)
     source = _from_stems("Oxford Pets' layout", listing, stems or {"train": list(photos)}, photos, masks)
     source.class_names = ["pet", "background", "border"]
     source.mask_values = [1, 2, 3]
