@@ -5,6 +5,7 @@ The declared type decides how text is read. YAML's own guesses (`no` as False, `
 
 import dataclasses
 import enum
+import math
 import numbers
 import os
 import re
@@ -17,7 +18,6 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
 import yaml
-from pydantic import FiniteFloat, TypeAdapter
 
 from .errors import UserError, suggest
 from .validation import NOT_A_RECIPE_KEY
@@ -25,10 +25,9 @@ from .validation import NOT_A_RECIPE_KEY
 A = TypeVar("A")
 B = TypeVar("B")
 C = TypeVar("C")
+Keywords = Mapping[str, object]
 
-_parse_bool = TypeAdapter(bool).validate_python
-_parse_int = TypeAdapter(int).validate_python
-_parse_float = TypeAdapter(FiniteFloat).validate_python
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _NULLS = ("", "~", "null", "none")
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
 _SEQUENCES = (list, tuple, Sequence)
@@ -53,14 +52,12 @@ def keys_of(owner: type) -> dict[str, Key]:
 
 
 @overload
-def parse_options(options: Mapping[str, object], a: type[A], /, *, omit: Collection[str] = ()) -> tuple[A]: ...
+def parse_options(options: Keywords, a: type[A], /, *, omit: Collection[str] = ()) -> tuple[A]: ...
 @overload
-def parse_options(
-    options: Mapping[str, object], a: type[A], b: type[B], /, *, omit: Collection[str] = ()
-) -> tuple[A, B]: ...
+def parse_options(options: Keywords, a: type[A], b: type[B], /, *, omit: Collection[str] = ()) -> tuple[A, B]: ...
 @overload
-def parse_options(options: Mapping[str, object], a: type[A], b: type[B], c: type[C], /) -> tuple[A, B, C]: ...
-def parse_options(options: Mapping[str, object], *owners: type, omit: Collection[str] = ()) -> tuple[Any, ...]:
+def parse_options(options: Keywords, a: type[A], b: type[B], c: type[C], /) -> tuple[A, B, C]: ...
+def parse_options(options: Keywords, *owners: type, omit: Collection[str] = ()) -> tuple[Any, ...]:
     """Return one instance of each dataclass in `owners`, filled from the keyword `options`.
 
     An option is refused if no dataclass declares it, or if `omit` names it.
@@ -69,20 +66,11 @@ def parse_options(options: Mapping[str, object], *owners: type, omit: Collection
     for owner in owners:
         keys |= {name: key for name, key in keys_of(owner).items() if name not in omit}
     values: dict[object, dict[str, object]] = {owner: {} for owner in owners}
-    for owner in owners:  # SHIM
-        if "data" in keys_of(owner):
-            values[owner]["data"] = keys_of(owner)["data"].default
     for name, value in options.items():
         if name not in keys:
             raise UserError(f"Unknown option `{name}`.{suggest(name, keys)}")
         values[keys[name].owner][name] = coerce(name, value, keys[name].annotation)
     return tuple(owner(**values[owner]) for owner in owners)
-
-
-def changed_fields(options: object) -> dict[str, Any]:
-    """Return the fields of a dataclass instance that differ from their defaults."""
-    keys = keys_of(type(options))
-    return {name: getattr(options, name) for name in keys if getattr(options, name) != keys[name].default}
 
 
 def coerce(key: str, value: object, annotation: object) -> Any:
@@ -110,7 +98,7 @@ def _alternatives(annotation: object) -> list[object]:
 
 def _convert_to_any_of(value: object, kinds: list[object]) -> object:
     for kind in kinds:
-        with suppress(ValueError, yaml.YAMLError, RecursionError):
+        with suppress(ValueError, KeyError, yaml.YAMLError, RecursionError):
             return _convert(value, kind)
     raise ValueError(value)
 
@@ -131,16 +119,23 @@ def _convert(value: object, kind: object) -> object:
     if kind is str:
         return text
     if kind is bool:
-        return _parse_bool(text.strip())
+        return _BOOLEANS[text.strip().lower()]
     if kind is float:
         return _parse_float(text)
     if kind is int:
         with suppress(ValueError):
             return int(text)
-        return _parse_int(_parse_float(text))  # such as 2e3
+        if _parse_float(text).is_integer():  # such as 2e3
+            return int(float(text))
     if isinstance(kind, type) and issubclass(kind, enum.Enum):
         return kind("no" if text.lower() == "false" else text.lower()).value
     raise ValueError(value)
+
+
+def _parse_float(text: str) -> float:
+    if not math.isfinite(float(text)):
+        raise ValueError(text)
+    return float(text)
 
 
 def _convert_list(value: object, item_kind: object) -> list[object]:

@@ -15,8 +15,6 @@ from .errors import NewerFormat, UserError
 
 FORMAT_VERSION = 1
 
-Json = dict[str, Any]  # MOVED
-
 
 def read_text(path: Path) -> str:
     """Read UTF-8, UTF-16 or UTF-32, with or without a byte-order mark.

@@ -13,9 +13,9 @@ from ..analysis.snapshots import EXPLORER_BYTES
 from ..backbones.loading import ModelSource, announce, as_sources, is_list_of_models, open_backbone, stored_intensity
 from ..core.files import ANALYSIS_FILES, HISTORY_FILE
 from ..core.output_folder import OutputFolder
-from ..core.parsing import changed_fields, parse_options
+from ..core.parsing import parse_options
 from ..core.storage import read_record
-from ..data.inputs import ImageInput, Images, find_images
+from ..data.inputs import ImageInput, find_images
 from ..data.options import DataOptions
 from ..metrics.tokens import OutlierRule
 from ..reports.analysis_result import AnalysisResult, AnalysisResults
@@ -74,26 +74,18 @@ def analyze(
     )
     announce(sources[0], None if isinstance(sources[0], nn.Module) else device)
     trained = stored_intensity(sources[0], image_processor)
-    images = find_images(data, max_images, trained=trained, **changed_fields(data_options))
+    images = find_images(data, max_images, trained=trained, options=data_options)
     if probes or len(sources) > 1:
         images = images.replayable()
-    results = AnalysisResults(_analyze_one(source, images, options, image_processor, device) for source in sources)
+    results = AnalysisResults()
+    for source in sources:
+        pretrained, backbone = open_backbone(source, image_processor, device)
+        analysis = measure_locality(pretrained, backbone, images.for_model(pretrained.stored_processor), options)
+        results.append(AnalysisResult.of(analysis))
+        history = Path(pretrained.name, HISTORY_FILE)
+        if not isinstance(source, nn.Module) and history.is_file():
+            results[-1].history = read_record(history)["evaluations"]
+        del pretrained, backbone  # free this model before the next one is loaded
     if output_dir is not None:
         results.save(output_dir)
     return results if is_list_of_models(model) else results[0]
-
-
-def _analyze_one(
-    model: ModelSource,
-    images: Images,
-    options: AnalysisOptions,
-    image_processor: BaseImageProcessor | None,
-    device: str | None,
-) -> AnalysisResult:
-    pretrained, backbone = open_backbone(model, image_processor, device)
-    images = images.for_model(pretrained.stored_processor)
-    result = AnalysisResult.of(measure_locality(pretrained, backbone, images, options))
-    history = Path(pretrained.name, HISTORY_FILE)
-    if not isinstance(model, nn.Module) and history.is_file():
-        result.history = read_record(history)["evaluations"]
-    return result

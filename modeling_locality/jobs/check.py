@@ -11,7 +11,7 @@ from ..core.locations import is_local_path
 from ..core.output_folder import OutputFolder
 from ..core.parsing import parse_options
 from ..core.storage import write_record
-from ..data.checking import Check, check_data
+from ..data.checking import Check, CheckRecord, check_data
 from ..data.options import DataOptions, MaskOptions
 from ..reports.contact_sheet import contact_sheet
 from . import NOT_FOR_CHECKING
@@ -56,7 +56,8 @@ def check(
     except UserError as error:
         if output is not None and is_local_path(data_options.data):
             output.remove(SAMPLES_FILE)
-            output.write_record(CHECK_FILE, {"layout": None, "splits": {}, "classes": {}, "problems": [str(error)]})
+            record = CheckRecord(layout=None, splits={}, classes={}, problems=[str(error)], notices=[])
+            output.write_record(CHECK_FILE, record)
         raise
     result = Checked(found, contact_sheet(found, data_options.ignore_exif))
     if output is not None:

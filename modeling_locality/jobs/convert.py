@@ -18,7 +18,7 @@ from ..core.errors import UserError, some
 from ..core.files import CONFIG_FILE, MODEL_FILES, RUN_FILE
 from ..core.locations import is_local_path, shell_word
 from ..core.output_folder import OutputFolder
-from ..core.parsing import changed_fields, keys_of, parse_options
+from ..core.parsing import keys_of, parse_options
 from ..core.validation import checked_size, require_choice
 from ..data.decoding.photos import Intensity
 from ..data.inputs import ImageInput, find_images
@@ -86,13 +86,19 @@ class ConversionPlan:
                 "`--data` and `--test_time_registers` or `--readout auto` go together: the registers are calibrated "
                 "on its photos, and the readout is chosen on its masks."
             )
-        data_flags = [f"`{name}`" for name in changed_fields(self.data) | changed_fields(self.masks)]
+        data_flags = [f"`{name}`" for name in _changed_fields(self.data) | _changed_fields(self.masks)]
         if data_flags and not needs_data:
             raise UserError(f"{some(data_flags)} would have no effect without `--data`.")
         if self.options.input_size is not None and not self.options.readout:
             raise UserError("`input_size` is for `--readout auto`. To build the model for a size, give `image_size`.")
         if self.options.readout and self.config_fields.keys() & {"readout_blocks", "readout_smoothing"}:
             raise UserError("`--readout auto` chooses `readout_blocks` and `readout_smoothing`. Leave those out.")
+
+
+def _changed_fields(options: DataOptions | MaskOptions) -> dict[str, Any]:
+    """Return the options that differ from their defaults."""
+    keys = keys_of(type(options))
+    return {name: getattr(options, name) for name in keys if getattr(options, name) != keys[name].default}
 
 
 class ConvertedModel(NamedTuple):
@@ -176,8 +182,7 @@ def _fit_on_data(model: PreTrainedModel, plan: ConversionPlan) -> ConvertedModel
         raise UserError("This segmenter's head was trained on its present readout. Choose one for its backbone.")
     register_outcome = choice = None
     if options.test_time_registers:
-        reading = changed_fields(plan.data)
-        photos = find_images(reading.pop("data"), MAX_IMAGES, "train", Intensity.of(model.image_processor), **reading)
+        photos = find_images(plan.data.data, MAX_IMAGES, "train", Intensity.of(model.image_processor), plan.data)
         model, register_outcome = calibrate(model, photos, options.min_cosine)
     if options.readout:
         choice = choose_readout(*open_backbone(model), plan.data, plan.masks, options.input_size)
@@ -190,10 +195,10 @@ def _fit_on_data(model: PreTrainedModel, plan: ConversionPlan) -> ConvertedModel
 def comparison_command(source: str, folder: str, plan: ConversionPlan) -> str:
     """Return the `locality evaluate` command that compares the converted model in `folder` with its source."""
     protocol = _protocol_for(plan)
-    flags = changed_fields(plan.data) if protocol else {"data": "my-masks/"}
+    flags = _changed_fields(plan.data) if protocol else {"data": "my-masks/"}
     flags.pop("max_train_samples", None)  # it shortened the fitting, and should not limit the evaluation
     if protocol == "hummingbird":
-        flags |= changed_fields(plan.masks)
+        flags |= _changed_fields(plan.masks)
     if plan.options.input_size is not None:
         flags["input_size"] = plan.options.input_size
     words = ["locality evaluate", shell_word(source), shell_word(folder), "--protocol", protocol or "hummingbird"]

@@ -31,6 +31,7 @@ from ..protocols.scored import Scored, compared
 from ..reports.scores import Scores, comparison_section
 from ..tasks.registry import open_task_model
 from .in_memory import data_location
+from .migration import migrate_data_options
 
 if TYPE_CHECKING:
     import datasets
@@ -141,8 +142,9 @@ def _score(
         holdout = next((run["holdout"] for run in runs if run.get("holdout")), None)
     if holdout and holdout["data"] == resolved_name(data.data):
         data = dataclasses.replace(data, holdout_fraction=holdout["fraction"])
-    if data.holdout_fraction and any(run.get("data_version", 1) == 1 for run in runs):
-        data = as_format_1(data)
+    if data.holdout_fraction:
+        for run in runs:
+            data = migrate_data_options(data, run)
     if protocol is not None:
         return PROTOCOLS[protocol](source, data, masks, options)
 
@@ -151,10 +153,7 @@ def _score(
     if data.holdout_fraction and not runs and getattr(processor, "intensity", None) is None:
         data = as_format_1(data)
     scored = task.evaluate(model, processor, data, masks, options)
-    if isinstance(scored, dict):  # SHIM
-        review = scored.pop("review", None)
-        scored = Scored(scored, task.main_score, review.log.counts if review else [], review)
-    is_held_out = data.holdout_fraction or split_role(scored.record["split"]) in ("validation", "test")
+    is_held_out = data.holdout_fraction or split_role(scored.record.get("split", "")) in ("validation", "test")
     if own_run and holdout and not is_held_out:
         logger.warning(
             f"The model trained on {holdout['data']}. If this is a copy of that data, the score includes its training "

@@ -71,6 +71,9 @@ def export(model: ModelSource, output_dir: str | os.PathLike) -> Path:
     with output.writing("the ONNX model") as stage:
         difference = write_onnx(copy, stage / ONNX_FILE)
         write_record(stage / EXPORT_FILE, _describe(copy, pretrained.processor, difference))
+        is_split = (stage / ONNX_WEIGHTS_FILE).exists()
+    if not is_split:
+        output.remove(ONNX_WEIGHTS_FILE)  # an earlier, larger export may have left one
     logger.info(f"In onnxruntime, at four other sizes, its outputs are within {difference:.1g} of the model's.")
     return output.path / ONNX_FILE
 

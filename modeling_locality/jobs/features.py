@@ -13,15 +13,14 @@ from ..backbones.loading import ModelSource, announce, open_backbone
 from ..core.devices import precision
 from ..core.errors import UserError
 from ..core.output_folder import OutputFolder
-from ..core.parsing import changed_fields, parse_options
+from ..core.parsing import parse_options
 from ..data.decoding.photos import Intensity
 from ..data.inputs import ImageInput, find_images
 from ..data.options import DataOptions
 from ..features.attention import AttentionMapHook
 from ..features.frames import FeatureOptions, Frame, PhotoBatcher
 from ..features.patches import patch_batches
-from ..reports.feature_files import require_free_for_features, write_features
-from ..reports.features_result import Features
+from ..reports.features_result import Features, require_free_for_features, write_features
 from ..reports.maps import Maps
 from . import NOT_FOR_PREDICTING
 
@@ -42,7 +41,7 @@ def _prepare(
     announce(model, None if isinstance(model, nn.Module) else settings.device, settings.bf16)
     pretrained, backbone = open_backbone(model, image_processor, settings.device)
     processor = pretrained.stored_processor
-    found = find_images(images, settings.max_images, "all", Intensity.of(processor), **changed_fields(data_options))
+    found = find_images(images, settings.max_images, "all", Intensity.of(processor), data_options)
     return (
         backbone,
         PhotoBatcher(pretrained, backbone, settings).batches(found.for_model(processor), one_grid),

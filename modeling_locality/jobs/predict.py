@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from ..backbones.loading import ModelSource, announce
 from ..core.errors import UserError
 from ..core.output_folder import OutputFolder
-from ..core.parsing import changed_fields, parse_options
+from ..core.parsing import parse_options
 from ..core.progress import progress
 from ..data.decoding.photos import Intensity
 from ..data.inputs import ImageInput, find_images
@@ -59,7 +59,7 @@ def predict(model: ModelSource, images: ImageInput, **options: Any) -> Predictio
     settings, data_options = parse_options(options, PredictionOptions, DataOptions, omit=NOT_FOR_PREDICTING)
     task, loaded, processor = open_task_model(model, settings.device)
     announce(loaded, bf16=settings.bf16)
-    found = find_images(images, part="all", trained=Intensity.of(processor), **changed_fields(data_options))
+    found = find_images(images, part="all", trained=Intensity.of(processor), options=data_options)
     found = found.for_model(processor, choose_window=False)
     rows = progress(found, "Predicting", found.count)
     return Predictions(task, loaded.config, task.predict(loaded, processor, rows, settings))

@@ -1,7 +1,9 @@
 """Trains several conditions with several seeds, and tabulates the results."""
 
+import logging
 import math
 import os
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,8 +17,11 @@ from .in_memory import with_locations
 from .studies.page import write_study_report
 from .studies.plan import Study
 from .studies.processes import run_in_parallel
-from .studies.running import run_all, shard_of
+from .studies.running import run_all
 from .studies.tables import Table, read_outcomes, write_tables
+from .train import is_finished
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -63,10 +68,16 @@ def study(
     root = output.path
     result = StudyResult()
     if not report_only:
-        recipes = shard_of(plan.recipes(root), shard)
+        match = re.fullmatch(r"(\d+)/(\d+)", shard)
+        if match is None or int(match[1]) >= int(match[2]):
+            raise UserError(f"`shard` must be I/N with I from 0 to N-1, such as 0/2; got {shard!r}.")
+        recipes = plan.recipes(root)[int(match[1]) :: int(match[2])]
         if pause_after_minutes and any(recipe.overwrite for recipe in recipes):
             raise UserError("With `overwrite`, a paused study would train its finished runs again. Use a new folder.")
-        result.failures = run_all(recipes, deadline) if parallel == 1 else run_in_parallel(recipes, deadline, parallel)
+        # This also checks every recipe, so that a mistake in the last one shows before any training.
+        pending = [recipe for recipe in recipes if not is_finished(recipe)]
+        logger.info(f"{len(recipes) - len(pending)} of {len(recipes)} runs are already finished.")
+        result.failures = run_all(pending, deadline) if parallel == 1 else run_in_parallel(pending, deadline, parallel)
         result.num_unfinished = sum(not (recipe.output_dir / RUN_RESULTS_FILE).exists() for recipe in recipes)
     if os.environ.get("RANK", "0") != "0":
         return result

@@ -10,8 +10,7 @@ from typing import Any
 from ...core.errors import NewerFormat, UserError, suggest
 from ...core.parsing import coerce
 from ...core.yaml_files import read_mapping
-from ...recipes.files import locate, read_recipe_file
-from ...recipes.layers import overridden
+from ...recipes.files import locate, overridden, read_recipe_file
 from ...recipes.recipe import Recipe
 
 _KEYS = ("study_version", "recipe", "set", "seeds", "grid", "conditions", "published")

@@ -20,7 +20,7 @@ from ...core.errors import Interrupted, UserError
 from ...core.progress import show_messages
 from ...core.storage import read_record, write_record
 from ...recipes.recipe import Recipe
-from .running import run_all, unfinished
+from .running import run_all
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +33,7 @@ def run_in_parallel(recipes: Sequence[Recipe], deadline: float, num_workers: int
         raise UserError("`parallel` starts its own processes, so it cannot run under a launcher.")
     if multiprocessing.current_process().name != "MainProcess" and multiprocessing.parent_process() is None:
         raise SystemExit(1)  # this is a worker that is still importing an unguarded script; its parent explains that
-    pending = unfinished(recipes)
-    num_workers = min(num_workers, len(pending))
+    num_workers = min(num_workers, len(recipes))
     threads = max(usable_cores() // max(num_workers, 1), 1)
     context = multiprocessing.get_context("spawn")
     stop_reader, stop_writer = context.Pipe(duplex=False)
@@ -43,7 +42,7 @@ def run_in_parallel(recipes: Sequence[Recipe], deadline: float, num_workers: int
         for index in range(num_workers):
             # Recipes travel in a file. As large arguments, they would make `start` hang if the worker died early.
             job_file = Path(scratch, f"{index + 1}.pickle")
-            job_file.write_bytes(pickle.dumps(pending[index::num_workers]))
+            job_file.write_bytes(pickle.dumps(recipes[index::num_workers]))
             arguments = (job_file, deadline, threads, multiprocessing.get_start_method(), stop_reader)
             workers[job_file] = context.Process(target=_work, args=arguments)
             workers[job_file].start()

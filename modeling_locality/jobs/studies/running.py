@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import re
 import time
 from collections.abc import Sequence
 
@@ -10,32 +9,19 @@ import torch.distributed as dist
 
 from ...core.errors import Paused, RunError, UserError
 from ...recipes.recipe import Recipe
-from ..train import is_finished, run_recipe
+from ..train import run_recipe
 
 logger = logging.getLogger(__name__)
 
 
-def shard_of(recipes: Sequence[Recipe], shard: str) -> Sequence[Recipe]:
-    match = re.fullmatch(r"(\d+)/(\d+)", shard)
-    if match is None or int(match[1]) >= int(match[2]):
-        raise UserError(f"`shard` must be I/N with I from 0 to N-1, such as 0/2; got {shard!r}.")
-    return recipes[int(match[1]) :: int(match[2])]
-
-
-def unfinished(recipes: Sequence[Recipe]) -> list[Recipe]:
-    """Return the recipes that still need training. All are checked, so a mistake in the last one shows at once."""
-    return [recipe for recipe in recipes if not is_finished(recipe)]
-
-
 def run_all(recipes: Sequence[Recipe], deadline: float) -> list[str]:
-    """Train the unfinished runs, and return a message for each that failed. Only a signal or the deadline stops all."""
-    pending = unfinished(recipes)
+    """Train the runs, and return a message for each that failed. Only a signal or the deadline stops all."""
     failures = []
-    for number, recipe in enumerate(pending, 1):
+    for number, recipe in enumerate(recipes, 1):
         # Under a launcher all processes must agree to stop, so the deadline is left to the training loop.
         if number > 1 and time.monotonic() >= deadline and not dist.is_initialized():
             break
-        logger.info(f"Run {number} of {len(pending)} ({len(recipes) - len(pending)} finished): {recipe.output_dir}")
+        logger.info(f"Run {number} of {len(recipes)}: {recipe.output_dir}")
         try:
             run_recipe(recipe, deadline)
         except Paused as pause:

@@ -1,1 +1,0 @@
-from .compat import replaced  # noqa: F401  # MOVED

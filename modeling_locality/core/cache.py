@@ -1,1 +1,0 @@
-from .locations import cached_folder  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from .locations import shipped  # noqa: F401  # MOVED
