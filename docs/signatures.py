@@ -29,7 +29,7 @@ def _argument(argument: ast.arg, default: ast.expr | None = None, stars: str = "
 
 def _function(name: str, function: Callable) -> str:
     [node] = ast.parse(textwrap.dedent(inspect.getsource(inspect.unwrap(function)))).body
-    assert isinstance(node, ast.FunctionDef) and node.returns is not None
+    assert isinstance(node, ast.FunctionDef)
     found = node.args
     positional = [argument for argument in (*found.posonlyargs, *found.args) if argument.arg != "self"]
     no_defaults = [None] * (len(positional) - len(found.defaults))
@@ -42,7 +42,9 @@ def _function(name: str, function: Callable) -> str:
     arguments += map(_argument, found.kwonlyargs, found.kw_defaults)
     if found.kwarg:
         arguments.append(_argument(found.kwarg, stars="**"))
-    return _wrapped(name, arguments, "" if node.name == "__init__" else f" -> {ast.unparse(node.returns)}")
+    if node.name == "__init__" or node.returns is None:
+        return _wrapped(name, arguments)
+    return _wrapped(name, arguments, f" -> {ast.unparse(node.returns)}")
 
 
 def _field(field: dataclasses.Field) -> str:

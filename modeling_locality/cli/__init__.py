@@ -9,10 +9,8 @@ from ..core.progress import show_messages
 from .commands import COMMANDS
 from .flags import Parser
 
-
-def _usage() -> str:
-    listed = "\n".join(f"  {name:<10}{command.__doc__}" for name, command in COMMANDS.items())
-    return f"usage: locality COMMAND ...\n\n{listed}\n\n`locality COMMAND --help` gives a command's options."
+_SUMMARIES = "\n".join(f"  {name:<10}{command.__doc__}" for name, command in COMMANDS.items())
+_USAGE = f"usage: locality COMMAND ...\n\n{_SUMMARIES}\n\n`locality COMMAND --help` gives a command's options."
 
 
 def _print_error(error: Exception) -> None:
@@ -28,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv = sys.argv[1:]
     name, *arguments = argv or ["--help"]
     if name in ("-h", "--help", "--version"):
-        print(__version__ if name == "--version" else _usage())
+        print(__version__ if name == "--version" else _USAGE)
         return 0
     try:
         if name not in COMMANDS:

@@ -121,7 +121,7 @@ def _convert(parser: Parser) -> None:
     for owner in (ConvertOptions, DataOptions, MaskOptions):
         parser.add_options(owner)
     args, options = parser.parse(allow_undeclared=True)
-    config_types = {}
+    config_types: dict[str, object] = {}
     for model_type in MODEL_TYPES:
         config_types |= option_types(CONFIG_MAPPING[model_type])
     for name in options.keys() & config_types:

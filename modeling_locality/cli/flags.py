@@ -65,7 +65,7 @@ class Parser(argparse.ArgumentParser):
 
     def _split_off_undeclared(self) -> tuple[list[str], dict[str, Any]]:
         """Return the arguments that argparse knows, and each other flag's value. Dashes in names become underscores."""
-        declared = []
+        declared: list[str] = []
         undeclared: dict[str, list[str]] = {}
         open_flag = None  # the undeclared flag that the next words belong to
         for argument in self._arguments:

@@ -70,8 +70,7 @@ def _checkpoint_files(folder: Path) -> Iterator[Path]:
     for manifest in folder.glob(f"{files.CHECKPOINT_PREFIX}*/{files.CHECKPOINT_MANIFEST_FILE}"):
         content = _json(manifest)
         if content.keys() >= {"format_version", "files"}:
-            yield manifest
-            yield from (manifest.parent / name for name in content["files"])
+            yield from (manifest.parent / name for name in [manifest.name, *content["files"]])
 
 
 def unrecorded_own_files(folder: Path) -> set[str]:

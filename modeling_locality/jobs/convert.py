@@ -128,7 +128,7 @@ def convert(source: ModelSource, *, output_dir: str | os.PathLike | None = None,
         logger.warning(converted.register_outcome)
     if converted.readout_choice:
         header, rows = readout_table(converted.readout_choice)
-        logger.warning(markdown_table([header, *rows]))
+        logger.warning(markdown_table([header, *[list(map(str, row)) for row in rows]]))
     return converted.model
 
 
@@ -164,7 +164,6 @@ def run_conversion(source: ModelSource, plan: ConversionPlan, output_dir: str | 
     device = choose_device(plan.options.device) if plan.data.data else torch.device("cpu")
     announce_device(device, "float32")
     converted = _fit_on_data(convert_checkpoint(source, plan.config_fields).model.to(device), plan)
-    converted.model.cpu()
     if output is not None:
         base_model = source if isinstance(source, str) and not is_local_path(source) else None
         with output.writing("the model") as stage:
@@ -189,13 +188,13 @@ def _fit_on_data(model: PreTrainedModel, plan: ConversionPlan) -> ConvertedModel
         winner = choice.winner  # the model's present readout, unless another is clearly better
         model.config.readout_blocks = list(winner.blocks) if winner else None
         model.config.readout_smoothing = winner.smoothing if winner else 0.0
-    return ConvertedModel(model, register_outcome, choice)
+    return ConvertedModel(model.cpu(), register_outcome, choice)
 
 
 def comparison_command(source: str, folder: str, plan: ConversionPlan) -> str:
     """Return the `locality evaluate` command that compares the converted model in `folder` with its source."""
     protocol = _protocol_for(plan)
-    flags = _changed_fields(plan.data) if protocol else {"data": "my-masks/"}
+    flags: dict[str, Any] = _changed_fields(plan.data) if protocol else {"data": "my-masks/"}
     flags.pop("max_train_samples", None)  # it shortened the fitting, and should not limit the evaluation
     if protocol == "hummingbird":
         flags |= _changed_fields(plan.masks)

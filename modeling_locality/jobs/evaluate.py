@@ -119,8 +119,7 @@ def _run_of(model: ModelSource) -> RunRecord | None:
     folder = Path(source_name(model)).expanduser()
     if folder.name.startswith(files.CHECKPOINT_PREFIX):
         folder = folder.parent
-    run_file = folder / files.RUN_FILE
-    return read_record(run_file) if is_local_path(str(run_file)) else None
+    return read_record(folder / files.RUN_FILE) if is_local_path(str(folder / files.RUN_FILE)) else None
 
 
 def _score(

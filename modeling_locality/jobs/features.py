@@ -30,10 +30,7 @@ Batches = Iterator[tuple[Tensor, list[Frame]]]
 def _prepare(
     model: ModelSource, images: ImageInput, options: dict[str, Any], *, one_grid: bool
 ) -> tuple[Backbone, Batches, bool]:
-    """Return the backbone, the batches of images, and whether to run in bfloat16.
-
-    With `one_grid`, all images are resized to the same grid of patches. Otherwise each keeps its own shape.
-    """
+    """Return the backbone, the batches and whether to use bfloat16. `one_grid` resizes all images to one patch grid."""
     if images is None:
         raise UserError("`images` is None.")
     image_processor = options.pop("image_processor", None)

@@ -16,8 +16,7 @@ from ..core.output_folder import OutputFolder
 from .in_memory import with_locations
 from .studies.page import write_study_report
 from .studies.plan import Study
-from .studies.processes import run_in_parallel
-from .studies.running import run_all
+from .studies.running import run_all, run_in_parallel
 from .studies.tables import Table, read_outcomes, write_tables
 from .train import is_finished
 

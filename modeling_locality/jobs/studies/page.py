@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from ...reports import plots
 from ...reports.page import Section, write_page
 from .plan import Study
-from .tables import Outcome, Tables, main_scores, measured_metrics
+from .tables import Outcome, Tables, main_scores, measured
 
 
 def _heads_of_all_seeds(outcome: Outcome, metric: str) -> list[list[float]]:
@@ -62,7 +62,7 @@ def _plot_min_mad(outcomes: Sequence[Outcome], score: str | None) -> Figure | No
 
 
 def write_study_report(study: Study, outcomes: Sequence[Outcome], tables: Tables, root: Path) -> Path:
-    score = next((metric for metric in measured_metrics(outcomes) if metric in main_scores()), None)
+    score = next(iter(measured(outcomes, main_scores())), None)
     planes = plots.picture(root, "planes", lambda: _plot_planes(outcomes))
     scores = plots.picture(root, "score", lambda: _plot_min_mad(outcomes, score)) if score else []
     curves = plots.picture(root, "min_mad", lambda: _plot_min_mad(outcomes, None))

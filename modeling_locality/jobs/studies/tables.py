@@ -75,13 +75,9 @@ def main_scores() -> list[str]:
     return list(dict.fromkeys(task.main_score for task in TASKS.values()))
 
 
-def measured_metrics(outcomes: Sequence[Outcome]) -> list[str]:
-    """Return the main scores and locality metrics that at least one run has."""
-    return [metric for metric in (*main_scores(), *LOCALITY_TITLES) if _is_measured(outcomes, metric)]
-
-
-def _is_measured(outcomes: Sequence[Outcome], metric: str) -> bool:
-    return any(outcome.values(metric) for outcome in outcomes)
+def measured(outcomes: Sequence[Outcome], metrics: Sequence[str]) -> list[str]:
+    """Return those of `metrics` that at least one run has."""
+    return [metric for metric in metrics if any(outcome.values(metric) for outcome in outcomes)]
 
 
 def _levels_by_factor(outcomes: Sequence[Outcome]) -> dict[str, list[str]]:
@@ -136,8 +132,8 @@ def _write_effects(outcomes: Sequence[Outcome], metrics: Sequence[str], root: Pa
 
 def write_tables(outcomes: Sequence[Outcome], root: Path) -> Tables:
     """Write `summary.csv`, `effects.csv` and `summary.md`, and return the tables as text."""
-    metrics = measured_metrics(outcomes)
-    details = [name for name in LOWEST_HEAD_FIGURES if name not in metrics and _is_measured(outcomes, name)]
+    metrics = measured(outcomes, [*main_scores(), *LOCALITY_TITLES])
+    details = [name for name in measured(outcomes, LOWEST_HEAD_FIGURES) if name not in metrics]
     factors = list(_levels_by_factor(outcomes))
     summary = [["Condition", "Seeds", *metrics, "Published (not ours)"]]
     lowest_heads = [["Condition", *LOWEST_HEAD_TITLES]]
