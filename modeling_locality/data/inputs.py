@@ -228,7 +228,6 @@ def find_images(
     part: str = "eval",
     trained: Intensity | None = None,
     options: DataOptions | None = None,
-    **reading: Any,  # MOVED
 ) -> Images:
     """Return the images that `data` holds or names, or the three sample photos if it is None.
 
@@ -242,7 +241,7 @@ def find_images(
         raise UserError(f"`max_images` must be at least 1; got {max_images}.")
     if isinstance(data, Images):
         return data
-    options = options or DataOptions(**reading)
+    options = options or DataOptions()
     options = replace(options, max_eval_samples=max_images or options.max_eval_samples)
     if data is None or isinstance(data, str | os.PathLike):
         data = [DEMO_PHOTOS if data is None else data]
