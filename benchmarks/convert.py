@@ -17,8 +17,8 @@ from modeling_locality.backbones.loading import open_backbone
 from modeling_locality.core.storage import read_record, write_record
 from modeling_locality.data.loading import load_labelled
 from modeling_locality.data.options import DataOptions, MaskOptions
+from modeling_locality.features.frames import WholePhotos
 from modeling_locality.features.patches import PatchHook, apply_readout
-from modeling_locality.features.whole_photos import WholePhotos
 from modeling_locality.protocols.hummingbird import Hummingbird
 from modeling_locality.protocols.options import EvaluationOptions
 from modeling_locality.protocols.scored import compared

@@ -11,7 +11,7 @@ import torch
 
 from modeling_locality import LocalityViTConfig, LocalityViTForSemanticSegmentation
 from modeling_locality.core.devices import has_fast_bf16, precision
-from modeling_locality.reports.markdown import markdown_table
+from modeling_locality.reports.formatting import markdown_table
 
 from .measure import DEVICE, interleave, peak_bytes, print_hardware, ratio
 from .training_step import SIZES, make_step, saved_bytes

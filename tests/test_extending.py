@@ -15,7 +15,6 @@ import modeling_locality as ml
 from modeling_locality.backbones.backbone import Backbone
 from modeling_locality.backbones.conversion import Head
 from modeling_locality.backbones.family import Family
-from modeling_locality.backbones.hooks import SdpaHook
 from modeling_locality.backbones.registry import FAMILIES
 from modeling_locality.backbones.spec import ModelSpec, rename
 from modeling_locality.core.storage import write_csv
@@ -72,7 +71,7 @@ class ToyFamily(Family):
         return tiny_processor()
 
     def backbone(self, model):
-        parts = {"encoder": model, "blocks": [model.block], "projection": model.cut, "hook_attention": SdpaHook}
+        parts = {"encoder": model, "blocks": [model.block], "projection": model.cut}
         return Backbone(**parts, num_prefix=1, has_cls=True, pooled=lambda pixels: model(pixels)[:, 0])
 
     def spec(self, model):

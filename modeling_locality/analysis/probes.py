@@ -135,10 +135,15 @@ def probe_outliers(backbone: Backbone, batches: Iterable[Batch], layer: int, rul
         return result
 
     is_test = np.random.default_rng(0).permutation(num_images) < num_images // 4
-    kinds = {kind: _Tokens(*map(np.concatenate, zip(*parts, strict=True))) for kind, parts in hook.tokens.items()}
+    kinds = {}
+    for kind, parts in hook.tokens.items():
+        kinds[kind] = _Tokens(*map(np.concatenate, zip(*parts, strict=True)))
 
     def scores(estimator: Any, target: str) -> dict[str, float]:
-        return {kind: _probe(estimator, t.states, getattr(t, target), is_test[t.images]) for kind, t in kinds.items()}
+        by_kind = {}
+        for kind, tokens in kinds.items():
+            by_kind[kind] = _probe(estimator, tokens.states, getattr(tokens, target), is_test[tokens.images])
+        return by_kind
 
     classifier = LogisticRegression(max_iter=200)
     cosine = result["neighbour_cosine"] = {kind: float(tokens.cosines.mean()) for kind, tokens in kinds.items()}

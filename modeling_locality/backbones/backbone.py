@@ -1,16 +1,13 @@
 """A description of an encoder's parts that is the same for every family of models."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ..core.errors import UserError
-
-# It is called with the queries, keys, mask and scaling of each attention call.
-AttentionHook = Callable[[Tensor, Tensor, Tensor | None, float | None], None]
 
 
 class Readout(NamedTuple):
@@ -22,39 +19,26 @@ class Readout(NamedTuple):
 
 @dataclass(kw_only=True)
 class Backbone:
-    """An encoder of any family, with what is needed to run it and to attach hooks to it.
-
-    Attributes:
-        projection: The convolution that cuts the image into patches.
-        num_prefix: The number of tokens, such as CLS and registers, that come before the patches.
-        has_cls: Whether the first prefix token is CLS.
-        pooled: Runs the encoder and returns one vector per image.
-        hook_attention: Returns a context in which the given hook sees every attention call.
-        final_norm: The LayerNorm after the last block.
-        readout: The blocks and smoothing that dense tasks get. None means the last block, unsmoothed.
-        pooling_attention: Maps normalised tokens to the (images, heads, tokens) weights of an attention-pooling head.
-        mixes_tokens_in_mlp: Whether tokens also exchange information outside attention.
-        window_of: Returns a Swin block's window size and shift on a grid. None means that attention is global.
-        stages: The number of Swin stages. Each one after the first halves the grid.
-        fixed_size: The (height, width) of an encoder that takes only one size.
-        needs_whole_patches: Whether the encoder refuses a size that its patch size does not divide.
-    """
+    """An encoder of any family, with what is needed to run it and to attach hooks to it."""
 
     encoder: nn.Module
     blocks: list[nn.Module]
-    projection: nn.Conv2d
-    num_prefix: int
-    has_cls: bool
-    pooled: Callable[[Tensor], Tensor]
-    hook_attention: Callable[[AttentionHook], AbstractContextManager[object]]
-    final_norm: Callable[[Tensor], Tensor] = field(default_factory=nn.Identity)
-    readout: Readout | None = None
+    projection: nn.Conv2d  # the convolution that cuts the image into patches
+    num_prefix: int  # the number of tokens, such as CLS and registers, that come before the patches
+    has_cls: bool  # whether the first prefix token is CLS
+    pooled: Callable[[Tensor], Tensor]  # runs the encoder and returns one vector per image
+    # Returns a context in which every attention module calls torch's SDPA, where hooks see its queries and keys.
+    using_sdpa: Callable[[], AbstractContextManager[object]] = nullcontext
+    final_norm: Callable[[Tensor], Tensor] = field(default_factory=nn.Identity)  # the LayerNorm after the last block
+    readout: Readout | None = None  # what dense tasks get; None means the last block, unsmoothed
+    # Maps normalised tokens to the (images, heads, tokens) weights of an attention-pooling head.
     pooling_attention: Callable[[Tensor], Tensor] | None = None
-    mixes_tokens_in_mlp: bool = False
+    mixes_tokens_in_mlp: bool = False  # whether tokens also exchange information outside attention
+    # Returns a Swin block's window size and shift on a grid. None means that attention is global.
     window_of: Callable[[Any, tuple[int, int]], tuple[int, int]] | None = None
-    stages: int = 1
-    fixed_size: tuple[int, int] | None = None
-    needs_whole_patches: bool = False
+    stages: int = 1  # the number of Swin stages; each one after the first halves the grid
+    fixed_size: tuple[int, int] | None = None  # the (height, width) of an encoder that takes only one size
+    needs_whole_patches: bool = False  # whether the encoder refuses a size that its patch size does not divide
 
     @property
     def is_windowed(self) -> bool:

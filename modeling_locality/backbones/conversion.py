@@ -1,20 +1,24 @@
-"""Converts any supported checkpoint into one of our models, with new options or a new head."""
+"""Converts any supported checkpoint into one of our models, with new options or a new head, and checks the copy."""
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from ..core.compat import replaced
 from ..core.devices import evaluating, to_model
 from ..core.errors import UserError
+from ..data.decoding.photos import read_photo
 from ..data.records import distinct_names
-from ..models import ClassificationModel, LocalityImageProcessor, as_pair
+from ..data.sources.demo import read_demo
+from ..models import ClassificationModel, LocalityImageProcessor, SegmentationModel, as_pair
 from ..transforms.processors import at_size, with_fixed_size
-from .drift import Drift, full_precision, measure_drift, relative_change, sample_pixels
 from .families.locality import is_ours
 from .family import Family
 from .loading import ModelSource, Pretrained, load_pretrained
@@ -24,26 +28,21 @@ from .spec import ModelSpec, is_gaussian_bias, is_head, label_fields, label_name
 
 logger = logging.getLogger(__name__)
 
+Drift = dict[str, float]  # the relative L2 change of the patch tokens, the pooled vector and the logits
+
 
 @dataclasses.dataclass(kw_only=True, frozen=True)
 class Head:
-    """The head that a task puts on an encoder.
+    """The head that a task puts on an encoder. A source keeps its own head only if `fields` and the classes match."""
 
-    Attributes:
-        auto_class: The Auto class of transformers that builds a model with this head.
-        fields: The config fields that shape the head. A source keeps its head only if these and its classes match.
-        reads_pooled: Whether the head reads the pooled vector. If not, an attention-pooling head is dropped.
-    """
-
-    auto_class: str
-    fields: tuple[str, ...] = ()
-    reads_pooled: bool = True
+    auto_class: str  # the Auto class of transformers that builds a model with this head
+    fields: tuple[str, ...] = ()  # the config fields that shape the head
+    reads_pooled: bool = True  # whether the head reads the pooled vector; if not, an attention-pooling head is dropped
 
 
 @dataclasses.dataclass
 class Conversion:
     model: PreTrainedModel
-    processor: LocalityImageProcessor
     drift: Drift | None  # Nothing is measured for an unchanged copy of one of our models.
 
 
@@ -77,18 +76,20 @@ def convert_checkpoint(
         model = spec.build(may_be_new)
         if "image_size" in options and processor.tile_size is None:
             processor = at_size(processor, as_pair(model.config.image_size))
-        pixel_values = sample_pixels(with_fixed_size(processor, model.config.image_size), config.num_channels)
-        drift = measure_drift(copy, model, pixel_values)
+        pixel_values = _sample_pixels(with_fixed_size(processor, model.config.image_size), config.num_channels)
+        drift = _measure_drift(copy, model, pixel_values)
         if has_new_head:
-            drift.logits = None
+            drift.pop("logits", None)
         if head is not None and not head.reads_pooled:
-            drift.pooled = None
+            drift.pop("pooled vector", None)
     for note in spec.notes:
         logger.warning(note)
     if drift is not None:
-        logger.log(logging.WARNING if max(drift.parts.values()) > 1e-4 else logging.INFO, str(drift))
+        level = logging.WARNING if max(drift.values()) > 1e-4 else logging.INFO
+        changes = ", ".join(f"{name} {change:.2g}" for name, change in drift.items())
+        logger.log(level, f"Relative change of the outputs on sample photos: {changes}.")
     model.image_processor = processor
-    return Conversion(model, processor, drift)
+    return Conversion(model, drift)
 
 
 def _options_that_drop_unused_parts(config: PreTrainedConfig, head: Head | None) -> dict[str, object]:
@@ -131,27 +132,73 @@ def copy_with_options(model: PreTrainedModel, options: Mapping[str, object]) -> 
 def _require_same_outputs(family: Family, source: Pretrained, copy: PreTrainedModel) -> Drift:
     """Run both models on the source's device, to find variations that no tensor shows, such as another activation."""
     config = copy.config
-    pixel_values = sample_pixels(with_fixed_size(source.processor, config.image_size), config.num_channels)[:1]
+    pixel_values = _sample_pixels(with_fixed_size(source.processor, config.image_size), config.num_channels)[:1]
     if family.checks_at_config_size:
         pixel_values = F.interpolate(pixel_values, as_pair(config.image_size), mode="bilinear")
     given = to_model(pixel_values, source.model)
-    with evaluating(source.model), evaluating(copy), full_precision(given.device):
+    with evaluating(source.model), evaluating(copy), _full_precision(given.device):
         outputs = copy.to(given.device).base_model(pixel_values.to(given.device))
         expected = family.last_hidden_state(source.model, given).reshape(outputs.last_hidden_state.shape)
-        drift = Drift(relative_change(expected, outputs.last_hidden_state))
+        drift = {"patch tokens": _relative_change(expected, outputs.last_hidden_state)}
         if isinstance(copy, ClassificationModel):  # Equal logits imply equal pooling.
             answer = source.model(given)
             logits = answer if isinstance(answer, Tensor) else answer[0]
-            drift.logits = relative_change(logits, copy.classifier(outputs.pooler_output))
+            drift["logits"] = _relative_change(logits, copy.classifier(outputs.pooler_output))
         else:
             vectors = family.pooled_outputs(source.model, given)
-            drift.pooled = max(relative_change(vector, outputs[name]) for name, vector in vectors.items())
+            drift["pooled vector"] = max(_relative_change(vector, outputs[name]) for name, vector in vectors.items())
     copy.cpu()
     tolerance = 1e-3 if given.dtype == torch.float32 else 0.1  # A half-precision source rounds at every layer.
-    for name, error in drift.parts.items():
+    for name, error in drift.items():
         if not error <= tolerance:
             raise UserError(
                 f"Cannot convert {source.name}: it has a variation that our model lacks (outputs differ by "
                 f"{error:.1%}, in the {name})."
             )
     return drift
+
+
+def _relative_change(before: Tensor, after: Tensor) -> float:
+    return float((after.float() - before.float()).norm() / before.float().norm().clamp_min(1e-12))
+
+
+def _sample_pixels(processor: LocalityImageProcessor, num_channels: int) -> Tensor:
+    """Return the demo photos as `pixel_values`, with their colour channels repeated up to `num_channels`."""
+    photos = [read_photo(record) for record in read_demo("demo:photos").splits["test"]]
+    return processor(photos, return_tensors="pt").pixel_values[:, torch.arange(num_channels) % 3]
+
+
+@contextmanager
+def _full_precision(device: torch.device) -> Iterator[None]:
+    """Turn off autocast and TF32 inside a `with` block. cuDNN uses TF32 by default, which moves outputs by up to 1%."""
+    backends: Any = torch.backends
+    mkldnn = backends.mkldnn
+    with torch.autocast(device.type, enabled=False), ExitStack() as stack:
+        # The global setting comes first. An operation that inherits it is then left alone, and goes on inheriting it.
+        for owner in (backends, backends.cuda.matmul, backends.cudnn.conv, mkldnn.matmul, mkldnn.conv):
+            if owner.fp32_precision != "ieee":
+                stack.enter_context(replaced(owner, "fp32_precision", "ieee"))
+        yield
+
+
+def _measure_drift(before: PreTrainedModel, after: PreTrainedModel, pixel_values: Tensor) -> Drift:
+    """Compare two of our models on one batch, in the outputs that both have with one shape."""
+    old = _outputs(before, pixel_values)
+    drift = {}
+    for name, new in _outputs(after, pixel_values).items():
+        if name in old and old[name].shape == new.shape:
+            drift[name] = _relative_change(old[name], new)
+    return drift
+
+
+def _outputs(model: PreTrainedModel, pixel_values: Tensor) -> dict[str, Tensor]:
+    pixel_values = to_model(pixel_values, model)
+    with evaluating(model):
+        encoded = model.base_model(pixel_values, return_dict=True)
+        patch_tokens = encoded.last_hidden_state[:, model.config.num_prefix_tokens :]
+        outputs = {"patch tokens": patch_tokens, "pooled vector": encoded.pooler_output}
+        if isinstance(model, ClassificationModel):
+            outputs["logits"] = model.classifier(encoded.pooler_output)
+        elif isinstance(model, SegmentationModel):
+            outputs["logits"] = model(pixel_values, upsample_logits=False, return_dict=True).logits
+    return outputs

@@ -1,69 +1,41 @@
 """Hooks that see each block's queries, keys and output during a forward pass, for any family of models.
 
 Block outputs come from torch's forward hooks. Queries and keys never leave the attention module, so they are caught
-on their way into SDPA: through transformers' attention registry where the model uses it, and otherwise by `SdpaHook`.
+on their way into torch's SDPA by `SdpaHook`.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from transformers import AttentionInterface, PreTrainedConfig
 
 from ..core.devices import evaluating, to_model
 from ..core.errors import UserError
 from ..metrics.layout import TokenLayout
-from .backbone import AttentionHook, Backbone
-from .compat import using_attention
+from .backbone import Backbone
 
 MAX_TOKENS = 20_000  # The table of distances between this many tokens takes 1.6 GB.
-_IMPLEMENTATION = "locality_hooked_sdpa"
-_active_hook: ContextVar[AttentionHook | None] = ContextVar(_IMPLEMENTATION, default=None)
-
-
-def _hooked_sdpa(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
-) -> tuple[Tensor, None]:
-    hook = _active_hook.get()
-    if hook is not None:
-        hook(query, key, attention_mask, kwargs.get("scaling"))
-    return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **kwargs)
-
-
-AttentionInterface.register(_IMPLEMENTATION, _hooked_sdpa)
-
-
-@contextmanager
-def hook_transformers_attention(config: PreTrainedConfig, hook: AttentionHook) -> Iterator[None]:
-    """Call `hook` before each attention call of the transformers model that has this config."""
-    token = _active_hook.set(hook)
-    try:
-        with using_attention(config, _IMPLEMENTATION):
-            yield
-    finally:
-        _active_hook.reset(token)
 
 
 class SdpaHook(TorchFunctionMode):
-    """A context that calls `hook` before each call of torch's SDPA. It serves models outside transformers."""
+    """A context that calls `hook` with the queries, keys, mask and scaling of each call of torch's SDPA."""
 
-    def __init__(self, hook: AttentionHook) -> None:
+    def __init__(self, hook: Callable[[Tensor, Tensor, Tensor | None, float], None]) -> None:
         super().__init__()
         self.hook = hook
 
     def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention:
+            query, key = args[:2]
             mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
-            self.hook(args[0], args[1], mask, kwargs.get("scale"))
+            self.hook(query, key, mask, kwargs.get("scale") or query.shape[-1] ** -0.5)
         return func(*args, **kwargs)
 
 
@@ -133,7 +105,8 @@ class HookedModel:
                 stack.enter_context(block.register_forward_pre_hook(partial(self._before_block, layer)))
                 stack.enter_context(block.register_forward_hook(partial(self._after_block, layer)))
             if self._needs_attention:
-                stack.enter_context(backbone.hook_attention(self._on_attention))
+                stack.enter_context(backbone.using_sdpa())
+                stack.enter_context(SdpaHook(self._on_attention))
             pooled = backbone.pooled(to_model(pixel_values, backbone.encoder))
         depth = len(backbone.blocks)
         if self._needs_attention and self._attended != list(range(depth)):
@@ -165,13 +138,13 @@ class HookedModel:
             grid=grid, patch_size=(height, width), num_prefix=backbone.num_prefix, has_cls=backbone.has_cls, **windows
         )
 
-    def _on_attention(self, query: Tensor, key: Tensor, mask: Tensor | None, scaling: float | None) -> None:
+    def _on_attention(self, query: Tensor, key: Tensor, mask: Tensor | None, scaling: float) -> None:
         if self._layer is None:  # Attention outside the blocks belongs to a pooling head.
             return
         layout = self.layouts[self._layer]
         layout.require_tokens(key.shape[2], per_window=True)
         self._attended.append(self._layer)
-        call = AttentionCall(query, key, mask, scaling or query.shape[-1] ** -0.5, layout)
+        call = AttentionCall(query, key, mask, scaling, layout)
         for hook in self.hooks:
             hook.on_attention(self._layer, call)
 

@@ -24,7 +24,6 @@ from ..data.decoding.photos import Intensity
 from ..models import LocalityImageProcessor
 from ..transforms.processors import at_size, cropping_processor, from_transformers_processor, with_fixed_size
 from .backbone import Backbone
-from .family import Family
 from .reading import read_model, stored_processor
 from .registry import FAMILIES, find_family, require_family
 
@@ -46,12 +45,16 @@ class Pretrained:
         return getattr(self.model, "config", None)  # timm's models have none.
 
     @property
+    def image_size(self) -> int | Sequence[int]:
+        vision_config = getattr(self.config, "vision_config", self.config)
+        return getattr(vision_config, "image_size", 224)
+
+    @property
     def processor(self) -> LocalityImageProcessor:
         """The stored processor, or else a default one, about which the user is warned once."""
         if self.stored_processor is None:
-            vision_config = getattr(self.config, "vision_config", self.config)
             logger.warning(f"{self.name} has no image processor; using its image size with ImageNet's mean and std.")
-            self.stored_processor = cropping_processor(getattr(vision_config, "image_size", 224))
+            self.stored_processor = cropping_processor(self.image_size)
         return self.stored_processor
 
     def batch_processor(self, image_size: int | Sequence[int] | None = None) -> Callable[[], LocalityImageProcessor]:
@@ -61,13 +64,9 @@ class Pretrained:
         def processor() -> LocalityImageProcessor:
             if image_size is not None:
                 return at_size(self.processor, checked_size("image_size", image_size))
-            return with_fixed_size(self.processor, getattr(self.config, "image_size", 224))
+            return with_fixed_size(self.processor, self.image_size)
 
         return processor
-
-
-def is_list_of_models(model: object) -> bool:
-    return isinstance(model, list | tuple)
 
 
 def as_sources(model: ModelSource | Sequence[ModelSource]) -> list[ModelSource]:
@@ -112,11 +111,8 @@ def announce(source: ModelSource, device: str | None = None, bf16: bool = False)
 def load_pretrained(source: ModelSource, image_processor: BaseImageProcessor | None = None) -> Pretrained:
     """Load a model. `image_processor` replaces the preprocessing that is stored with it."""
     location = _location(source)
-    if isinstance(source, nn.Module):
-        model = _unwrapped(source)
-        family = find_family(model)
-    else:
-        model, family = _load(location)
+    model = _unwrapped(source) if isinstance(source, nn.Module) else _load(location).eval()
+    family = find_family(model)
     processor = None
     if image_processor is not None:
         processor = from_transformers_processor(image_processor)
@@ -161,11 +157,10 @@ def _read_config(location: str) -> dict[str, Any]:
     return config
 
 
-def _load(location: str) -> tuple[nn.Module, Family | None]:
+def _load(location: str) -> nn.Module:
     config = _read_config(location)
     for family in FAMILIES:
         model = family.load(location, config)
         if model is not None:
-            return model.eval(), family
-    model = read_model(location)
-    return model.eval(), find_family(model)
+            return model
+    return read_model(location)

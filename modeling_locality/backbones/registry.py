@@ -3,7 +3,7 @@
 from torch import nn
 
 from ..core.errors import UserError
-from .families import beit, clip, deit, dinov2, dinov3, locality, locat, mae, siglip, swin, timm_vit, vit
+from .families import clip, dino, locality, locat, swin, timm_vit, vit
 from .family import Family
 
 # A model belongs to the first family that claims it, so a narrow family must come before a broader one.
@@ -13,13 +13,13 @@ FAMILIES: list[Family] = [
     locat.LocAtFamily(),
     timm_vit.TimmFamily(),
     vit.ViTFamily(),
-    deit.DeiTFamily(),
-    mae.MAEFamily(),
-    beit.BeitFamily(),
-    dinov2.Dinov2Family(),
-    dinov3.Dinov3Family(),
+    vit.DeiTFamily(),
+    vit.MAEFamily(),
+    vit.BeitFamily(),
+    dino.Dinov2Family(),
+    dino.Dinov3Family(),
     clip.CLIPFamily(),
-    siglip.SiglipFamily(),
+    clip.SiglipFamily(),
     swin.SwinFamily(),
 ]
 

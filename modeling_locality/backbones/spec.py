@@ -20,20 +20,13 @@ Rules = Sequence[tuple[str, str]]  # Each rule is a regular expression for a ten
 
 @dataclass(kw_only=True)
 class ModelSpec:
-    """Everything that is needed to build one of our models.
+    """Everything that is needed to build one of our models."""
 
-    Attributes:
-        fields: The keyword arguments of the config.
-        tensors: The weights. The encoder's are named as in the bare encoder, and a head's as in its task model.
-        auto_class: The Auto class of transformers that builds the model with its head.
-        notes: Sentences that tell the user what the conversion dropped or changed.
-    """
-
-    fields: dict[str, Any]
-    tensors: dict[str, Tensor]
+    fields: dict[str, Any]  # the keyword arguments of the config
+    tensors: dict[str, Tensor]  # the weights, named as in the bare encoder or, for a head, in its task model
     model_type: str = "locality_vit"
-    auto_class: str = "AutoModel"
-    notes: list[str] = field(default_factory=list)
+    auto_class: str = "AutoModel"  # the Auto class of transformers that builds the model with its head
+    notes: list[str] = field(default_factory=list)  # sentences that tell the user what was dropped or changed
 
     @property
     def has_head(self) -> bool:

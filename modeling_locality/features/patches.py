@@ -52,22 +52,17 @@ def apply_readout(normalized: dict[int, Tensor], readout: Readout) -> Tensor:
 
 
 class _OutlierHook(Hook):
-    """Marks the patches that are outliers in any block of the model's second half."""
-
-    def __init__(self, depth: int) -> None:
-        self.layers = late_layers(list(range(depth)))
-        self.outliers = torch.empty(0)
+    def __init__(self) -> None:
+        self._by_layer: dict[int, Tensor] = {}
 
     def on_block(self, layer: int, hidden_states: Tensor, layout: TokenLayout) -> None:
-        if layer not in self.layers:
-            return
         norms = token_norms(hidden_states[:, layout.num_prefix :])
-        found = OutlierRule()(norms).unflatten(1, layout.grid)
-        # Start afresh with each batch, and where a Swin stage shrinks the grid.
-        if layer == self.layers[0] or found.shape != self.outliers.shape:
-            self.outliers = found
-        else:
-            self.outliers = self.outliers | found
+        self._by_layer[layer] = OutlierRule()(norms).unflatten(1, layout.grid)
+
+    def outliers(self) -> Tensor:
+        """Mark the patches that are outliers in any block of the second half. Of Swin, only the last stage counts."""
+        late = late_layers(list(self._by_layer.values()))
+        return torch.stack([found for found in late if found.shape == late[-1].shape]).any(0).cpu()
 
 
 def patch_batches(
@@ -75,9 +70,9 @@ def patch_batches(
 ) -> Iterator[PatchBatch]:
     """Run the model on each batch, and yield its features on the CPU."""
     patch_hook = PatchHook(backbone)
-    outlier_hook = _OutlierHook(len(backbone.blocks))
+    outlier_hook = _OutlierHook()
     model = HookedModel(backbone, [patch_hook, outlier_hook])
     for pixel_values, frames in batches:
         with precision(backbone.encoder, bf16):
             pooled = model(pixel_values)
-        yield PatchBatch(patch_hook.features().cpu(), pooled.float().cpu().clone(), outlier_hook.outliers.cpu(), frames)
+        yield PatchBatch(patch_hook.features().cpu(), pooled.float().cpu().clone(), outlier_hook.outliers(), frames)

@@ -10,7 +10,7 @@ from transformers import BaseImageProcessor
 
 from ..analysis.measuring import AnalysisOptions, measure_locality
 from ..analysis.snapshots import EXPLORER_BYTES
-from ..backbones.loading import ModelSource, announce, as_sources, is_list_of_models, open_backbone, stored_intensity
+from ..backbones.loading import ModelSource, announce, as_sources, open_backbone, stored_intensity
 from ..core.files import ANALYSIS_FILES, HISTORY_FILE
 from ..core.output_folder import OutputFolder
 from ..core.parsing import parse_options
@@ -88,4 +88,4 @@ def analyze(
         del pretrained, backbone  # free this model before the next one is loaded
     if output_dir is not None:
         results.save(output_dir)
-    return results if is_list_of_models(model) else results[0]
+    return results if isinstance(model, list | tuple) else results[0]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from ..backbones.loading import ModelSource, announce, as_sources, is_list_of_models, source_name
+from ..backbones.loading import ModelSource, announce, as_sources, source_name
 from ..core import files
 from ..core.errors import UserError
 from ..core.locations import is_local_path, resolved_name, shown_name
@@ -70,7 +70,7 @@ def evaluate(
     if protocol is not None and settings.average_flips:
         raise UserError("`average_flips` applies to a segmenter's own head, not to a `protocol`.")
 
-    is_comparison = is_list_of_models(model)
+    is_comparison = isinstance(model, list | tuple)
     output = None if output_dir is None else OutputFolder(output_dir)
     if output is not None:
         output.require_free(files.SCORES_FILE)

@@ -13,23 +13,14 @@ from ..core.errors import UserError
 
 @dataclass(frozen=True)
 class TokenLayout:
-    """A layer's tokens: first the prefix tokens, then a grid of patches, row by row.
+    """A layer's tokens: first the prefix tokens, then a grid of patches, row by row."""
 
-    Attributes:
-        grid: (rows, columns).
-        patch_size: The (height, width) in input pixels between neighbouring patch centres.
-        num_prefix: The number of CLS, distillation, register and Jumbo tokens.
-        has_cls: Whether the first prefix token is CLS.
-        window: The side of Swin's attention windows; None when every token attends to every other.
-        shift: How far Swin rolls the grid before cutting windows.
-    """
-
-    grid: tuple[int, int]
-    patch_size: tuple[int, int]
-    num_prefix: int = 0
-    has_cls: bool = False
-    window: int | None = None
-    shift: int = 0
+    grid: tuple[int, int]  # (rows, columns)
+    patch_size: tuple[int, int]  # the (height, width) in input pixels between neighbouring patch centres
+    num_prefix: int = 0  # the number of CLS, distillation, register and Jumbo tokens
+    has_cls: bool = False  # whether the first prefix token is CLS
+    window: int | None = None  # the side of Swin's attention windows; None when every token attends to every other
+    shift: int = 0  # how far Swin rolls the grid before cutting windows
 
     @property
     def num_patches(self) -> int:

@@ -26,8 +26,8 @@ from ..data.decoding.photos import Intensity
 from ..data.loading import Data, Trained, load_labelled
 from ..data.options import DataOptions, MaskOptions
 from ..extensions.segmentation import resized_argmax
+from ..features.frames import WholePhotos
 from ..features.patches import PatchHook
-from ..features.whole_photos import WholePhotos
 from ..metrics.iou import ConfusionMatrix
 from ..models import IGNORE
 from .options import EvaluationOptions

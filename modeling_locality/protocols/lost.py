@@ -23,13 +23,13 @@ from ..data.options import DataOptions, MaskOptions, require_no_mask_options
 from ..data.sources.archives import unpack
 from ..data.sources.listing import Listing
 from ..data.splitting import subset_indices
-from ..features.whole_photos import WholePhotos
+from ..features.frames import WholePhotos
 from ..metrics.intervals import hit_counts
 from .options import EvaluationOptions
 from .scored import Scored
 
 CANDIDATES = 100
-OFFSETS = [round(-0.1 * step, 1) + 0.0 for step in range(11)]
+OFFSETS = [-step / 10 for step in range(11)]
 TUNING_SHARE = 0.2
 
 
@@ -77,7 +77,8 @@ def read_boxes(path: Path) -> dict[str, Tensor]:
     """Return each image's (left, top, right, bottom) boxes by file name. Crowd annotations are left out."""
     content = read_json(path)
     boxes = defaultdict(list)
-    with blaming_input(f"{path} is not in COCO's format", KeyError, TypeError, ValueError, RuntimeError):
+    errors = (AttributeError, KeyError, TypeError, ValueError, RuntimeError)
+    with blaming_input(f"{path} is not in COCO's format", *errors):
         names = {image["id"]: Path(image["file_name"].replace("\\", "/")).name for image in content["images"]}
         if len(set(names.values())) < len(names):
             raise UserError(f"{path} lists two images with the same file name. Give them distinct names.")
@@ -98,7 +99,7 @@ def score_lost(source: ModelSource, data: DataOptions, masks: MaskOptions, optio
         raise UserError(f"`layer` must be between 0 and {depth - 1}; got {options.layer}.")
     loaded = load_photos(data, trained=Intensity.of(pretrained.stored_processor))
     boxes = read_boxes(Path(options.annotations).expanduser() if options.annotations else _find_annotations(data.data))
-    layers = list(range(depth))[::-1][:4] if options.layer is None else [options.layer % depth]
+    layers = list(reversed(range(depth)))[:4] if options.layer is None else [options.layer % depth]
     settings = list(itertools.product(layers, OFFSETS if options.offset is None else [options.offset]))
     photos = WholePhotos(pretrained, backbone, options.input_size)
     hook = _KeyHook(layers)

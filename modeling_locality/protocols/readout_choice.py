@@ -22,8 +22,8 @@ from ..data.decoding.photos import Intensity
 from ..data.loading import Trained, load_labelled
 from ..data.options import DataOptions, MaskOptions
 from ..data.rows import Row
+from ..features.frames import WholePhotos
 from ..features.patches import PatchHook, apply_readout
-from ..features.whole_photos import WholePhotos
 from ..metrics.intervals import ImageCounts, difference_interval, score_of
 from ..metrics.iou import ConfusionMatrix
 from ..models import IGNORE

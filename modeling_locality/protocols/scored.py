@@ -12,19 +12,12 @@ from ..models import LocalityImageProcessor
 
 
 class Scored(NamedTuple):
-    """The result of evaluating one model.
+    """The result of evaluating one model."""
 
-    Attributes:
-        record: The contents of `results.json`. Each task and protocol chooses its own keys.
-        main_score: The key of the score that models are compared by.
-        counts: Each image's part in the main score, from which intervals are bootstrapped.
-        review: The per-class results and worst images for the report, if the model's own head was scored.
-    """
-
-    record: dict[str, Any]
-    main_score: str
-    counts: ImageCounts
-    review: Review | None = None
+    record: dict[str, Any]  # the contents of `results.json`; each task and protocol chooses its own keys
+    main_score: str  # the key of the score that models are compared by
+    counts: ImageCounts  # each image's part in the main score, from which intervals are bootstrapped
+    review: Review | None = None  # the per-class results and worst images, if the model's own head was scored
 
     @classmethod
     def with_interval(cls, record: dict[str, Any], main_score: str, counts: ImageCounts) -> "Scored":

@@ -7,9 +7,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..analysis.findings import findings, headline
+from ..analysis.findings import findings, headline, verdict
 from ..analysis.result import Analysis
-from ..analysis.verdict import verdict
 from ..core.files import HEADS_FILE, HEADS_PLOT_FILE, METRICS_FILE
 from ..core.storage import write_csv, write_record
 from ..metrics.attention_distance import HEAD_METRICS

@@ -6,9 +6,8 @@ import os
 from pathlib import Path
 from typing import Self
 
-from ..analysis.findings import headline
+from ..analysis.findings import Finding, headline, verdict
 from ..analysis.result import Analysis
-from ..analysis.verdict import Finding, verdict
 from ..core.files import REPORT_FILE
 from ..core.output_folder import OutputFolder
 from .formatting import html_table

@@ -39,20 +39,14 @@ class Citation(NamedTuple):
 
 @dataclass(kw_only=True, frozen=True)
 class CardSection:
-    """What a card says about a model's task.
-
-    Attributes:
-        purpose: The end of the sentence "A vision transformer ...".
-        scores: The scores to show, with their titles. The first is the one that ranks models.
-        options: The config fields to list besides the encoder's.
-        citations: Takes a run's recipe, and returns the papers of the training methods that it used.
-    """
+    """What a card says about a model's task."""
 
     pipeline_tag: str
-    purpose: str
-    scores: Mapping[str, str]
-    options: tuple[str, ...] = ()
+    purpose: str  # the end of the sentence "A vision transformer ..."
+    scores: Mapping[str, str]  # the scores to show, with their titles; the first is the one that ranks models
+    options: tuple[str, ...] = ()  # the config fields to list besides the encoder's
     has_classes: bool = True
+    # Takes a run's recipe, and returns the papers of the training methods that it used.
     citations: Callable[[dict[str, Any]], list[Citation]] = lambda recipe: []
 
 

@@ -98,7 +98,9 @@ class Maps(Drawable):
         maps = self.maps if is_attention else self.maps[:, None]
         panels = maps.mean(1, keepdim=True)
         titles = ["", self.title]
-        if maps.shape[1] > 1 and (heads or (heads is None and len(maps) == 1)):
+        if heads is None:
+            heads = len(maps) == 1
+        if heads and maps.shape[1] > 1:
             panels = torch.cat([panels, maps], 1)
             titles += [f"Head {head + 1}" for head in range(maps.shape[1])]
         figure, axes = _photo_panels(self.frames, titles)

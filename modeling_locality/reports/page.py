@@ -11,7 +11,7 @@ import jinja2
 from markupsafe import Markup, escape
 from PIL import Image
 
-from ..analysis.verdict import Finding
+from ..analysis.findings import Finding
 from ..core.files import REPORT_FILE
 from ..core.storage import write_text
 

@@ -26,9 +26,8 @@ def build_model(
         blank = ModelSpec(model_type=run.model_type, fields=fields, tensors={}, auto_class=head.auto_class)
         model = blank.build(may_be_new=lambda name: True)
     else:
-        conversion = convert_checkpoint(run.model, fields, head, classes)
-        model = conversion.model
-        processor = conversion.processor
+        model = convert_checkpoint(run.model, fields, head, classes).model
+        processor = model.image_processor
         model.image_processor = None  # the run saves its own
     if model.config.num_channels != 3:
         raise UserError("Images are read as RGB, grey ones too, so `num_channels` must be 3.")

@@ -94,8 +94,8 @@ def test_a_timm_folder_and_a_timm_wrapper_bring_labels_and_preprocessing(tmp_pat
         conversion = convert_checkpoint(given, {})
         assert conversion.model.config.id2label[2] == "c"
         assert relative(conversion.model(pixels).logits, source(pixels)) < 1e-5
-        assert conversion.processor.image_mean == (0.5, 0.5, 0.5)
-        assert conversion.processor.crop_size["height"] == 16
+        assert conversion.model.image_processor.image_mean == (0.5, 0.5, 0.5)
+        assert conversion.model.image_processor.crop_size["height"] == 16
 
 
 def test_a_whole_clip_gives_its_tower_and_says_what_was_dropped(caplog):
@@ -168,7 +168,7 @@ def test_new_registers_move_the_outputs_and_that_is_reported(caplog):
     conversion = convert_checkpoint(
         tiny(register_position_embeddings=True, num_register_tokens=1), {"num_register_tokens": 4}
     )
-    assert conversion.drift.logits > 1e-3
+    assert conversion.drift["logits"] > 1e-3
     assert "Relative change" in caplog.text
     assert len(conversion.model.vit.embeddings.register_tokens[0].unique(dim=0)) == 4
 
@@ -300,8 +300,8 @@ def test_only_a_drift_that_was_measured_is_logged(caplog):
     assert convert_checkpoint(tiny(), {}).drift is None
     assert "Relative change" not in caplog.text
     drift = convert_checkpoint(scramble(SOURCES["dinov2"]()).bfloat16(), {}).drift
-    assert 0 < drift.pooled < 0.1
-    assert f"pooled vector {drift.pooled:.2g}" in caplog.text
+    assert 0 < drift["pooled vector"] < 0.1
+    assert f"pooled vector {drift['pooled vector']:.2g}" in caplog.text
 
 
 def precision_settings():
@@ -321,7 +321,7 @@ def test_the_check_runs_at_full_precision_and_restores_the_settings(owner):
     with replaced(owner, "fp32_precision", "tf32"):
         chosen = precision_settings()
         with torch.autocast("cpu", torch.bfloat16):
-            assert convert_checkpoint(source, {}).drift.patch_tokens < 1e-5
+            assert convert_checkpoint(source, {}).drift["patch tokens"] < 1e-5
         with pytest.raises(UserError, match="outputs differ"):
             convert(scramble(timm.models.VisionTransformer(**TIMM, act_layer="mish")))
         assert precision_settings() == chosen
@@ -332,6 +332,6 @@ def test_the_check_runs_at_full_precision_and_restores_the_settings(owner):
 def test_a_source_on_cuda_converts_and_stays_there():
     source = scramble(hf.ViTModel(hf.ViTConfig(num_hidden_layers=1)), std=0.02).cuda()
     conversion = convert_checkpoint(source, {})
-    assert conversion.drift.patch_tokens < 1e-4
+    assert conversion.drift["patch tokens"] < 1e-4
     assert source.device.type == "cuda"
     assert conversion.model.device.type == "cpu"

@@ -6,8 +6,9 @@ import torch
 from sklearn.neighbors import KNeighborsClassifier
 
 from modeling_locality import LocalityViTModel
+from modeling_locality.core.errors import UserError
 from modeling_locality.protocols.hummingbird import patch_histograms, retrieve
-from modeling_locality.protocols.lost import discover
+from modeling_locality.protocols.lost import discover, read_boxes
 from modeling_locality.protocols.pooled import knn_scores
 from tests.support.files import class_folders, mask_folders, read_json, write_image
 from tests.support.models import save, scramble, tiny_config
@@ -85,3 +86,10 @@ def test_lost_finds_planted_objects(cli, tmp_path, backbone):
 
 def test_a_backbone_has_no_accuracy_of_its_own(cli, backbone):
     assert "--protocol" in cli("evaluate", backbone, "--data", "demo:digits", status=2)
+
+
+def test_a_coco_file_without_file_names_is_refused(tmp_path):
+    path = tmp_path / "boxes.json"
+    path.write_text('{"images": [{"id": 1, "file_name": null}], "annotations": []}')
+    with pytest.raises(UserError, match="is not in COCO's format"):
+        read_boxes(path)

@@ -9,8 +9,7 @@ import modeling_locality as ml
 from modeling_locality.metrics.image_log import ImageLog, Thumbnail
 from modeling_locality.metrics.intervals import score_interval
 from modeling_locality.metrics.review import Curves, Review
-from modeling_locality.reports.advice import advice
-from modeling_locality.reports.review_page import plot_curves, summary_text, write_reviews
+from modeling_locality.reports.review_page import advice, plot_curves, summary_text, write_reviews
 from modeling_locality.tasks.segmentation.predictions import MaskPrediction
 from tests.support.files import class_folders, mask_folders, write_image, write_recipe
 

@@ -1,1 +1,1 @@
-"""Each file describes one family of models, and `backbones/registry.py` lists them."""
+"""Each file describes one family of models or a few close relatives, and `backbones/registry.py` lists them."""

@@ -1,12 +1,16 @@
-"""The vision tower of transformers' CLIP, with its projection."""
+"""The vision towers of transformers' CLIP, with its projection, and of SigLIP."""
+
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ...core.errors import UserError
-from ..spec import ModelSpec
-from ..transformers_family import TransformersFamily
+from ..backbone import Backbone
+from ..family import TransformersFamily
+from ..spec import ModelSpec, split_packed
 
 
 class CLIPFamily(TransformersFamily):
@@ -51,3 +55,34 @@ class CLIPFamily(TransformersFamily):
         if hasattr(model, "visual_projection"):
             outputs["image_embeds"] = model.visual_projection(outputs["pooler_output"])
         return outputs
+
+
+class SiglipFamily(TransformersFamily):
+    """SigLIP, and SigLIP 2 at a fixed resolution. Neither has a CLS token."""
+
+    name = "SigLIP"
+    model_types = ("siglip_vision_model",)
+    gains_from_readout = True
+    num_class_tokens = 0
+    dropped = CLIPFamily.dropped
+    rules = [*CLIPFamily.rules, (r"^head\.(attention\.|mlp\.)?", "pooler."), (r"in_proj_", "qkv.")]
+
+    def backbone(self, model: nn.Module) -> Backbone:
+        backbone = super().backbone(model)
+        if hasattr(backbone.encoder, "head"):
+            backbone.pooling_attention = partial(_pooling_attention, backbone.encoder.head)
+        return backbone
+
+    def spec(self, model: nn.Module) -> ModelSpec:
+        spec = super().spec(model)
+        if spec.has_head:
+            spec.drop(r"^pooler\.", "the pooling head, which SigLIP's classifier does not use")
+        split_packed(spec.tensors, "qkv", ("q_proj", "k_proj", "v_proj"))
+        spec.tensors["embeddings.position_embeddings"] = spec.tensors["embeddings.position_embeddings"][None]
+        spec.fields |= {"use_cls_token": False, "pooling": "attention" if "pooler.probe" in spec.tensors else "mean"}
+        return spec
+
+
+def _pooling_attention(head: Any, tokens: Tensor) -> Tensor:
+    _, weights = head.attention(head.probe.expand(len(tokens), -1, -1), tokens, tokens, average_attn_weights=False)
+    return weights[:, :, 0]

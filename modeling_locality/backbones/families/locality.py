@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ... import models
 from ...models import MODEL_TYPES, LocalityImageProcessor
 from ..backbone import Backbone, Readout
+from ..family import TransformersFamily
 from ..options import option_types
 from ..reading import read_model, stored_processor
 from ..spec import ModelSpec, auto_class_of, label_fields, label_names, named_tensors
-from ..transformers_family import TransformersFamily
 
 
 def is_ours(model: nn.Module) -> bool:
@@ -31,13 +31,11 @@ class LocalityViTFamily(TransformersFamily):
     def image_processor(self, model: nn.Module, location: str) -> LocalityImageProcessor | None:
         return getattr(model, "image_processor", None) or stored_processor(location)
 
-    def num_prefix(self, config: PreTrainedConfig) -> int:
-        return config.num_prefix_tokens
-
     def backbone(self, model: nn.Module) -> Backbone:
         backbone = super().backbone(model)
         encoder = self.encoder(model)
         config = encoder.config
+        backbone.num_prefix = config.num_prefix_tokens
         # Swin lacks these attributes, and so may a ViT that was loaded as the remote code of an earlier release.
         backbone.has_cls = getattr(config, "num_class_tokens", 0) > 0
         if getattr(config, "has_readout", False):

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
 from ...core.errors import UserError, blaming_input
 from ...core.files import WEIGHTS_FILE
-from ...models import LocalityImageProcessor, as_pair
+from ...models import as_pair
 from ...transforms.processors import from_timm_config
 from ..compat import optional_file
 from ..family import Family
@@ -50,9 +49,6 @@ class LocAtFamily(Family):
         model = _spec(config, _read_tensors(location)).build()
         model.image_processor = from_timm_config(config.get("pretrained_cfg", {}), as_pair(model.config.image_size))
         return model
-
-    def image_processor(self, model: PreTrainedModel, location: str) -> LocalityImageProcessor:
-        return model.image_processor
 
 
 def _read_tensors(location: str) -> dict[str, Tensor]:

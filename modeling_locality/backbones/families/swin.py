@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 from ...core.compat import replaced
 from ...core.errors import UserError
 from ..backbone import Backbone
+from ..family import TransformersFamily
 from ..spec import ModelSpec, label_names, named_tensors, square_side
-from ..transformers_family import TransformersFamily
 
 _COPIED_FIELDS = ["image_size", "num_channels", "embed_dim", "depths", "num_heads", "window_size", "mlp_ratio"]
 _COPIED_FIELDS += ["qkv_bias", "hidden_act", "layer_norm_eps"]

@@ -15,7 +15,7 @@ from ...core.compat import replaced
 from ...core.errors import UserError, blaming_input
 from ...models import LocalityImageProcessor
 from ...transforms.processors import from_timm_config
-from ..backbone import AttentionHook, Backbone
+from ..backbone import Backbone
 from ..family import Family
 from ..hooks import SdpaHook
 from ..reading import LOAD_ERRORS
@@ -100,7 +100,7 @@ class TimmFamily(Family):
             num_prefix=vit.num_prefix_tokens,
             has_cls=getattr(vit, "cls_token", None) is not None,
             pooled=pooled,
-            hook_attention=partial(_hook_attention, attentions),
+            using_sdpa=partial(_using_sdpa, attentions),
             final_norm=final_norm,
             pooling_attention=getattr(vit, "attn_pool", None) and partial(_pooling_attention, vit.attn_pool),
             fixed_size=fixed_size,
@@ -159,9 +159,8 @@ def _fixed_size(model: nn.Module) -> tuple[int, int] | None:
 
 
 @contextmanager
-def _hook_attention(modules: list[Any], hook: AttentionHook) -> Iterator[None]:
-    """Make timm's attention modules call SDPA, and call `hook` before each such call."""
-    with ExitStack() as stack, SdpaHook(hook):
+def _using_sdpa(modules: list[Any]) -> Iterator[None]:
+    with ExitStack() as stack:
         for module in modules:
             stack.enter_context(replaced(module, "fused_attn", True))
         yield
@@ -170,10 +169,10 @@ def _hook_attention(modules: list[Any], hook: AttentionHook) -> Iterator[None]:
 def _pooling_attention(head: nn.Module, tokens: Tensor) -> Tensor:
     weights = []
 
-    def keep_weights(query: Tensor, key: Tensor, mask: Tensor | None, scaling: float | None) -> None:
-        weights.append((query @ key.mT * (scaling or query.shape[-1] ** -0.5)).softmax(-1))
+    def keep_weights(query: Tensor, key: Tensor, mask: Tensor | None, scaling: float) -> None:
+        weights.append((query @ key.mT * scaling).softmax(-1))
 
-    with _hook_attention([head], keep_weights):
+    with _using_sdpa([head]), SdpaHook(keep_weights):
         head(tokens)
     return weights[0][:, :, 0]
 

@@ -10,8 +10,7 @@ from transformers.modeling_outputs import SemanticSegmenterOutput
 
 from ...core.validation import require_between
 from ...data.loading import Data
-from ...models import IGNORE
-from ...models.segmentation_heads import resize
+from ...models import IGNORE, resize
 from ...transforms.collator import weigh_for_step
 from ...transforms.crops import resize_mask
 

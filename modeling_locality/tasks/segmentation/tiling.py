@@ -12,7 +12,7 @@ from ...core.devices import to_model
 from ...core.errors import UserError
 from ...extensions.image_files import MAX_PIXELS
 from ...extensions.segmentation import resized_argmax
-from ...features.whole_photos import MAX_WHOLE_PATCHES
+from ...features.frames import MAX_WHOLE_PATCHES
 from ...models import LocalityImageProcessor
 from ...transforms.crops import resize_mask
 

@@ -1,9 +1,10 @@
-"""transformers' DINOv2, with or without registers."""
+"""transformers' DINOv2, with or without registers, and its DINOv3 ViT."""
 
+import torch
 from transformers import PreTrainedModel
 
+from ..family import TransformersFamily
 from ..spec import ModelSpec, split_packed
-from ..transformers_family import TransformersFamily
 
 
 class Dinov2Family(TransformersFamily):
@@ -31,4 +32,26 @@ class Dinov2Family(TransformersFamily):
             spec.tensors.pop("embeddings.register_tokens", None)
         if spec.has_head:
             spec.fields["pooling"] = "cls_mean"
+        return spec
+
+
+class Dinov3Family(TransformersFamily):
+    name = "DINOv3"
+    model_types = ("dinov3_vit",)
+    forward_flags = {}
+    rules = [(r"^(model\.)?layers?\.", "layers."), (r"patch_embeddings", "projection"), (r"^norm\.", "layernorm.")]
+    rules += Dinov2Family.rules
+
+    def spec(self, model: PreTrainedModel) -> ModelSpec:
+        config = model.config
+        spec = super().spec(model)
+        spec.fields["position_embedding_type"] = "axial_rope"
+        spec.fields["axial_rope_base"] = config.rope_theta
+        spec.fields["use_swiglu_ffn"] = config.use_gated_mlp
+        spec.fields["attention_probs_dropout_prob"] = config.attention_dropout
+        if not config.num_register_tokens:
+            del spec.tensors["embeddings.register_tokens"]
+        for name, tensor in list(spec.tensors.items()):
+            if name.endswith(".weight"):  # Any of DINOv3's layers may lack a bias, and ours all have one.
+                spec.tensors.setdefault(name.removesuffix("weight") + "bias", torch.zeros(len(tensor)))
         return spec

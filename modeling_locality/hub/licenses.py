@@ -1,1 +1,0 @@
-from .upload import require_license  # noqa: F401  # MOVED

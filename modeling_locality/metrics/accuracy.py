@@ -1,1 +1,0 @@
-from .scorer import Accuracy  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from . import *  # noqa: F403  # MOVED

@@ -1,1 +1,0 @@
-from .formatting import cell_text, single_figures  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from .card import Citation  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from .formatting import html_table  # noqa: F401  # MOVED

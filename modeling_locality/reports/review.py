@@ -1,1 +1,0 @@
-from ..metrics.review import Curves, Review  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from .page import Section  # noqa: F401  # MOVED
