@@ -16,7 +16,7 @@ from modeling_locality.data.loading import Data
 from modeling_locality.metrics.iou import ConfusionMatrix
 from modeling_locality.models import IGNORE
 from modeling_locality.tasks.segmentation.collator import SegmentationCollator
-from modeling_locality.transforms.normalization import normalize
+from modeling_locality.transforms.processors import normalize
 
 BATCH_SIZE, CROP_SIZE, WARMUP = 4, 224, 0.05
 

@@ -13,13 +13,6 @@ _SUMMARIES = "\n".join(f"  {name:<10}{command.__doc__}" for name, command in COM
 _USAGE = f"usage: locality COMMAND ...\n\n{_SUMMARIES}\n\n`locality COMMAND --help` gives a command's options."
 
 
-def _print_error(error: Exception) -> None:
-    message = str(error)
-    if message.startswith("Caught "):  # torch wraps an error from a data loader's worker in that worker's traceback
-        message = message.rpartition(f"{type(error).__name__}: ")[2].strip()
-    print(f"error: {message}", file=sys.stderr)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Run `locality` with these arguments, or else with the process's own, and return the exit status."""
     if argv is None:
@@ -34,12 +27,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         show_messages()
         command = COMMANDS[name]
         command(Parser(f"locality {name}", command.__doc__, arguments))
-    except UserError as error:
-        _print_error(error)
-        return 2
-    except (RunError, OSError) as error:
-        _print_error(error)
-        return 1
+    except (UserError, RunError, OSError) as error:
+        message = str(error)
+        if message.startswith("Caught "):  # torch wraps an error from a data loader's worker in that worker's traceback
+            message = message.rpartition(f"{type(error).__name__}: ")[2].strip()
+        print(f"error: {message}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
     except Interrupted as error:
         print(error, file=sys.stderr)
         return 128 + error.signal_number

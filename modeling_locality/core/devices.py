@@ -1,4 +1,4 @@
-"""Chooses the device and the precision that a model runs in."""
+"""Chooses the device and the precision that a model runs in, and sets up the CPU for training."""
 
 import ctypes
 import logging

@@ -34,7 +34,7 @@ _SEQUENCES = (list, tuple, Sequence)
 
 
 class Key(NamedTuple):
-    """One option that users can set. Its `owner` is the dataclass that declares it, or "config"."""
+    """One option that users can set. Its `owner` is the class that declares it, or "command" for a command's own."""
 
     owner: type | str
     annotation: object

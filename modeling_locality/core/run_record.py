@@ -13,24 +13,15 @@ class Holdout(TypedDict):
 
 
 class RunRecord(TypedDict):
-    """What the model card says about a run, and what must stay the same for the run to resume.
+    """What the model card says about a run, and what must stay the same for the run to resume."""
 
-    Attributes:
-        recipe: The recipe keys that decide the result, without local paths.
-        dataset: The data set's Hub id, if it has one.
-        data_name: What to call a data set that has no Hub id.
-        base_model: The Hub id of the checkpoint that the run started from, if it has one.
-        conditions: Facts outside the recipe that change the result, such as the number of processes.
-        data_version: The version of the rules that the data was read by. Runs of format 1 lack it.
-    """
-
-    recipe: dict[str, Any]
-    dataset: str | None
-    data_name: str
+    recipe: dict[str, Any]  # the keys that decide the result, without local paths
+    dataset: str | None  # the data set's Hub id
+    data_name: str  # what to call a data set that has no Hub id
     eval_split: str
-    base_model: str | None
+    base_model: str | None  # the Hub id of the checkpoint that the run started from
     holdout: Holdout | None
     license: str | None
-    conditions: dict[str, int | str | None]
+    conditions: dict[str, int | str | None]  # what else changes the result, such as the number of processes
     precision: NotRequired[str]
-    data_version: NotRequired[int]
+    data_version: NotRequired[int]  # the version of the rules that the data was read by; runs of format 1 lack it

@@ -66,16 +66,13 @@ def _predicted_masks(folder: Path) -> Iterator[Path]:
             yield from (mask, overlay)
 
 
-def _checkpoint_files(folder: Path) -> Iterator[Path]:
+def unrecorded_own_files(folder: Path) -> set[str]:
+    """Return the relative names of the files in `folder` that look like our own output."""
+    paths = list(_predicted_masks(folder))
     for manifest in folder.glob(f"{files.CHECKPOINT_PREFIX}*/{files.CHECKPOINT_MANIFEST_FILE}"):
         content = _json(manifest)
         if content.keys() >= {"format_version", "files"}:
-            yield from (manifest.parent / name for name in [manifest.name, *content["files"]])
-
-
-def unrecorded_own_files(folder: Path) -> set[str]:
-    """Return the relative names of the files in `folder` that look like our own output."""
-    paths = [*_predicted_masks(folder), *_checkpoint_files(folder)]
+            paths += [manifest.parent / name for name in [manifest.name, *content["files"]]]
     for pattern in _patterns(folder):
         paths += folder.glob(pattern)
     return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}

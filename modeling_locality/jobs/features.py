@@ -39,11 +39,8 @@ def _prepare(
     pretrained, backbone = open_backbone(model, image_processor, settings.device)
     processor = pretrained.stored_processor
     found = find_images(images, settings.max_images, "all", Intensity.of(processor), data_options)
-    return (
-        backbone,
-        PhotoBatcher(pretrained, backbone, settings).batches(found.for_model(processor), one_grid),
-        settings.bf16,
-    )
+    batches = PhotoBatcher(pretrained, backbone, settings).batches(found.for_model(processor), one_grid)
+    return backbone, batches, settings.bf16
 
 
 def extract_features(model: ModelSource, images: ImageInput, **options: Any) -> Features:

@@ -2,24 +2,9 @@
 
 import logging
 from pathlib import Path
-from typing import cast
 
+from ..core import files
 from ..core.errors import UserError, some
-from ..core.files import (
-    ANALYSIS_FILES,
-    CARD_FILE,
-    CARD_PLOT_FILE,
-    CONFIG_FILE,
-    HISTORY_FILE,
-    MODEL_FILES,
-    OLD_CODE_FILES,
-    RECIPE_FILE,
-    REPORT_FOLDER,
-    REVIEW_FILES,
-    RUN_FILE,
-    RUN_RESULTS_FILE,
-    TRAINER_STATE_FILE,
-)
 from ..core.output_folder import OutputFolder
 from ..core.run_record import RunRecord
 from ..core.storage import read_record, write_text
@@ -31,25 +16,26 @@ from .migration import migrate
 
 logger = logging.getLogger(__name__)
 
-_OUTPUTS = (RUN_RESULTS_FILE, HISTORY_FILE, CARD_PLOT_FILE, TRAINER_STATE_FILE, *MODEL_FILES)
+_OUTPUTS = (
+    files.RUN_RESULTS_FILE,
+    files.HISTORY_FILE,
+    files.CARD_PLOT_FILE,
+    files.TRAINER_STATE_FILE,
+    *files.MODEL_FILES,
+)
 # A new run may share its folder with files such as these, which job schedulers and people leave there.
-_TOLERATED_ENDINGS = (".log", ".out", ".err", ".txt", ".yaml", ".yml", CARD_FILE)
+_TOLERATED_ENDINGS = (".log", ".out", ".err", ".txt", ".yaml", ".yml", files.CARD_FILE)
 
 
 class RunFolder:
-    """A run's folder, with the recipe and the settings that apply in it.
-
-    Attributes:
-        recipe: The given recipe, migrated if the folder holds the same run from an earlier release.
-        settings: The parsed recipe.
-    """
+    """A run's folder, with its `recipe` and `settings`. Both are migrated if an earlier release started the run."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.output = OutputFolder(recipe.output_dir)
         self.path = self.output.path
-        self.report = OutputFolder(self.path / REPORT_FOLDER)
+        self.report = OutputFolder(self.path / files.REPORT_FOLDER)
         starts_again = recipe.overwrite and self._has_results
-        if self._has_record and (self.path / RECIPE_FILE).is_file() and self.has_progress and not starts_again:
+        if self._has_record and (self.path / files.RECIPE_FILE).is_file() and self.has_progress and not starts_again:
             self.recipe, self.settings = migrate(recipe, self._stored_recipe(), self._stored_record())
         else:
             self.recipe = recipe
@@ -57,31 +43,26 @@ class RunFolder:
 
     @property
     def _has_record(self) -> bool:
-        return RUN_FILE in unrecorded_own_files(self.path)  # this goes by the contents, so an edited record counts
+        return files.RUN_FILE in unrecorded_own_files(self.path)  # by its contents, so an edited record counts
 
     @property
     def _has_results(self) -> bool:
-        return (self.path / RUN_RESULTS_FILE).exists()
+        return (self.path / files.RUN_RESULTS_FILE).exists()
 
     @property
     def has_progress(self) -> bool:
         """Whether the folder holds anything that starting another run would lose."""
-        return self._has_results or self.output.owns(CONFIG_FILE) or bool(list_checkpoints(self.path))
+        return self._has_results or self.output.owns(files.CONFIG_FILE) or bool(list_checkpoints(self.path))
 
     @property
     def is_finished(self) -> bool:
-        return self.output.owns(RUN_RESULTS_FILE) and not self.recipe.overwrite
-
-    @property
-    def has_only_results(self) -> bool:
-        """Whether only a finished run's small result files were kept, without its recipe and its weights."""
-        return self.output.owns(RUN_RESULTS_FILE) and not (self.path / RECIPE_FILE).exists()
+        return self.output.owns(files.RUN_RESULTS_FILE) and not self.recipe.overwrite
 
     def _stored_recipe(self) -> Recipe:
-        return Recipe.of(read_recipe_file(self.path / RECIPE_FILE))
+        return Recipe.of(read_recipe_file(self.path / files.RECIPE_FILE))
 
     def _stored_record(self) -> RunRecord:
-        return cast(RunRecord, read_record(self.path / RUN_FILE))
+        return read_record(self.path / files.RUN_FILE)
 
     def _recipe_changes(self) -> list[str]:
         return self.recipe.differences(self._stored_recipe())
@@ -97,40 +78,33 @@ class RunFolder:
     def _refuse_if_changed(self, changes: list[str]) -> None:
         if changes:
             listed = "\n  ".join(changes)
-            raise UserError(
-                f"{self.path} holds a different run:\n  {listed}\n"
-                "Give another `--output_dir`, or `--overwrite` to discard that run."
-            )
+            advice = "Give another `--output_dir`, or `--overwrite` to discard that run."
+            raise UserError(f"{self.path} holds a different run:\n  {listed}\n{advice}")
 
     @property
     def _keeps_edited_recipe(self) -> bool:
         """Whether the user has edited `recipe.yaml` in a way that leaves it a description of this run."""
-        is_edited = (self.path / RECIPE_FILE).is_file() and not self.output.owns(RECIPE_FILE)
-        return is_edited and self.output.wrote(RECIPE_FILE) and not self._recipe_changes()
+        is_edited = (self.path / files.RECIPE_FILE).is_file() and not self.output.owns(files.RECIPE_FILE)
+        return is_edited and self.output.wrote(files.RECIPE_FILE) and not self._recipe_changes()
 
     def require_usable(self) -> None:
         """Refuse a folder that holds other files or a different run. Nothing is written."""
         if not self._has_record:
-            self._require_empty()
+            names = sorted(path.name for path in self.path.glob("[!.]*"))
+            others = [name for name in names if name == files.RECIPE_FILE or not name.endswith(_TOLERATED_ENDINGS)]
+            if others:
+                raise UserError(f"{self.path} holds other files ({some(others, 3)}). Give an empty `--output_dir`.")
         elif self.has_progress and not self.recipe.overwrite:
             self._refuse_if_changed(self._recipe_changes())
         if not self.is_finished:
-            self.output.require_free(RUN_FILE, *_OUTPUTS)
+            self.output.require_free(files.RUN_FILE, *_OUTPUTS)
             require_free_checkpoints(self.output)
-            self.report.require_free(*ANALYSIS_FILES, *REVIEW_FILES)
+            self.report.require_free(*files.ANALYSIS_FILES, *files.REVIEW_FILES)
             if not self._keeps_edited_recipe:
-                self.output.require_free(RECIPE_FILE)
+                self.output.require_free(files.RECIPE_FILE)
         model = self.settings.run.model
         if self.recipe.overwrite and model and Path(model).resolve().is_relative_to(self.path.resolve()):
             raise UserError("`--overwrite` would delete the checkpoint that `model` starts from. Use another folder.")
-
-    def _require_empty(self) -> None:
-        others = []
-        for path in sorted(self.path.glob("[!.]*")):
-            if path.name == RECIPE_FILE or not path.name.endswith(_TOLERATED_ENDINGS):
-                others.append(path.name)
-        if others:
-            raise UserError(f"{self.path} holds other files ({some(others, 3)}). Give an empty `--output_dir`.")
 
     def require_same_conditions(self, record: RunRecord) -> None:
         """Refuse to resume on other data or with another number of processes, and warn of another precision."""
@@ -154,11 +128,11 @@ class RunFolder:
     def begin(self, record: RunRecord) -> None:
         """Write the run's record and recipe. Only now, when everything is checked, does `overwrite` delete anything."""
         if self.recipe.overwrite and not self._resumes(record):
-            self.output.remove(*_OUTPUTS, *OLD_CODE_FILES)
+            self.output.remove(*_OUTPUTS, *files.OLD_CODE_FILES)
             for checkpoint in list_checkpoints(self.path):
                 remove_checkpoint(self.output, checkpoint)
-            self.report.remove(*ANALYSIS_FILES, *REVIEW_FILES)
-        self.output.write_record(RUN_FILE, dict(record))
+            self.report.remove(*files.ANALYSIS_FILES, *files.REVIEW_FILES)
+        self.output.write_record(files.RUN_FILE, record)
         if not self._keeps_edited_recipe:
-            with self.output.writing(RECIPE_FILE) as stage:
-                write_text(stage / RECIPE_FILE, self.recipe.to_yaml())
+            with self.output.writing(files.RECIPE_FILE) as stage:
+                write_text(stage / files.RECIPE_FILE, self.recipe.to_yaml())

@@ -16,17 +16,9 @@ from typing import Any
 from transformers import TrainingArguments, set_seed
 from transformers.trainer_callback import ExportableState
 
+from ..core import files
 from ..core.devices import announce_device
 from ..core.errors import RunError, UserError, blaming_input
-from ..core.files import (
-    CARD_PLOT_FILE,
-    CONFIG_FILE,
-    HEADS_PLOT_FILE,
-    REPORT_FILE,
-    REPORT_FOLDER,
-    RUN_RESULTS_FILE,
-    TRAINER_STATE_FILE,
-)
 from ..core.locations import is_local_path, resolved_name
 from ..core.output_folder import OutputFolder
 from ..core.parsing import coerce
@@ -36,9 +28,8 @@ from ..data.loading import Data
 from ..data.rows import ImageRows, Rows, sample_of
 from ..hub.upload import require_license
 from ..metrics.review import Curves
-from ..recipes.arguments import training_arguments
+from ..recipes.arguments import require_optimizer, training_arguments
 from ..recipes.recipe import Recipe
-from ..recipes.trainer_checks import require_optimizer
 from ..reports.analysis_page import analysis_sections, write_report
 from ..reports.card import stage_card
 from ..reports.formatting import cell_text, html_table
@@ -78,7 +69,7 @@ class Run:
     @property
     def report(self) -> Path | None:
         """The run's `report.html`, if it has one."""
-        path = self.folder / REPORT_FOLDER / REPORT_FILE
+        path = self.folder / files.REPORT_FOLDER / files.REPORT_FILE
         return path if path.exists() else None
 
     def __repr__(self) -> str:
@@ -117,7 +108,8 @@ def train(recipe: str | os.PathLike, **keys: Any) -> Run:
 def is_finished(recipe: Recipe) -> bool:
     """Check a recipe and its folder without training, and say whether the folder holds the finished run."""
     folder = RunFolder(recipe)
-    if not folder.has_only_results:
+    # A study may have kept only a finished run's small result files, without its recipe and its weights.
+    if not folder.output.owns(files.RUN_RESULTS_FILE) or (folder.path / files.RECIPE_FILE).exists():
         folder.require_usable()
     return folder.is_finished
 
@@ -148,7 +140,7 @@ def run_recipe(recipe: Recipe, deadline: float = math.inf) -> Results:
     if args.push_to_hub:
         commit = push_with_arguments(args, folder.path, recipe.task.card, message="End of training", license=license)
         logger.info(f"Pushed to {commit.repo_url}")
-    return read_record(folder.path / RUN_RESULTS_FILE)
+    return read_record(folder.path / files.RUN_RESULTS_FILE)
 
 
 def _run(task: Task, folder: RunFolder, args: TrainingArguments, deadline: float) -> None:
@@ -184,18 +176,17 @@ def _run(task: Task, folder: RunFolder, args: TrainingArguments, deadline: float
     results = dict(trainer.train(resume_from_checkpoint=True).metrics)
     write_staged(args, folder.path, "the final model", lambda stage: trainer.save_model(stage, _internal_call=True))
 
-    # The model is in its place now, and stays there whatever fails below.
-    results |= _final_scores(trainer, setup.data.rows["eval"])
-    results["train_samples"] = _count_used_images(setup, trainer)
-    results["world_size"] = args.world_size
-    if trainer.is_world_process_zero():
-        try:
+    try:
+        results |= _final_scores(trainer, setup.data.rows["eval"])
+        results["train_samples"] = _count_used_images(setup, trainer)
+        results["world_size"] = args.world_size
+        if trainer.is_world_process_zero():
             _write_results(task, trainer, locality, results, folder)
-        except (RunError, UserError) as error:
-            raise type(error)(
-                f"{error}\nThe trained model is saved in {folder.path}. To get its report too, fix that and run the "
-                "same command, which resumes from the last checkpoint."
-            ) from error
+    except (RunError, UserError) as error:
+        raise type(error)(
+            f"{error}\nThe trained model is saved in {folder.path}. To get its report too, fix that and run the same "
+            "command, which resumes from the last checkpoint."
+        ) from error
 
 
 def _precision(args: TrainingArguments) -> str:
@@ -317,9 +308,10 @@ def _write_results(
 
     output = OutputFolder(folder.path)
     with output.writing("the model card") as stage:
-        trainer.state.save_to_json(str(stage / TRAINER_STATE_FILE))
-        shutil.copyfile(folder.path / CONFIG_FILE, stage / CONFIG_FILE)  # the card describes the config beside it
+        trainer.state.save_to_json(str(stage / files.TRAINER_STATE_FILE))
+        # The card describes the config beside it.
+        shutil.copyfile(folder.path / files.CONFIG_FILE, stage / files.CONFIG_FILE)
         if analysis is not None:
-            shutil.copyfile(folder.report.path / HEADS_PLOT_FILE, stage / CARD_PLOT_FILE)
+            shutil.copyfile(folder.report.path / files.HEADS_PLOT_FILE, stage / files.CARD_PLOT_FILE)
         stage_card(output, stage, task.card, results=results)
-    output.write_record(RUN_RESULTS_FILE, results)  # last, because it marks the run as finished
+    output.write_record(files.RUN_RESULTS_FILE, results)  # last, because it marks the run as finished

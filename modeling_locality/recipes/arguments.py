@@ -1,33 +1,58 @@
-"""Building a run's `TrainingArguments` from its settings."""
+"""Builds a run's `TrainingArguments`, and refuses the fields that would fail later or silently do nothing."""
 
 import logging
 import multiprocessing
 import os
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import TrainingArguments
+from accelerate.utils import DynamoBackend
+from torch import nn
+from transformers import Trainer, TrainingArguments, get_scheduler
+from transformers.integrations import get_available_reporting_integrations, get_reporting_integration_callbacks
 from transformers.utils import is_torch_tf32_available
+from transformers.utils.logging import get_log_levels_dict
 
 from ..core.devices import choose_device, has_fast_bf16, usable_cores
 from ..core.errors import UserError, blaming_input
-from ..tasks.settings import Settings
+from ..core.validation import require_choice
+from ..metrics.locality_accumulator import LOWEST_HEAD_FIGURES
+from ..tasks.settings import RunOptions, Settings
 from ..tasks.task import Task
+from ..trainer.parallel import will_shard
 from ..trainer.time_budget import NO_STEP_LIMIT
 from .keys import AUTO_KEYS, TRAINER_DEFAULTS
-from .trainer_checks import METRIC_SCHEDULERS, check_arguments, check_fields
 
 logger = logging.getLogger(__name__)
 
 _MAX_AUTO_WORKERS = 8
+_METRIC_SCHEDULERS = ("reduce_lr_on_plateau", "greedy")
+# The fields that must stay switched off, each with the reason.
+_UNSUPPORTED = {
+    "auto_find_batch_size": (
+        "A run's result depends on its batch size, which must also stay the same for it to resume. If memory runs out, "
+        "lower `per_device_train_batch_size` and raise `gradient_accumulation_steps`."
+    ),
+    "use_liger_kernel": "Its kernels are for language models.",
+    "neftune_noise_alpha": "It adds noise to the embeddings of text.",
+    "parallelism_config": "Give `accelerate launch` a file from configs/accelerate.",
+}
+_MINIMUMS = {
+    0: ("learning_rate", "weight_decay", "dataloader_num_workers", "seed", "num_train_epochs"),
+    1: ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"),
+}
+_LOG_LEVELS = ("passive", *get_log_levels_dict())
+_LOCALITY_SCORES = (*LOWEST_HEAD_FIGURES, "mean_mad", "mean_entropy", "max_outlier_fraction")
+_COUNTS = ("samples", "runtime", "samples_per_second", "steps_per_second")
 
 
 def training_arguments(settings: Settings, task: Task) -> TrainingArguments:
     """Return the arguments, with `auto` resolved for this machine and with all that the run's own keys imply."""
     device = torch.device("cpu") if settings.training.get("use_cpu") else choose_device()
     fields = TRAINER_DEFAULTS | resolve_auto(settings.training, device)
-    check_fields(fields)
+    _check_fields(fields)
     if settings.run.early_stopping_patience:
         fields["load_best_model_at_end"] = True
         if fields["eval_strategy"] == "no":
@@ -41,7 +66,13 @@ def training_arguments(settings: Settings, task: Task) -> TrainingArguments:
     fields.setdefault("dataloader_pin_memory", device.type == "cuda")
     with blaming_input("Invalid training arguments", ValueError, ImportError, TypeError, OSError):
         args = TrainingArguments(**fields)
-    check_arguments(args, settings.run, task)
+    _require_loggers(args)
+    _require_metric(args, settings.run, task)
+    _require_scheduler(args)
+    if will_shard(args) and settings.run.trainable == "lora":
+        raise UserError("`trainable: lora` needs the whole model on each process. Use DDP.")
+    if args.fsdp and args.world_size == 1:
+        raise UserError("`fsdp` needs several processes. Start them with `accelerate launch`.")
     return args
 
 
@@ -96,7 +127,7 @@ def _set_length(fields: dict[str, Any], settings: Settings) -> None:
 def _set_best_metric(fields: dict[str, Any], settings: Settings) -> None:
     """Fill in the fields that keeping the best checkpoint needs, or a scheduler that follows a score."""
     keeps_best = fields.get("load_best_model_at_end")
-    scheduler_follows_score = fields.get("lr_scheduler_type") in METRIC_SCHEDULERS
+    scheduler_follows_score = fields.get("lr_scheduler_type") in _METRIC_SCHEDULERS
     if not (keeps_best or scheduler_follows_score or fields["save_strategy"] == "best"):
         return
     fields["metric_for_best_model"] = fields.get("metric_for_best_model") or settings.default_metric
@@ -110,3 +141,71 @@ def _set_best_metric(fields: dict[str, Any], settings: Settings) -> None:
         if keeps_best and fields.get(f"{given}_steps") and f"{other}_strategy" not in settings.training:
             fields[f"{other}_strategy"] = fields[f"{given}_strategy"]
             fields[f"{other}_steps"] = fields[f"{given}_steps"]
+
+
+def _check_fields(fields: Mapping[str, Any]) -> None:
+    """Refuse the values that `TrainingArguments` itself would accept."""
+    for name, reason in _UNSUPPORTED.items():
+        if fields.get(name):
+            raise UserError(f"`{name}` is not supported. {reason}")
+    for least, names in _MINIMUMS.items():
+        for name in names:
+            if fields.get(name, least) < least:
+                raise UserError(f"`{name}` must be at least {least}; got {fields[name]}.")
+    if fields.get("max_steps") == 0:
+        raise UserError("`max_steps` must be at least 1, or -1 to follow `num_train_epochs`; got 0.")
+    choices = {
+        "train_sampling_strategy": ("random", "sequential"),
+        "log_level": _LOG_LEVELS,
+        "log_level_replica": _LOG_LEVELS,
+        "torch_compile_backend": [backend.value.lower() for backend in DynamoBackend],
+        "torch_compile_mode": ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
+        "dataloader_multiprocessing_context": multiprocessing.get_all_start_methods(),
+    }
+    for name, allowed in choices.items():
+        value = fields.get(name)
+        if value is not None:
+            require_choice(name, value.lower() if name == "torch_compile_backend" else value, allowed)
+
+
+def _require_loggers(args: TrainingArguments) -> None:
+    with blaming_input("Invalid `report_to`", ValueError):
+        get_reporting_integration_callbacks(args.report_to)
+    for name in args.report_to:
+        if name not in get_available_reporting_integrations():
+            raise UserError(f"`report_to` names {name}, which is not installed or is switched off. Install it first.")
+
+
+def _require_metric(args: TrainingArguments, run: RunOptions, task: Task) -> None:
+    if args.metric_for_best_model is None:
+        return
+    name = args.metric_for_best_model.removeprefix("eval_")
+    scores = [*task.card.scores, *task.other_scores]
+    if run.locality_images:
+        scores += _LOCALITY_SCORES
+    if name not in (*scores, *_COUNTS):
+        raise UserError(f"`metric_for_best_model` must be one of {', '.join(scores)}; got {name!r}.")
+    follows_metric = args.load_best_model_at_end or args.save_strategy == "best"
+    if args.eval_strategy == "no" and (follows_metric or args.lr_scheduler_type in _METRIC_SCHEDULERS):
+        raise UserError("This run follows a score, so it needs evaluations. Give `--eval_steps`.")
+
+
+def _require_scheduler(args: TrainingArguments) -> None:
+    """Build a trial scheduler and step it once, because a missing argument may show only then."""
+    optimizer = torch.optim.SGD([torch.zeros(1)], args.learning_rate)
+    context = f"`lr_scheduler_type: {args.lr_scheduler_type.value}` cannot use these `lr_scheduler_kwargs`"
+    with blaming_input(context, ValueError, TypeError, AttributeError, ZeroDivisionError):
+        scheduler = get_scheduler(args.lr_scheduler_type, optimizer, 0, 100, args.lr_scheduler_kwargs)
+        optimizer.step()
+        if args.lr_scheduler_type in _METRIC_SCHEDULERS:
+            scheduler.step(0.0)
+        else:
+            scheduler.step()
+
+
+def require_optimizer(args: TrainingArguments, model: nn.Module) -> None:
+    """Build a trial optimizer, because most values of `optim` need another package or `optim_args`."""
+    with blaming_input(f"Cannot use `optim: {args.optim.value}`", ImportError, ValueError, TypeError):
+        optimizer_class, settings = Trainer.get_optimizer_cls_and_kwargs(args, model)
+        if issubclass(optimizer_class, torch.optim.Optimizer) and optimizer_class.__module__.startswith("torch."):
+            optimizer_class([torch.zeros(1, device=args.device)], **settings)

@@ -44,7 +44,7 @@ def read_recipe_file(path: Path, chain: tuple[Path, ...] = ()) -> dict[str, Any]
     if len(values) < len(written):
         raise UserError(f"{path} sets a key twice, once with dashes and once with underscores.")
     version = values.pop("recipe_version", str(RECIPE_VERSION))
-    if version not in map(str, range(1, RECIPE_VERSION + 1)):
+    if version != str(RECIPE_VERSION):
         raise UserError(f"{path} has `recipe_version: {version}`, from a newer release. Upgrade modeling-locality.")
     parent = values.pop("extends", None)
     if parent is None:

@@ -35,30 +35,11 @@ TRAINER_DEFAULTS: dict[str, Any] = {
 }
 # The Trainer's keys that also take `auto`, which chooses a value for the machine.
 AUTO_KEYS: dict[str, Any] = {"bf16": bool, "tf32": bool | None, "dataloader_num_workers": int}
-# The keys that do not affect the trained weights, by name or by the start of their name.
-_BOOKKEEPING_KEYS = (
-    "output_dir",
-    "overwrite",
-    "license",
-    "check_data",
-    "push_to_hub",
-    "hub_",
-    "report_to",
-    "run_name",
-    "project",
-    "trackio_",
-    "disable_tqdm",
-    "logging_",
-    "log_",
-    "save_",
-    "dataloader_",
-    "ddp_timeout",
-    "per_device_eval_batch_size",
-    "eval_strategy",
-    "eval_steps",
-    "eval_delay",
-    "eval_on_start",
-)
+# The keys that do not affect the trained weights, and the prefixes of whole groups of such keys.
+_BOOKKEEPING_KEYS = ("output_dir", "overwrite", "license", "check_data", "ddp_timeout")
+_REPORTING_KEYS = ("push_to_hub", "report_to", "run_name", "project", "disable_tqdm")
+_EVALUATION_KEYS = ("per_device_eval_batch_size", "eval_strategy", "eval_steps", "eval_delay", "eval_on_start")
+_BOOKKEEPING_PREFIXES = ("hub_", "trackio_", "logging_", "log_", "save_", "dataloader_")
 
 
 def affects_result(key: str, streaming: bool = False) -> bool:
@@ -67,7 +48,9 @@ def affects_result(key: str, streaming: bool = False) -> bool:
         return True
     if key == "dataloader_num_workers":
         return streaming  # a stream's order depends on how many workers share it
-    return not any(key == name or (name.endswith("_") and key.startswith(name)) for name in _BOOKKEEPING_KEYS)
+    return key not in _BOOKKEEPING_KEYS + _REPORTING_KEYS + _EVALUATION_KEYS and not key.startswith(
+        _BOOKKEEPING_PREFIXES
+    )
 
 
 def _config_keys(task: str, model_type: str) -> dict[str, Key]:

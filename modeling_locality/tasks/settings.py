@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, Generic, TypeVar
 
 from ..core.errors import UserError
 from ..core.run_record import DATA_VERSION
 from ..core.validation import require_between, require_choice
 from ..data.options import DataOptions
-from ..trainer.lora import require_peft
 from ..trainer.optimizers import OptimizerOptions
 
 TaskOptions = TypeVar("TaskOptions")
@@ -56,27 +56,19 @@ class RunOptions:
         require_between(self, 1, math.inf, "early_stopping_patience", "progress_samples")
         if self.max_minutes is not None and self.max_minutes <= 0:
             raise UserError(f"`max_minutes` must be above 0; got {self.max_minutes}.")
-        if self.trainable == "lora":
-            require_peft()
+        if self.trainable == "lora" and find_spec("peft") is None:
+            raise UserError("`trainable: lora` needs peft. Install it with `pip install peft`.")
 
 
 @dataclass(kw_only=True, frozen=True)
 class Settings(Generic[TaskOptions]):
-    """Everything that a recipe says, parsed and checked.
-
-    Attributes:
-        task: The task's own options.
-        config: The fields that the recipe sets on the model's config.
-        training: The fields that the recipe sets on `TrainingArguments`. Some may still be `auto`.
-        default_metric: The score that chooses the best checkpoint, unless `metric_for_best_model` names one.
-        data_version: The version of the rules that the data is read by, as `run.json` records it.
-    """
+    """Everything that a recipe says, parsed and checked."""
 
     run: RunOptions
     data: DataOptions
     optimizer: OptimizerOptions
     task: TaskOptions
-    config: dict[str, Any]
-    training: dict[str, Any]
-    default_metric: str
-    data_version: int = DATA_VERSION
+    config: dict[str, Any]  # the fields that the recipe sets on the model's config
+    training: dict[str, Any]  # the fields that it sets on `TrainingArguments`, some of which may still be `auto`
+    default_metric: str  # the score that chooses the best checkpoint, unless `metric_for_best_model` names one
+    data_version: int = DATA_VERSION  # the version of the rules that the data is read by

@@ -28,20 +28,15 @@ from .settings import Settings
 
 @dataclass
 class Setup:
-    """What a task gives a run to train with.
-
-    Attributes:
-        loss: The Trainer's `compute_loss_func`. By default the model computes its own loss.
-        count_used_images: Says how many training images a finished run has used, if that may be fewer than all.
-    """
+    """What a task gives a run to train with."""
 
     data: Data
     model: PreTrainedModel
     collator: TaskCollator
     callbacks: list[TrainerCallback] = field(default_factory=list)
-    loss: Callable[..., torch.Tensor] | None = None
+    loss: Callable[..., torch.Tensor] | None = None  # the Trainer's `compute_loss_func`; by default the model's own
     trainer_class: type[LocalityTrainer] = LocalityTrainer
-    count_used_images: Callable[[TrainerState], int] | None = None
+    count_used_images: Callable[[TrainerState], int] | None = None  # for a run that may end before it has used all
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -73,21 +68,13 @@ class PredictionOptions:
 
 
 class Task(ABC):
-    """All that differs between one kind of training and another.
+    """All that differs between one kind of training and another."""
 
-    Attributes:
-        head: The model that it trains.
-        options_class: A dataclass of dataclasses. The fields of those are the recipe keys that only this task has.
-        config_keys: The config fields that only its recipes may set.
-        card: Its part of the model card, which also names its scores.
-        other_scores: The scores that its evaluations log and that the card leaves out.
-    """
-
-    head: Head
-    options_class: type
-    config_keys: tuple[str, ...] = ()
-    card: CardSection
-    other_scores: tuple[str, ...] = ("loss",)
+    head: Head  # the model that it trains
+    options_class: type  # a dataclass of dataclasses, whose fields are the recipe keys that only this task has
+    config_keys: tuple[str, ...] = ()  # the config fields that only its recipes may set
+    card: CardSection  # its part of the model card, which also names its scores
+    other_scores: tuple[str, ...] = ("loss",)  # the scores that its evaluations log and that the card leaves out
 
     @property
     def main_score(self) -> str:

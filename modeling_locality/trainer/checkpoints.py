@@ -13,14 +13,8 @@ from typing import Any
 from safetensors import SafetensorError
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..core import files
 from ..core.errors import NewerFormat, RunError, UserError
-from ..core.files import (
-    CHECKPOINT_FILES,
-    CHECKPOINT_MANIFEST_FILE,
-    CHECKPOINT_PREFIX,
-    STAGING_FOLDER,
-    TRAINER_STATE_FILE,
-)
 from ..core.output_folder import OutputFolder
 from ..core.storage import read_json, read_record, write_failure, write_record
 from .parallel import max_over_processes
@@ -29,23 +23,23 @@ from .time_budget import TimeBudget
 logger = logging.getLogger(__name__)
 
 # Every process writes here, so the name is fixed. The next start clears what a killed run left in it.
-_STAGE = Path(STAGING_FOLDER, "training")
+_STAGE = Path(files.STAGING_FOLDER, "training")
 
 
 def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix(CHECKPOINT_PREFIX))
+    return int(checkpoint.name.removeprefix(files.CHECKPOINT_PREFIX))
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
     """Return the checkpoints in `folder`, oldest first."""
-    found = [path for path in folder.glob("*") if re.fullmatch(rf"{CHECKPOINT_PREFIX}\d+", path.name)]
+    found = [path for path in folder.glob("*") if re.fullmatch(rf"{files.CHECKPOINT_PREFIX}\d+", path.name)]
     return sorted(found, key=step_of)
 
 
 def _file_sizes(checkpoint: Path) -> dict[str, int]:
     sizes = {}
     for path in checkpoint.rglob("*"):
-        if path.is_file() and path.name != CHECKPOINT_MANIFEST_FILE:
+        if path.is_file() and path.name != files.CHECKPOINT_MANIFEST_FILE:
             sizes[path.relative_to(checkpoint).as_posix()] = path.stat().st_size
     return sizes
 
@@ -56,13 +50,13 @@ def _write_manifest(checkpoint: Path) -> None:
     for name in sizes:
         with (checkpoint / name).open("rb+") as file:
             os.fsync(file.fileno())
-    write_record(checkpoint / CHECKPOINT_MANIFEST_FILE, {"files": sizes})
+    write_record(checkpoint / files.CHECKPOINT_MANIFEST_FILE, {"files": sizes})
 
 
 def is_complete(checkpoint: Path) -> bool:
     """Say whether a checkpoint has every file that its manifest lists, at the listed size."""
     try:
-        listed = read_record(checkpoint / CHECKPOINT_MANIFEST_FILE)["files"]
+        listed = read_record(checkpoint / files.CHECKPOINT_MANIFEST_FILE)["files"]
     except NewerFormat:
         raise
     except (UserError, KeyError):
@@ -124,26 +118,26 @@ def write_staged(args: TrainingArguments, folder: Path, what: str, *steps: Calla
 
 def save_atomically(args: TrainingArguments, state: TrainerState, folder: Path, write: Callable[[Path], None]) -> Path:
     """Save the checkpoint that `write` makes in `folder`, delete the oldest ones, and return its path."""
-    checkpoint = folder / f"{CHECKPOINT_PREFIX}{state.global_step}"
+    checkpoint = folder / f"{files.CHECKPOINT_PREFIX}{state.global_step}"
 
     def complete(stage: Path) -> None:
         find_best_checkpoint(state, folder)
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(checkpoint)
         if args.should_save:
-            state.save_to_json(str(stage / checkpoint.name / TRAINER_STATE_FILE))
+            state.save_to_json(str(stage / checkpoint.name / files.TRAINER_STATE_FILE))
             _write_manifest(stage / checkpoint.name)
             remove_checkpoint(OutputFolder(folder), checkpoint)
 
     write_staged(args, folder, checkpoint.name, write, complete)
     with writing_together(args, checkpoint.name):
-        _rotate(args, folder, kept=[str(checkpoint), state.best_model_checkpoint])
+        rotate_checkpoints(args, folder, kept=[str(checkpoint), state.best_model_checkpoint])
     return checkpoint
 
 
 def find_best_checkpoint(state: TrainerState, folder: Path) -> None:
     """Set `state.best_model_checkpoint` from the best step. The stored path is wrong once the run's folder moves."""
-    best = folder / f"{CHECKPOINT_PREFIX}{state.best_global_step}"
+    best = folder / f"{files.CHECKPOINT_PREFIX}{state.best_global_step}"
     if is_complete(best):
         state.best_model_checkpoint = str(best)
 
@@ -177,7 +171,7 @@ def require_free_checkpoints(output: OutputFolder, after_step: int = 0) -> None:
     """Refuse a folder in which a checkpoint after this step could overwrite a file that we did not write."""
     for checkpoint in list_checkpoints(output.path):
         if step_of(checkpoint) > after_step:
-            names = [f"{checkpoint.name}/{name}" for name in CHECKPOINT_FILES]
+            names = [f"{checkpoint.name}/{name}" for name in files.CHECKPOINT_FILES]
             output.require_free(*(name for name in names if not output.wrote(name)))
 
 
@@ -199,7 +193,7 @@ def remove_checkpoint(output: OutputFolder, checkpoint: Path) -> None:
     output.remove(*map(glob.escape, names))
 
 
-def _rotate(args: TrainingArguments, folder: Path, kept: list[str]) -> None:
+def rotate_checkpoints(args: TrainingArguments, folder: Path, kept: list[str]) -> None:
     """Delete our oldest checkpoints down to `save_total_limit`, but none of `kept`."""
     if not args.should_save or (args.save_total_limit or 0) < 1:
         return
@@ -211,9 +205,3 @@ def _rotate(args: TrainingArguments, folder: Path, kept: list[str]) -> None:
     spare = [checkpoint for checkpoint in ours if str(checkpoint) not in kept]
     for checkpoint in spare[: max(len(ours) - args.save_total_limit, 0)]:
         remove_checkpoint(output, checkpoint)
-
-
-def keep_only_best(args: TrainingArguments, state: TrainerState, folder: Path) -> None:
-    """With a limit of one checkpoint, delete the last one when training ends, unless it is the best."""
-    if state.best_model_checkpoint and args.save_total_limit == 1:
-        _rotate(args, folder, kept=[state.best_model_checkpoint])

@@ -15,7 +15,7 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import TrainOutput
 
 from ..core.compat import replaced
-from .checkpoints import find_best_checkpoint, keep_only_best
+from .checkpoints import find_best_checkpoint, rotate_checkpoints
 
 
 class TrainerWithHooks(Trainer):
@@ -31,9 +31,21 @@ class TrainerWithHooks(Trainer):
         """Load a checkpoint's weights, or return False to leave that to the Trainer."""
         raise NotImplementedError
 
-    def evaluation_is_overdue(self) -> bool:
+    def latest_results(self) -> dict[str, float]:
+        """Return the last logged evaluation if it was of the present step, and otherwise nothing."""
+        for entry in reversed(self.state.log_history):
+            if "eval_runtime" in entry and entry["step"] == self.state.global_step:
+                return entry
+        return {}
+
+    def _evaluation_is_overdue(self) -> bool:
         """Say whether the step that training resumes from was saved before its evaluation."""
-        raise NotImplementedError
+        step = self.state.global_step
+        if not step or self.latest_results():
+            return False
+        if self.args.eval_strategy == "epoch":
+            return self.state.epoch % 1 == 0
+        return self.args.eval_strategy == "steps" and step % self.state.eval_steps == 0
 
     def write_stock_checkpoint(self, folder: Path) -> None:
         """Write `checkpoint-STEP` in `folder` as the Trainer does, and push nothing."""
@@ -67,11 +79,12 @@ class TrainerWithHooks(Trainer):
         # With a limit of 1, the Trainer would delete every other folder named `checkpoint-N`, the user's too.
         with replaced(self.args, "save_total_limit", None):
             output = super()._finalize_training(trial, *args, **kwargs)
-        keep_only_best(self.args, self.state, folder)
+        if self.state.best_model_checkpoint and self.args.save_total_limit == 1:
+            rotate_checkpoints(self.args, folder, kept=[self.state.best_model_checkpoint])
         return output
 
     def _run_epoch(self, **kwargs: Any) -> None:
-        if kwargs["epoch"] == kwargs["epochs_trained"] and self.evaluation_is_overdue():
+        if kwargs["epoch"] == kwargs["epochs_trained"] and self._evaluation_is_overdue():
             self.control.should_evaluate = True
             names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
             self._maybe_log_save_evaluate(self._tr_loss, None, *(kwargs[name] for name in names))

@@ -125,14 +125,11 @@ class Loader(DataLoader):
 
 
 class TrainLoader(Loader):
-    """Loads training batches, and can start in the middle of an epoch.
-
-    Attributes:
-        ready_batches: Batches that a callback supplies. While they last, they take the place of the loader's own.
-    """
+    """Loads training batches, and can start in the middle of an epoch."""
 
     def __init__(self, dataset: Any, collate: Callable, args: TrainingArguments) -> None:
         seed = args.seed if args.data_seed is None else args.data_seed
+        # A callback may supply batches here. While they last, they take the place of the loader's own.
         self.ready_batches: Iterator[dict[str, Any]] = iter(())
         self._seed_context = (seed, args.process_index)
         self._num_skipped = 0
@@ -184,8 +181,7 @@ class _PreparedStream(_PreparedRows, IterableDataset):
 class EvalLoader(Loader):
     """Loads this rank's share of an evaluation set. It adds no padding rows, so every row is scored exactly once.
 
-    Args:
-        shuffle: Take the rows in a fixed random order, so that the first batches are a fair sample of the set.
+    With `shuffle`, the rows come in a fixed random order, so that the first batches are a fair sample of the set.
     """
 
     def __init__(self, dataset: Any, collator: TaskCollator, args: TrainingArguments, shuffle: bool = False) -> None:
@@ -198,6 +194,5 @@ class EvalLoader(Loader):
         order = np.random.default_rng(0).permutation(len(dataset)) if shuffle else np.arange(len(dataset))
         batches = [order[start : start + batch_size].tolist() for start in range(0, len(order), batch_size)]
         share = batches[args.process_index :: args.world_size]
-        super().__init__(
-            _PreparedRows(dataset, collator.preprocessed), collator.scoring_batch, args, batch_sampler=share
-        )
+        rows = _PreparedRows(dataset, collator.preprocessed)
+        super().__init__(rows, collator.scoring_batch, args, batch_sampler=share)

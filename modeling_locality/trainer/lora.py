@@ -1,19 +1,11 @@
 """LoRA (arXiv 2106.09685) through peft. The adapters live inside the model, and every saved model has them merged."""
 
 import copy
-from importlib.util import find_spec
 
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..core.errors import UserError
-
 _TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "fc1", "fc2"]
-
-
-def require_peft() -> None:
-    if find_spec("peft") is None:
-        raise UserError("`trainable: lora` needs peft. Install it with `pip install peft`.")
 
 
 def add_lora(model: PreTrainedModel, rank: int) -> None:

@@ -24,14 +24,10 @@ _SHOWN = {"loss": "loss", **SCORE_TITLES, **LOCALITY_TITLES}
 
 
 class RunProgress(TrainerCallback):
-    """Shows a progress bar with the loss, and a line for each evaluation. A log file gets lines instead of the bar.
-
-    Args:
-        num_eval_rows: The size of the whole evaluation set, so that a score on fewer images can say so.
-    """
+    """Shows a progress bar with the loss, and a line for each evaluation. A log file gets lines instead of the bar."""
 
     def __init__(self, num_eval_rows: int | None) -> None:
-        self.num_eval_rows = num_eval_rows
+        self.num_eval_rows = num_eval_rows  # in the whole evaluation set, so that a score on fewer images can say so
         self._bar: tqdm | None = None
         self._scoring_bar: tqdm | None = None
         self._first_step = 0

@@ -7,8 +7,8 @@ import threading
 import time
 import types
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,42 +27,35 @@ logger = logging.getLogger(__name__)
 _SAME_SIGNAL_SECONDS = 1.0
 
 
-class SafeStop(TrainerCallback):
-    """Saves and stops on SIGTERM, on Ctrl-C or at a deadline. On NaN it stops before the weights can be saved.
+@contextmanager
+def handling_stop_signals(handler: Callable[[int, types.FrameType | None], None]) -> Iterator[None]:
+    """Call `handler` on Ctrl-C or SIGTERM inside the block. Only the main thread can do that."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                earlier_handler = signal.signal(number, handler)
+                stack.callback(signal.signal, number, earlier_handler)
+        yield
 
-    Attributes:
-        deadline: When to pause, by `time.monotonic`.
-        signal_number: The signal that has arrived, or 0. A second Ctrl-C stops at once, without saving.
-        has_diverged: Whether a loss was NaN or infinite. It stays on the device, so that no step waits for it.
-    """
+
+class SafeStop(TrainerCallback):
+    """Saves and stops on SIGTERM, on Ctrl-C or at a deadline. On NaN it stops before the weights can be saved."""
 
     def __init__(self, trainer: TrainerWithHooks) -> None:
         self.trainer = weakref.proxy(trainer)
-        self.deadline = math.inf
-        self.signal_number = 0
-        self.has_diverged = torch.tensor(False, device=trainer.args.device)
+        self.deadline = math.inf  # when to pause, by `time.monotonic`
+        self.signal_number = 0  # of the signal that has arrived
+        self.has_diverged = torch.tensor(False, device=trainer.args.device)  # on the device, so no step waits for it
         self._signal_time = 0.0
         self._first_step = 0
 
-    def _handle_signal(self, number: int, frame: types.FrameType | None) -> None:
+    def handle_signal(self, number: int, frame: types.FrameType | None) -> None:
+        """Note the signal for the end of the step. A second Ctrl-C stops at once, without saving."""
         if not self.signal_number:
             self.signal_number = number
             self._signal_time = time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._signal_time > _SAME_SIGNAL_SECONDS:
             raise KeyboardInterrupt
-
-    @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        earlier_handlers = {}
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                earlier_handlers[number] = signal.signal(number, self._handle_signal)
-        try:
-            yield
-        finally:
-            self.signal_number = 0
-            for number, handler in earlier_handlers.items():
-                signal.signal(number, handler)
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._first_step = state.global_step

@@ -27,23 +27,14 @@ _FIRST_SCORING_SHARE = 0.015  # the locality metrics then take up to three times
 
 @dataclass
 class _Usage:
-    """What a checkpoint stores of the budget. Times are in seconds.
+    """What a checkpoint stores of the budget. Times are in seconds."""
 
-    Attributes:
-        used: The time since the run began to load its data. The time between a stop and a restart does not count.
-        setup: The part of `used` before the first step.
-        progress: The share of the run that is done, from 0 to 1.
-        evaluating: The part of `used` that evaluations took.
-        last_evaluation: The time of the latest evaluation, which predicts that of the next.
-        eval_batches: How many batches each evaluation scores, if there is no time for all.
-    """
-
-    used: float = 0.0
-    setup: float = 0.0
-    progress: float = 0.0
-    evaluating: float = 0.0
-    last_evaluation: float = 0.0
-    eval_batches: int | None = None
+    used: float = 0.0  # since the run began to load its data, without the time between a stop and a restart
+    setup: float = 0.0  # the part of `used` before the first step
+    progress: float = 0.0  # the share of the run that is done, from 0 to 1
+    evaluating: float = 0.0  # the part of `used` that evaluations took
+    last_evaluation: float = 0.0  # the time of the latest evaluation, which predicts that of the next
+    eval_batches: int | None = None  # how many batches each evaluation scores, if there is no time for all
 
 
 def expected_steps(state: TrainerState) -> int:
@@ -62,14 +53,11 @@ class TimeBudget(TrainerCallback, ExportableState):
     """Ends training when the time is up, or at `max_steps` or `max_epochs` if that comes first.
 
     It also skips each evaluation that would take evaluations past a tenth of the time.
-
-    Args:
-        started: When the run began to load its data, by `time.monotonic`.
     """
 
     def __init__(self, minutes: float, started: float, max_epochs: float | None = None) -> None:
         self.seconds = 60 * minutes
-        self.started = started
+        self.started = started  # when the run began to load its data, by `time.monotonic`
         self.max_epochs = max_epochs
         self.usage = _Usage()
         self.steps = 0

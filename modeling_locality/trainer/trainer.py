@@ -36,7 +36,7 @@ from .lora import has_lora, merged
 from .optimizers import MuonWithAdamW, OptimizerOptions, is_decayed, parameter_groups
 from .parallel import AutocastDataParallel, is_sharded, max_over_processes, whole_model
 from .publishing import CheckpointPusher, push_with_arguments, repo_name
-from .stopping import SafeStop
+from .stopping import SafeStop, handling_stop_signals
 from .time_budget import SCHEDULE_LENGTH, TimeBudget
 
 
@@ -101,10 +101,11 @@ class LocalityTrainer(TrainerWithHooks):
             checkpoint = last_complete_checkpoint(Path(self.args.output_dir))
             resume_from_checkpoint = str(checkpoint) if checkpoint else None
         try:
-            with self.safe_stop.catching_signals():
+            with handling_stop_signals(self.safe_stop.handle_signal):
                 return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self.is_in_train = False
+            self.safe_stop.signal_number = 0
             if self._train_loader is not None:
                 self._train_loader.close()
 
@@ -245,21 +246,6 @@ class LocalityTrainer(TrainerWithHooks):
         self.last_scores = {f"{metric_key_prefix}_{name}": value for name, value in scores.items()}
         numbers = {name: value for name, value in self.last_scores.items() if isinstance(value, int | float)}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=numbers, num_samples=scores["samples"])
-
-    def latest_results(self) -> dict[str, float]:
-        """Return the last logged evaluation if it was of the present step, and otherwise nothing."""
-        for entry in reversed(self.state.log_history):
-            if "eval_runtime" in entry and entry["step"] == self.state.global_step:
-                return entry
-        return {}
-
-    def evaluation_is_overdue(self) -> bool:
-        step = self.state.global_step
-        if not step or self.latest_results():
-            return False
-        if self.args.eval_strategy == "epoch":
-            return self.state.epoch % 1 == 0
-        return self.args.eval_strategy == "steps" and step % self.state.eval_steps == 0
 
     # Saving and loading
 

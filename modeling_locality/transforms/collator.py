@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -31,6 +32,14 @@ def row_image(row: Mapping[str, Any], processor: LocalityImageProcessor) -> Tens
     return as_rgb_tensor(row["image"], intensity=Intensity.of(processor))
 
 
+def stack_column(rows: RowBatch, key: str) -> Tensor:
+    return torch.stack([torch.as_tensor(row[key]) for row in rows])
+
+
+def stack_labels(rows: RowBatch) -> Tensor | None:
+    return next((stack_column(rows, key) for key in ("label", "labels") if key in rows[0]), None)
+
+
 def weigh_for_step(loss: Tensor, labels: Tensor, num_items_in_batch: Tensor | None) -> Tensor:
     """Weigh a batch's mean loss in a `compute_loss_func`, so that a step's batches sum to the mean over the step."""
     if num_items_in_batch is None:
@@ -40,16 +49,11 @@ def weigh_for_step(loss: Tensor, labels: Tensor, num_items_in_batch: Tensor | No
 
 
 class TaskCollator(ABC):
-    """A collator that makes both training and evaluation batches, and that knows how its task is scored.
-
-    Attributes:
-        scores_one_by_one: Whether evaluation takes one row at a time, because rows keep their own sizes.
-        training_flags: Arguments for our models' forward pass in a training step, which needs only the loss.
-    """
+    """A collator that makes both training and evaluation batches, and that knows how its task is scored."""
 
     processor: LocalityImageProcessor
-    scores_one_by_one = False
-    training_flags: Mapping[str, bool] = {}
+    scores_one_by_one = False  # whether evaluation takes one row at a time, because rows keep their own sizes
+    training_flags: Mapping[str, bool] = {}  # for our models' forward pass in a training step, which needs only a loss
 
     @abstractmethod
     def __call__(self, rows: RowBatch) -> dict[str, Tensor]:
@@ -59,9 +63,13 @@ class TaskCollator(ABC):
         """Return an augmented batch of rows that are known to be for training, even if they hold `pixel_values`."""
         return self([{**row, "is_training": True} for row in rows])
 
-    @abstractmethod
     def evaluation_batch(self, rows: RowBatch) -> dict[str, Tensor]:
-        """Return a batch without augmentation."""
+        """Return a batch without augmentation: the processor's `pixel_values`, and the labels as they are."""
+        batch = {"pixel_values": stack_column([self.preprocessed(row) for row in rows], "pixel_values")}
+        labels = stack_labels(rows)
+        if labels is not None:
+            batch["labels"] = labels
+        return batch
 
     def preprocessed(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return an evaluation row with `pixel_values` for its `image`, so that no batch of large photos is held."""

@@ -36,8 +36,8 @@ class RowRandom:
         self._state = self._state + _GOLDEN
         return _scramble(self._state)
 
-    def uniform(self, low: float = 0.0, high: float = 1.0) -> np.ndarray:
-        return low + (high - low) * (self._next() >> np.uint64(11)) * 2.0**-53
+    def uniform(self) -> np.ndarray:
+        return (self._next() >> np.uint64(11)) * 2.0**-53
 
     def integers(self, stop: int | np.ndarray) -> np.ndarray:
         return (self.uniform() * stop).astype(np.int64)

@@ -18,19 +18,13 @@ _KEYS = ("study_version", "recipe", "set", "seeds", "grid", "conditions", "publi
 
 @dataclass
 class Condition:
-    """One variant of the base recipe, which is trained once for each seed.
-
-    Attributes:
-        levels: The condition's level of each factor, such as `{"pooling": "prr"}`. Main effects compare levels.
-        keys: The recipe keys that the condition sets, still as text.
-        published: A figure from a paper, to show beside ours.
-    """
+    """One variant of the base recipe, which is trained once for each seed."""
 
     name: str
-    levels: dict[str, str]
-    keys: dict[str, Any]
+    levels: dict[str, str]  # its level of each factor, such as {"pooling": "prr"}; main effects compare levels
+    keys: dict[str, Any]  # the recipe keys that it sets, still as text
     seeds: list[int] = field(default_factory=list)
-    published: str = ""
+    published: str = ""  # a figure from a paper, to show beside ours
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ from ...core.errors import Interrupted, Paused, RunError, UserError
 from ...core.progress import show_messages
 from ...core.storage import read_record, write_record
 from ...recipes.recipe import Recipe
+from ...trainer.compat import is_worker_importing_script
+from ...trainer.stopping import handling_stop_signals
 from ..train import run_recipe
 
 logger = logging.getLogger(__name__)
@@ -54,8 +56,8 @@ def run_in_parallel(recipes: Sequence[Recipe], deadline: float, num_workers: int
     """Do what `run_all` does in several processes on one device, because one small model leaves most of a GPU idle."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("`parallel` starts its own processes, so it cannot run under a launcher.")
-    if multiprocessing.current_process().name != "MainProcess" and multiprocessing.parent_process() is None:
-        raise SystemExit(1)  # this is a worker that is still importing an unguarded script; its parent explains that
+    if is_worker_importing_script():
+        raise SystemExit(1)  # the script has no guard, which the parent process explains
     num_workers = min(num_workers, len(recipes))
     threads = max(usable_cores() // max(num_workers, 1), 1)
     context = multiprocessing.get_context("spawn")
@@ -104,23 +106,15 @@ def _stop_when_closed(stop_reader: Connection) -> None:
 def _wait(workers: Sequence[BaseProcess], stop_writer: Connection) -> None:
     """Wait for the workers. On Ctrl-C or SIGTERM, ask them to stop, and wait until they have saved."""
     received: list[int] = []
-    earlier_handlers = {}
-    if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM):
-            earlier_handlers[number] = signal.signal(number, lambda number, frame: received.append(number))
-    try:
+    with handling_stop_signals(lambda number, frame: received.append(number)):
         for worker in workers:
             while worker.is_alive():
                 worker.join(timeout=0.2)
                 if received:
                     stop_writer.close()
-    finally:
-        for number, handler in earlier_handlers.items():
-            signal.signal(number, handler)
     if received:
-        raise Interrupted(
-            f"Stopped by {signal.Signals(received[0]).name}. Run the same command to resume.", received[0]
-        )
+        name = signal.Signals(received[0]).name
+        raise Interrupted(f"Stopped by {name}. Run the same command to resume.", received[0])
 
 
 def _failures_of(worker: BaseProcess, job_file: Path) -> list[str]:

@@ -1,7 +1,7 @@
 """Builds a study's tables. It needs only the small result files of the runs, and not their weights."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -110,9 +110,8 @@ def _main_effect(outcomes: Sequence[Outcome], metric: str, factor: str, first: s
     return changes
 
 
-def _csv_header(metrics: Sequence[str]) -> Iterator[str]:
-    for metric in metrics:
-        yield from (f"{metric}_mean", f"{metric}_std")
+def _csv_header(metrics: Sequence[str]) -> list[str]:
+    return [f"{metric}_{part}" for metric in metrics for part in Estimate._fields]
 
 
 def _write_effects(outcomes: Sequence[Outcome], metrics: Sequence[str], root: Path) -> Table:

@@ -15,7 +15,7 @@ from ...core.errors import UserError
 from ...core.validation import checked_size, require_between, require_choice, require_range
 from ...metrics.scorer import Scorer
 from ...models import LocalityImageProcessor
-from ...transforms.collator import RowBatch, TaskCollator, row_image, weigh_for_step
+from ...transforms.collator import RowBatch, TaskCollator, row_image, stack_column, stack_labels, weigh_for_step
 from ...transforms.crops import resized_crops, shifted_crops
 from ...transforms.cutmix import cutmix, erase, mixup
 from ...transforms.policies import POLICIES, apply_operations, draw_operations
@@ -91,7 +91,7 @@ class CutMixCollator(TaskCollator):
             return self.evaluation_batch(rows)
         self._has_mixed.fill_(True)
         random = RowRandom(rows)
-        pixel_values = _stack(rows, "pixel_values") if "pixel_values" in rows[0] else self._augment(rows, random)
+        pixel_values = stack_column(rows, "pixel_values") if "pixel_values" in rows[0] else self._augment(rows, random)
         if self.erase_prob:
             erase(pixel_values, self.erase_prob, random)
         share = self._mix(pixel_values, random.shared())
@@ -126,10 +126,10 @@ class CutMixCollator(TaskCollator):
 
     def _label_vectors(self, rows: RowBatch) -> Tensor:
         """Return (batch, classes) labels. Class ids become one-hot, and soft or regression labels stay as they are."""
-        key = _label_key(rows)
-        if key is None:
+        labels = stack_labels(rows)
+        if labels is None:
             raise UserError(f"A training row needs a `label`; got the keys {list(rows[0])}.")
-        labels = _stack(rows, key).reshape(len(rows), -1)
+        labels = labels.reshape(len(rows), -1)
         are_class_ids = labels.shape[1] == 1 and (self.num_labels > 1 or not labels.is_floating_point())
         if not are_class_ids:
             if labels.shape[1] != self.num_labels:
@@ -151,14 +151,6 @@ class CutMixCollator(TaskCollator):
                 "`collator.training_batch` as your own loader's `collate_fn`."
             )
 
-    def evaluation_batch(self, rows: RowBatch) -> dict[str, Tensor]:
-        """Return the processor's `pixel_values` and the labels as they are."""
-        batch = {"pixel_values": _stack([self.preprocessed(row) for row in rows], "pixel_values")}
-        key = _label_key(rows)
-        if key is not None:
-            batch["labels"] = _stack(rows, key)
-        return batch
-
     def scoring_batch(self, rows: RowBatch) -> Mapping[str, Any]:
         names = [row.get("name") and str(row["name"]) for row in rows]
         return {**self.evaluation_batch(rows), "names": names}
@@ -172,14 +164,6 @@ class CutMixCollator(TaskCollator):
         is_stock = any(_is_stock_single_label(module) for module in trainer.model.modules())
         if is_stock and self.num_labels > 1 and trainer.compute_loss_func is None:
             trainer.compute_loss_func = _soft_cross_entropy
-
-
-def _label_key(rows: RowBatch) -> str | None:
-    return next((key for key in ("label", "labels") if key in rows[0]), None)
-
-
-def _stack(rows: RowBatch, key: str) -> Tensor:
-    return torch.stack([torch.as_tensor(row[key]) for row in rows])
 
 
 def _is_stock_single_label(module: nn.Module) -> bool:

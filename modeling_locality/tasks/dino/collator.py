@@ -72,12 +72,6 @@ class MultiCropCollator(TaskCollator):
             batch["local_views"] = self._views(images, random, self._local_size, self.local_crop_scale, local_views)
         return batch
 
-    def evaluation_batch(self, rows: RowBatch) -> dict[str, Tensor]:
-        batch = {"pixel_values": torch.stack([self.preprocessed(row)["pixel_values"] for row in rows])}
-        if "label" in rows[0]:
-            batch["labels"] = torch.tensor([row["label"] for row in rows])
-        return batch
-
     def scorer(self, model: PreTrainedModel) -> Scorer:
         return KnnScorer()
 

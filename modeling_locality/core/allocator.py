@@ -1,1 +1,0 @@
-from .devices import keep_freed_memory  # noqa: F401  # MOVED

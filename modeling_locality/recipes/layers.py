@@ -1,3 +1,0 @@
-"""Forwards a moved name."""
-
-from .files import overridden  # noqa: F401  # MOVED
