@@ -55,13 +55,10 @@ class Check:
 def check_data(options: DataOptions, masks: MaskOptions) -> Check:
     """Read every split of a data set, and return what it holds and what would stop training on it."""
     source = find_source(options)
-    target = "mask" if source.has_masks else "label"
-    surveyor = Surveyor(
-        target=None, ignore_exif=options.ignore_exif, by_color=bool(masks.color_map), bands=options.bands
-    )
+    surveyor = Surveyor(options, "mask" if source.has_masks else "label", by_color=bool(masks.color_map))
     surveys = {}
     for name, records in source.splits.items():
-        surveys[name] = replace(surveyor, target=None if name in source.unlabelled else target)(records, name)
+        surveys[name] = (Surveyor(options) if name in source.unlabelled else surveyor)(records, name)
     check = Check(source=source, surveys=surveys, total=Survey.total(surveys.values()))
     check.intensity, notices = choose_intensity(check.total.sensors, options.intensity)
     source.notices += notices + shared_photos(surveys)
@@ -88,8 +85,9 @@ def _add_class_shares(check: Check, options: DataOptions, masks: MaskOptions, su
     total = check.total
     counts: Counter[int | None] = Counter()
     if source.has_masks:
-        if options.compare_palettes and must_read_by_color(source, total, masks):
-            surveyor.recount_by_color(total, source.splits)
+        if must_read_by_color(source, total, masks):
+            total = Survey.total(map(replace(surveyor, by_color=True), source.splits.values(), source.splits))
+            check.total = total
         check.mask_format, names = MaskClassFinder(source, total, masks, given_class_names(options)).find()
         for value, count in total.pixels.items():
             counts[check.mask_format.class_id(value)] += count

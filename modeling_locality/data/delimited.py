@@ -7,8 +7,8 @@ columns of a row with an extra cell, renames a repeated column, and joins rows a
 import csv
 import io
 import re
-from collections.abc import Collection, Container, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Container, Iterable
+from contextlib import ExitStack
 from pathlib import Path
 
 from ..core.errors import UserError, blaming_input
@@ -25,7 +25,6 @@ def column_name(name: str) -> str:
 
 
 def find_column(columns: Container[str], names: Iterable[str]) -> str | None:
-    """Return the first of `names` that is among the columns."""
     return next((name for name in names if name in columns), None)
 
 
@@ -40,21 +39,13 @@ def _find_header(lines: list[str], known: Collection[str]) -> tuple[int, str, li
     return None
 
 
-@contextmanager
-def _long_cells() -> Iterator[None]:
-    """Lift the `csv` module's limit on a cell's length for a while. A run-length mask can be far longer."""
-    limit = csv.field_size_limit(2**31 - 1)
-    try:
-        yield
-    finally:
-        csv.field_size_limit(limit)
-
-
 def read_table(path: Path, known: Collection[str]) -> list[TableRow] | None:
     """Return the rows that are not empty, or None if no header has one of the `known` columns."""
     lines = io.StringIO(read_text(path), newline="").readlines()
     rows = []
-    with blaming_input(f"{path} is not a valid table", csv.Error), _long_cells():
+    with blaming_input(f"{path} is not a valid table", csv.Error), ExitStack() as stack:
+        usual_limit = csv.field_size_limit(2**31 - 1)  # a run-length mask can be far longer than a usual cell
+        stack.callback(csv.field_size_limit, usual_limit)
         found = _find_header(lines, known)
         if found is None:
             return None

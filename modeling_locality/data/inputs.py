@@ -184,7 +184,6 @@ class _JoinedRows:
 
 
 def _from_places(places: Sequence[str], part: str, options: DataOptions, trained: Intensity | None) -> Images:
-    """Return the photos at some paths or Hub ids."""
     loaded = [find_photos(replace(options, data=place), part, trained) for place in places]
     images = Images(_JoinedRows(places, [data.rows[part] for data in loaded]), intensity=options.intensity)
     for data in loaded:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from torch.utils.data import ConcatDataset
@@ -67,30 +67,23 @@ def load_labelled(
     by_color = bool(masks and masks.color_map)
     if masks and trained.mask_format and masks.label_map in (None, "compact") and source.mask_values is None:
         by_color |= trained.mask_format.by_color
-    surveyor = Surveyor(
-        target="label" if masks is None else "mask",
-        decode_photos=options.check_data,
-        ignore_exif=options.ignore_exif,
-        by_color=by_color,
-        read_no_data=options.follow_descriptions,
-        bands=options.intensity.over(trained.intensity).bands,
-        distributed=True,
-    )
-    surveys = _drop_or_refuse_bad_files(source, splits, surveyor, options)
+    reading = replace(options, bands=options.intensity.over(trained.intensity).bands)
+    surveyor = Surveyor(reading, "label" if masks is None else "mask", by_color, distributed=True)
+    surveys = _drop_or_refuse_bad_files(source, splits, surveyor)
     survey = Survey.total(surveys.values())
 
     given = given_class_names(options)
     mask_format = label_ids = None
     if masks is not None:
-        if options.compare_palettes and must_read_by_color(source, survey, masks):
-            surveyor.recount_by_color(survey, splits)
+        if not options.is_format_1 and must_read_by_color(source, survey, masks):
+            survey = Survey.total(map(replace(surveyor, by_color=True), splits.values(), splits))
             surveys["train"] = survey  # the training split's own survey still counts indices
         mask_format, names = MaskClassFinder(source, survey, masks, given).find(trained.classes, trained.mask_format)
     elif trained.classes:
         names, label_ids = match_model_labels(source, survey, given, trained.classes)
     else:
         names, label_ids = match_labels(source.class_names, survey, given)
-    choose_window = options.choose_window and not trained.classes
+    choose_window = not options.is_format_1 and not trained.classes
     intensity, notices = choose_intensity(survey.sensors, options.intensity, trained.intensity, choose_window)
     source.notices += notices + few_images_notice(splits["eval"])
     log_notices(source.notices)
@@ -110,7 +103,7 @@ def load_labelled(
 def load_photos(options: DataOptions, part: str = "eval", trained: Intensity | None = None) -> Data:
     """Return the photos of `find_photos`, read with a model's `trained` intensity or else with the set's own."""
     data = find_photos(options, part, trained)
-    data.intensity, notices = choose_intensity(data.sensors, options.intensity, trained, options.choose_window)
+    data.intensity, notices = choose_intensity(data.sensors, options.intensity, trained, not options.is_format_1)
     log_notices(notices)
     data.rows[part] = with_decoding(data.rows[part], intensity=data.intensity)
     return data
@@ -141,9 +134,8 @@ def find_photos(options: DataOptions, part: str = "eval", trained: Intensity | N
         source.notices.append(f"Left out: {some(source.bad_files, 3, '; ')}.")
         source.bad_files = []
     splits = {part: limit(records, options.max_train_samples if part == "train" else options.max_eval_samples)}
-    bands = options.intensity.over(trained).bands
-    surveyor = Surveyor(target=None, decode_photos=options.check_data, ignore_exif=options.ignore_exif, bands=bands)
-    survey = _drop_or_refuse_bad_files(source, splits, surveyor, options)[part]
+    surveyor = Surveyor(replace(options, bands=options.intensity.over(trained).bands))
+    survey = _drop_or_refuse_bad_files(source, splits, surveyor)[part]
     log_notices(source.notices)
 
     names = []
@@ -173,23 +165,21 @@ def log_notices(notices: Sequence[str]) -> None:
         logger.warning(notice)
 
 
-def _drop_or_refuse_bad_files(
-    source: Source, splits: dict[str, Records], surveyor: Surveyor, options: DataOptions
-) -> dict[str, Survey]:
+def _drop_or_refuse_bad_files(source: Source, splits: dict[str, Records], surveyor: Surveyor) -> dict[str, Survey]:
     """Survey each split. Unusable records are an error, or with `skip_bad_files` are removed from `splits`."""
     surveys = {key: surveyor(records, key) for key, records in splits.items()}
     source.notices += shared_photos(surveys)
     faults = all_faults(source, surveys)
     if faults:
         listed = some(faults, 10, "\n  ")
-        if not options.skip_bad_files:
+        if not surveyor.options.skip_bad_files:
             raise UserError(f"Some files cannot be used. Fix them, or give `--skip_bad_files`:\n  {listed}")
         source.notices.append(f"Skipped {len(faults)} files:\n  {listed}")
     for key, records in splits.items():
         if not isinstance(records, RecordStream):
             bad = surveys[key].faults
             if len(records) == len(bad):
-                raise UserError(f"The {key} split of {options.data} has no usable images.")
+                raise UserError(f"The {key} split of {surveyor.options.data} has no usable images.")
             if bad:
                 splits[key] = select(records, [index for index in range(len(records)) if index not in bad])
     return surveys

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ..core.errors import UserError, some
+from ..core.run_record import DATA_VERSION
 from ..core.validation import NOT_A_RECIPE_KEY, require_choice
 from .decoding.photos import Intensity
 
@@ -30,12 +31,9 @@ class DataOptions:
         ignore_exif: Read photos as stored, not turned upright.
         bands: The three bands to use, or the one, counted from 1.
         intensity_window: The values to show as black and white, in images of over 8 bits. By default from the data.
-        ignore_patterns: Leave out the files whose lower-case paths match one of these wildcard patterns.
-        stratify_holdout: Hold out the same share of every class.
-        choose_window: Choose one intensity window from the whole set's values, unless one is given.
-        compare_palettes: Read palette masks by colour if their palettes differ from file to file.
-        normalize_labels: Skip a class list's header, read the label `1.0` as `1`, and merge a split's spellings.
-        follow_descriptions: Obey the legends, split lists and no-data tags that come with the data.
+        data_version: The rules to read by, so that an earlier release's run resumes on the same images and classes.
+            Version 2 added image formats and label files, the stratified holdout, one intensity window, comparing
+            palettes and normalising labels. Version 3 obeys the data's legends, split lists and no-data tags.
     """
 
     data: str = ""
@@ -54,12 +52,15 @@ class DataOptions:
     ignore_exif: bool = False
     bands: list[int] | None = None
     intensity_window: list[float] | None = None
-    ignore_patterns: tuple[str, ...] = field(default=(), metadata=NOT_A_RECIPE_KEY)
-    stratify_holdout: bool = field(default=True, metadata=NOT_A_RECIPE_KEY)
-    choose_window: bool = field(default=True, metadata=NOT_A_RECIPE_KEY)
-    compare_palettes: bool = field(default=True, metadata=NOT_A_RECIPE_KEY)
-    normalize_labels: bool = field(default=True, metadata=NOT_A_RECIPE_KEY)
-    follow_descriptions: bool = field(default=True, metadata=NOT_A_RECIPE_KEY)
+    data_version: int = field(default=DATA_VERSION, metadata=NOT_A_RECIPE_KEY)
+
+    @property
+    def is_format_1(self) -> bool:
+        return self.data_version == 1
+
+    @property
+    def follow_descriptions(self) -> bool:
+        return self.data_version >= 3
 
     @property
     def intensity(self) -> Intensity:

@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -27,14 +26,11 @@ SplitChooser = Callable[[list[str]], str | None]  # takes a data set's split nam
 
 
 @dataclass(frozen=True)
-class Drawing(ABC):
+class Drawing:
     """A mask that is computed when it is needed, from shapes or from other files. Messages call it `name`."""
 
     name: str
-
-    @abstractmethod
-    def draw(self, by_color: bool) -> np.ndarray:
-        """Return the (height, width) values, as a mask file would store them."""
+    draw: Callable[[bool], np.ndarray]  # takes whether to read palettes by colour, and returns the stored values
 
 
 class Record(NamedTuple):
@@ -64,8 +60,6 @@ class LazyRecords(Sequence[Record]):
 
 @dataclass
 class RecordStream:
-    """The records of a `datasets.IterableDataset`."""
-
     rows: "datasets.IterableDataset"
     to_record: Callable[[dict[str, Any], int], Record]
 
@@ -102,7 +96,7 @@ class Source:
     """
 
     layout: str
-    splits: dict[str, Records]
+    splits: Mapping[str, Records]
     class_names: list[str] | None = None
     label_column: str | None = None
     has_masks: bool = False
@@ -114,41 +108,14 @@ class Source:
     notices: list[str] = field(default_factory=list)
     bad_files: list[str] = field(default_factory=list)
 
-    @classmethod
-    def of_labels(cls, layout: str, splits: Mapping[str, list[Record]], **fields: Any) -> "Source":
-        """Return a classification data set, whose classes are the labels found in any split."""
-        source = cls(layout=layout, splits=dict(splits), **fields)
+    def __post_init__(self) -> None:
+        """Find the labels and the unlabelled splits of records that are listed. A table's reader finds its own."""
         labels: set[str] = set()
-        for name, records in splits.items():
-            found = {record.label for record in records if record.label is not None}
-            labels |= found
-            if not found:
-                source.unlabelled.add(name)
-        source.class_names = sort_names(labels) or None
-        return source
-
-    @classmethod
-    def of_masks(cls, layout: str, splits: Mapping[str, list[Record]], **fields: Any) -> "Source":
-        """Return a segmentation data set."""
-        source = cls(layout=layout, splits=dict(splits), has_masks=True, **fields)
-        for name, records in splits.items():
-            if all(record.mask is None for record in records):
-                source.unlabelled.add(name)
-        return source
-
-    @classmethod
-    def of_drawings(cls, layout: str, splits: Mapping[str, list[Record]], names: list[str], **fields: Any) -> "Source":
-        """Return a segmentation data set whose masks are drawn with the id of each class in `names`."""
-        if len(names) > MAX_CLASSES:
-            raise UserError(f"The labels have {len(names)} classes, and the limit is {MAX_CLASSES}.")
-        source = cls.of_masks(layout, splits, class_names=names, mask_values=range(len(names)), **fields)
-        source.ignored_values = [ignored_value(len(names))]
-        return source
-
-
-def ignored_value(num_classes: int) -> int:
-    """Return the value that a drawn mask gives to unlabelled pixels."""
-    return 255 if num_classes <= 255 else 65535
+        for name, records in self.splits.items():
+            labels.update(record.label for record in records if record.label is not None)
+            if all(record.label is None and record.mask is None for record in records):
+                self.unlabelled.add(name)
+        self.class_names = self.class_names or sort_names(labels) or None
 
 
 def split_role(name: str | None) -> str | None:
@@ -161,7 +128,6 @@ def split_role(name: str | None) -> str | None:
 
 
 def find_split_name(words: Iterable[str]) -> str | None:
-    """Return the first of these folder names or words that names a split."""
     return next(filter(split_role, words), None)
 
 

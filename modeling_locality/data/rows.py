@@ -122,7 +122,6 @@ def as_rows(records: Records, decode: Decoder, skip_bad_files: bool = False) -> 
 
 
 def with_decoding(rows: Rows, **changes: Any) -> Rows:
-    """Return the same records, with these fields of their `Decoder` replaced."""
     return as_rows(rows.records, replace(rows.decode, **changes), rows.skip_bad_files)
 
 

@@ -4,7 +4,6 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from hashlib import blake2b
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,12 +16,7 @@ from .records import LazyRecords, Record, Records, RecordStream, Source, clean_n
 DEFAULT_HOLDOUT = 0.1
 FEW_SCORED_IMAGES = 30
 _SMALLEST_HELD_CLASS = 3  # a class with this many images always has one held out
-
-
-class ChosenSplits(NamedTuple):
-    records: dict[str, Records]  # under the keys `train` and `eval`
-    eval_name: str
-    holdout_fraction: float | None
+ChosenSplits = tuple[dict[str, Records], str, float | None]
 
 
 def select(records: Sequence[Record], indices: Sequence[int] | np.ndarray) -> LazyRecords:
@@ -62,7 +56,6 @@ def _requested_split(names: Collection[str], wanted: str, option: str) -> str:
 
 
 def train_split(names: Collection[str], options: DataOptions) -> str:
-    """Return which of the split `names` to train on."""
     if options.train_split:
         return _requested_split(names, options.train_split, "train_split")
     candidates = _with_role(names, "train") or list(names)
@@ -127,9 +120,7 @@ def _stratified_holdout(records: Sequence[Record], fraction: float, has_masks: b
     donors.sort(key=lambda key: quotas[key] - fraction * len(members[key]))
     for key in donors[: max(missing, 0)]:
         quotas[key] += 1
-    held = []
-    for key, group in members.items():
-        held += group[: quotas[key]]
+    held = [index for key, group in members.items() for index in group[: quotas[key]]]
     return held[: len(records) - 1]
 
 
@@ -155,7 +146,7 @@ def _hold_out(records: Records, fraction: float, has_masks: bool, stratify: bool
 
 
 def choose_splits(source: Source, options: DataOptions, with_train: bool) -> ChosenSplits:
-    """Return the records to score, and `with_train` those to train on. Notices are added to the source."""
+    """Return the `eval` and, `with_train`, the `train` records; a name for the former; and the share held out."""
     scored = eval_split(source.splits, options, source.unlabelled)
     if scored is None and not with_train and not options.holdout_fraction:
         scored = train_split(source.splits, options)
@@ -175,12 +166,12 @@ def choose_splits(source: Source, options: DataOptions, with_train: bool) -> Cho
     splits = {key: source.splits[name] for key, name in (("train", trained), ("eval", scored)) if name}
     if scored is None or (scored == trained and not options.eval_split):
         fraction = options.holdout_fraction or DEFAULT_HOLDOUT
-        splits = _hold_out(splits["train"], fraction, source.has_masks, options.stratify_holdout)
-        scored = f"{fraction:.0%} of {trained}, held out" + (" by class" if options.stratify_holdout else "")
+        splits = _hold_out(splits["train"], fraction, source.has_masks, stratify=not options.is_format_1)
+        scored = f"{fraction:.0%} of {trained}, held out" + ("" if options.is_format_1 else " by class")
         if not options.holdout_fraction:
             source.notices.append(f"The data has no labelled validation or test split, so {scored}, is scored.")
     chosen = {}
     if with_train:
         chosen["train"] = limit(splits["train"], options.max_train_samples)
     chosen["eval"] = limit(splits["eval"], options.max_eval_samples)
-    return ChosenSplits(chosen, scored, fraction)
+    return chosen, scored, fraction

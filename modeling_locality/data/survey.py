@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from hashlib import blake2b
 
@@ -18,14 +18,16 @@ from ..core.devices import usable_cores
 from ..core.errors import UserError, some
 from ..core.progress import batched
 from ..extensions.image_modes import Pixels, is_deep
-from .decoding.masks import PaletteSurvey, count_values, mask_name, no_data_values, record_mask
+from .decoding.masks import count_values, mask_name, no_data_values, palette_entries, record_mask
 from .decoding.photos import open_pixels, upright_size
 from .decoding.sensors import SensorSurvey
+from .options import DataOptions
 from .records import Record, Records, RecordStream, Source
 
 STREAM_SAMPLE = 256  # a stream cannot be read twice cheaply, so only this many of its records are checked
 _RECORDS_PER_TASK = 64
 _SENSOR_SAMPLE = 64
+_MAX_PALETTE_ENTRIES = 4096
 _FINGERPRINT_SIDE = 128
 
 
@@ -40,7 +42,8 @@ class Survey:
     first_file: dict[int, str] = field(default_factory=dict)  # the first mask that holds each value
     uniform_masks: Counter[int | None] = field(default_factory=Counter)  # masks by their only value, or None
     no_data: set[int] = field(default_factory=set)  # the mask values that GeoTIFF files declare as no data
-    palettes: PaletteSurvey = field(default_factory=PaletteSurvey)
+    palette_entries: dict[tuple[int, int], str] = field(default_factory=dict)  # the first mask with (index, colour)
+    skips_indices: bool = False  # whether a palette mask does, which never happens if its palette was made for it alone
     sensors: SensorSurvey = field(default_factory=SensorSurvey)
     fingerprints: dict[bytes, str] = field(default_factory=dict)  # each photo's name, by a hash of its pixels
     num_rotated: int = 0  # photos that their EXIF tag rotates or flips
@@ -48,7 +51,6 @@ class Survey:
 
     @classmethod
     def total(cls, surveys: Iterable["Survey"]) -> "Survey":
-        """Return the sum of several surveys."""
         total = cls()
         for survey in surveys:
             total.faults |= survey.faults
@@ -58,7 +60,9 @@ class Survey:
             total.first_file = survey.first_file | total.first_file
             total.uniform_masks.update(survey.uniform_masks)
             total.no_data |= survey.no_data
-            total.palettes.merge(survey.palettes)
+            if len(total.palette_entries) < _MAX_PALETTE_ENTRIES:
+                total.palette_entries = survey.palette_entries | total.palette_entries
+            total.skips_indices |= survey.skips_indices
             total.sensors.merge(survey.sensors)
             total.fingerprints |= survey.fingerprints
             total.num_rotated += survey.num_rotated
@@ -76,7 +80,6 @@ def _fingerprint(pixels: Pixels) -> bytes:
 
 
 def shared_photos(surveys: Mapping[str, Survey]) -> list[str]:
-    """Return a notice for each pair of splits that hold the same photo."""
     notices = []
     for first, second in itertools.combinations(surveys, 2):
         ours = surveys[first].fingerprints
@@ -92,32 +95,24 @@ def shared_photos(surveys: Mapping[str, Survey]) -> list[str]:
 
 def all_faults(source: Source, surveys: Mapping[str, Survey]) -> list[str]:
     """Return the messages about files that could not be paired, and then about those that could not be read."""
-    faults = list(source.bad_files)
-    for survey in surveys.values():
-        faults.extend(survey.faults.values())
-    return faults
+    return [*source.bad_files, *itertools.chain.from_iterable(survey.faults.values() for survey in surveys.values())]
 
 
-@dataclass(kw_only=True, frozen=True)
+@dataclass(frozen=True)
 class Surveyor:
     """Surveys a split on several threads."""
 
-    target: str | None  # "label", "mask", or None when only the photos matter
-    decode_photos: bool = True
-    ignore_exif: bool = False
+    options: DataOptions
+    target: str | None = None  # "label", "mask", or None when only the photos matter
     by_color: bool = False
-    read_no_data: bool = True
-    bands: Sequence[int] | None = None
     distributed: bool = False  # whether all processes call it together, to read a share each and get the whole result
 
     def __call__(self, records: Records, name: str) -> Survey:
         if isinstance(records, RecordStream):
             records = list(itertools.islice(records, STREAM_SAMPLE))
-        rank = 0
-        world_size = 1
-        if self.distributed and dist.is_initialized():
-            rank = dist.get_rank()
-            world_size = dist.get_world_size()
+        is_shared = self.distributed and dist.is_initialized()
+        rank = dist.get_rank() if is_shared else 0
+        world_size = dist.get_world_size() if is_shared else 1
         tasks = list(batched(range(len(records)), _RECORDS_PER_TASK))[rank::world_size]
         pool = ThreadPoolExecutor(min(16, usable_cores()))
         try:
@@ -126,24 +121,15 @@ class Surveyor:
             survey = Survey.total(bar)
         finally:
             pool.shutdown(cancel_futures=True)
-        if not self.decode_photos and rank == 0:  # the intensity window needs some photos even so
+        if not self.options.check_data and rank == 0:  # the intensity window needs some photos even so
             for record in records[:: 1 + len(records) // _SENSOR_SAMPLE]:
                 with suppress(UserError):
-                    survey.sensors.add(open_pixels(record.image, record.name)[0], record.name, self.bands)
+                    survey.sensors.add(open_pixels(record.image, record.name)[0], record.name, self.options.bands)
         if world_size == 1:
             return survey
         shares = [survey] * world_size
         dist.all_gather_object(shares, survey)
         return Survey.total(shares)
-
-    def recount_by_color(self, survey: Survey, splits: Mapping[str, Records]) -> None:
-        """Replace the mask values in the `survey` of these splits by the colours of the masks' palettes."""
-        surveyor = replace(self, target="mask", decode_photos=False, by_color=True)
-        colors = Survey.total(surveyor(records, name) for name, records in splits.items())
-        survey.pixels = colors.pixels
-        survey.first_file = colors.first_file
-        survey.uniform_masks = colors.uniform_masks
-        survey.by_color = True
 
     def _survey(self, records: Sequence[Record], indices: Iterable[int]) -> Survey:
         survey = Survey(by_color=self.by_color)
@@ -159,11 +145,11 @@ class Surveyor:
             raise UserError(f"{record.name} has no label")
         size = None
         is_rotated = False
-        if self.decode_photos:
+        if self.options.check_data:
             pixels, orientation = open_pixels(record.image, record.name)
-            survey.sensors.add(pixels, record.name, self.bands)
-            is_rotated = orientation > 1 and not self.ignore_exif
-            size = upright_size(pixels, orientation, self.ignore_exif)
+            survey.sensors.add(pixels, record.name, self.options.bands)
+            is_rotated = orientation > 1 and not self.options.ignore_exif
+            size = upright_size(pixels, orientation, self.options.ignore_exif)
             if self.target is not None:
                 survey.fingerprints[_fingerprint(pixels)] = record.name
             del pixels  # frees the photo's memory before the mask is decoded
@@ -188,8 +174,9 @@ class Surveyor:
         survey.pixels.update(counts)
         survey.first_file = dict.fromkeys(counts, mask_name(record)) | survey.first_file
         survey.uniform_masks[min(counts) if len(counts) == 1 else None] += 1
-        if self.read_no_data:
+        if self.options.follow_descriptions:
             survey.no_data |= no_data_values(picture, values) & counts.keys()
-        if not self.by_color:
-            survey.palettes.add(picture, counts, mask_name(record))
+        entries = [] if self.by_color else palette_entries(picture, counts)
+        survey.palette_entries = dict.fromkeys(entries, mask_name(record)) | survey.palette_entries
+        survey.skips_indices |= bool(entries) and max(counts) >= len(counts)
         return width, height

@@ -19,7 +19,6 @@ from ..core.parsing import parse_options
 from ..core.run_record import RunRecord
 from ..core.storage import read_json, read_record, record_text, write_record
 from ..core.validation import require_choice
-from ..data.format_1 import as_format_1
 from ..data.options import DataOptions, MaskOptions
 from ..data.records import split_role
 from ..metrics.review import Curves, Review
@@ -150,7 +149,7 @@ def _score(
     task, model, processor = open_task_model(source, options.device)
     # A model that was copied out of its run's folder is of format 1 if its processor has no `intensity`.
     if data.holdout_fraction and not runs and getattr(processor, "intensity", None) is None:
-        data = as_format_1(data)
+        data = dataclasses.replace(data, data_version=1)
     scored = task.evaluate(model, processor, data, masks, options)
     is_held_out = data.holdout_fraction or split_role(scored.record.get("split", "")) in ("validation", "test")
     if own_run and holdout and not is_held_out:

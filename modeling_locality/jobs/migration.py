@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.run_record import RunRecord
-from ..data.format_1 import as_format_1, as_format_2
 from ..data.options import DataOptions
 from ..recipes.keys import AUTO_KEYS
 from ..recipes.recipe import Recipe
@@ -13,10 +12,7 @@ from ..tasks.settings import Settings
 
 def migrate_data_options(options: DataOptions, record: RunRecord) -> DataOptions:
     """Return the options under which today's code reads the same images and classes as the recorded run did."""
-    version = record.get("data_version", 1)
-    if version == 1:
-        return as_format_1(options)
-    return as_format_2(options) if version == 2 else options
+    return replace(options, data_version=min(options.data_version, record.get("data_version", 1)))
 
 
 def migrate(recipe: Recipe, stored: Recipe, record: RunRecord) -> tuple[Recipe, Settings]:

@@ -155,7 +155,7 @@ def _run(task: Task, folder: RunFolder, args: TrainingArguments, deadline: float
 
     set_seed(args.seed)
     setup = task.set_up(settings, args)
-    if settings.data.choose_window:  # `evaluate` knows a model of format 1 by its processor having no `intensity`
+    if not settings.data.is_format_1:  # `evaluate` knows a model of format 1 by its processor having no `intensity`
         setup.collator.processor.intensity = asdict(setup.data.intensity)
     record = _describe(folder.recipe, settings, args, setup.data)
     folder.require_same_conditions(record)

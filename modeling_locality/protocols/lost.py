@@ -20,8 +20,7 @@ from ..core.storage import read_json
 from ..data.decoding.photos import Intensity
 from ..data.loading import load_photos
 from ..data.options import DataOptions, MaskOptions, require_no_mask_options
-from ..data.sources.archives import unpack
-from ..data.sources.listing import Listing
+from ..data.sources.listing import Listing, unpack
 from ..data.splitting import subset_indices
 from ..features.frames import WholePhotos
 from ..metrics.intervals import hit_counts
@@ -66,7 +65,7 @@ def _find_annotations(data: str) -> Path:
     root = Path(data).expanduser()
     if root.suffix.lower() == ".zip":
         root = unpack(root)
-    inside = [root.joinpath(*parts) for parts in Listing.of(root).with_suffix([".json"])]
+    inside = [root.joinpath(*parts) for parts in Listing.of(root).with_suffix(".json")]
     found = inside or sorted(root.parent.glob("*.json"))
     if len(found) != 1:
         raise UserError(f"Name the COCO-format file of boxes with `--annotations`. Found: {some(found) or 'none'}.")

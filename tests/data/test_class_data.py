@@ -8,7 +8,7 @@ from PIL import Image
 from modeling_locality.core.errors import UserError
 from modeling_locality.data.loading import Trained, load_for_pretraining, load_labelled, load_photos
 from modeling_locality.data.options import DataOptions
-from modeling_locality.data.sources import archives
+from modeling_locality.data.sources import listing
 from tests.support.files import noise, write_image, write_images, write_parquet
 
 
@@ -208,7 +208,7 @@ def test_a_zip_cannot_write_outside_its_folder(tmp_path, name):
 
 
 def test_a_zip_past_the_limit_is_refused_before_unpacking(tmp_path, monkeypatch):
-    monkeypatch.setattr(archives, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(listing, "MAX_UNPACKED_BYTES", 1000)
     with zipfile.ZipFile(tmp_path / "big.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("a.png", bytes(2000))
     with pytest.raises(UserError, match="Unpack it yourself"):

@@ -13,7 +13,6 @@ from PIL import Image
 import modeling_locality as ml
 from modeling_locality.core.errors import UserError
 from modeling_locality.data.checking import check_data
-from modeling_locality.data.format_1 import as_format_1, as_format_2
 from modeling_locality.data.loading import load_for_pretraining, load_labelled, load_photos
 from modeling_locality.data.options import DataOptions, MaskOptions
 from tests.support.files import encoded, load_masks, masks_of, noise, write_image, write_images, write_parquet
@@ -108,6 +107,8 @@ def test_folders_named_like_splits_or_photos_are_not_classes(tmp_path, folders):
         ("cat/cat0.xml", "<annotation><folder>cat</folder><bndbox/><polygon/></annotation>", "outlines in a format"),
         ("via.csv", "filename,region_shape_attributes\ncat0.jpg,{}", "VIA"),
         ("project.json", [{"data": {"image": "0a1b2c3d-cat0.jpg"}, "result": [{"from_name": "x"}]}], "Label Studio"),
+        ("export.ndjson", {"external_id": "cat0.jpg", "objects": [{"polygon": [{"x": 1}]}]}, "outlines in a format"),
+        ("_classes.csv", "filename,sick,old\ncat0.jpg,0,1\ncat1.jpg,1,0\ndog0.jpg,0,1", "would go unused"),
         ("roofs.geojson", {"type": "FeatureCollection"}, "GeoJSON"),
         ("labels.json", {"cat0.jpg": "sick", "dog0.jpg": "well"}, "would go unused"),
         ("sheet.csv", "id;diagnosis\ncat0;sick\ncat1;well\ndog0;sick\n", "would go unused.*--label_column"),
@@ -119,7 +120,27 @@ def test_label_files_that_would_go_unused_are_named(tmp_path, name, content, mes
         check(tmp_path)
     with pytest.raises(UserError, match=message):
         load_labelled(DataOptions(data=str(tmp_path)))
-    assert load_labelled(as_format_2(DataOptions(data=str(tmp_path)))).class_names == ["cat", "dog"]
+    assert load_labelled(DataOptions(data=str(tmp_path), data_version=2)).class_names == ["cat", "dog"]
+
+
+@pytest.mark.parametrize("mask", ["shots/{}.npy", "masks/{}.npy", "shots/{}_seg.npy"])
+def test_numpy_masks_are_named_but_features_are_not(tmp_path, mask):
+    (write_images(tmp_path, *(f"shots/{index}.jpg" for index in range(4)), "more/x.jpg") / "masks").mkdir()
+    for index in range(4):
+        np.save(tmp_path / mask.format(index), np.random.default_rng(index).random((8, 8)))
+    assert shares(tmp_path) == [("more", 0.2), ("shots", 0.8)]
+    for index in range(4):
+        np.save(tmp_path / mask.format(index), bands(0, 0, 1, 2))
+    with pytest.raises(UserError, match=r"4 images such as .*\.npy look like masks.*PNG"):
+        check(tmp_path)
+
+
+def test_several_masks_of_each_photo_in_a_layout_like_cityscapes_are_not_a_class(tmp_path):
+    write_images(tmp_path, *(f"rgb_anon/fog/{index}_rgb_anon.png" for index in range(4)))
+    for kind in ("labelIds", "labelColor"):
+        write(tmp_path, {f"gt/fog/{index}_gt_{kind}.png": bands(0, 0, 1, 2) for index in range(4)})
+    with pytest.raises(UserError, match="look like masks"):
+        check(tmp_path)
 
 
 @pytest.mark.parametrize("mask", ["drawn/{}.png", "shots/{}_anno.png", "shots/truth_{}.png", "road_masks/other{}.png"])
@@ -275,7 +296,7 @@ def test_a_validation_split_that_names_the_training_photos_is_held_out_instead(t
     assert [row["name"][:12] for row in data.rows["eval"]] == ["images/train"]
     assert len(data.rows["train"]) == 2
     assert "`val: images/train`" in notices(tmp_path)
-    assert load_labelled(as_format_2(DataOptions(data=str(tmp_path))), MaskOptions()).eval_name == "val"
+    assert load_labelled(DataOptions(data=str(tmp_path), data_version=2), MaskOptions()).eval_name == "val"
 
 
 @pytest.mark.parametrize("folder", ["masks", "semantic"])
@@ -351,8 +372,8 @@ def test_a_legend_that_does_not_fit_or_came_after_the_run_is_not_used(tmp_path):
     assert "labelmap.txt is not used" in notices(tmp_path)
     write(tmp_path, {"labelmap.txt": "sky\nroad\ncar"})
     assert load_masks(tmp_path).class_names == ["sky", "road", "car"]
-    for as_earlier in (as_format_1, as_format_2):
-        assert load_labelled(as_earlier(DataOptions(data=str(tmp_path))), MaskOptions()).class_names == ["0", "1", "2"]
+    for version in (1, 2):
+        assert load_masks(tmp_path, {"data_version": version}).class_names == ["0", "1", "2"]
 
 
 def test_vocs_trainaug_split(tmp_path):

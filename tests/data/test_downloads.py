@@ -10,7 +10,6 @@ from PIL import Image
 
 import modeling_locality as ml
 from modeling_locality.core.errors import UserError
-from modeling_locality.data.format_1 import as_format_1
 from modeling_locality.data.loading import load_labelled
 from modeling_locality.data.options import DataOptions
 from tests.support.files import (
@@ -197,7 +196,7 @@ def test_a_rare_mask_class_is_on_both_sides_of_the_holdout(tmp_path):
 
 def test_a_released_run_keeps_its_holdout(tmp_path):
     data, recipe = class_folders(tmp_path / "data", train=20) / "train", write_recipe(tmp_path)
-    assert list(names(load_labelled(as_format_1(DataOptions(data=str(data)))))) == ["green/13.png", "red/0.png"]
+    assert list(names(load_labelled(DataOptions(data=str(data), data_version=1)))) == ["green/13.png", "red/0.png"]
     run = ml.train(recipe, data=data, output_dir=tmp_path / "run")
     assert ml.evaluate(run.folder, data)["samples"] == 3
     record = run.folder / "run.json"

@@ -7,8 +7,7 @@ from PIL import Image
 
 from modeling_locality import LocalityImageProcessor
 from modeling_locality.core.errors import UserError
-from modeling_locality.data.classes.class_files import read_class_names
-from modeling_locality.data.classes.color_maps import read_color_map
+from modeling_locality.data.classes.class_files import read_class_names, read_color_map
 from modeling_locality.data.loading import Trained, load_labelled
 from modeling_locality.data.options import DataOptions, MaskOptions
 from modeling_locality.tasks.segmentation.collator import SegmentationCollator
@@ -185,7 +184,7 @@ def test_colour_map_spellings(tmp_path, text):
 )
 def test_class_name_files(tmp_path, name, text):
     (tmp_path / name).write_text(text, encoding="utf-8")
-    assert read_class_names([str(tmp_path / name)]) == ["sky", "NA"]
+    assert read_class_names(tmp_path / name) == ["sky", "NA"]
 
 
 @pytest.mark.parametrize(

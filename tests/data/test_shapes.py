@@ -98,12 +98,14 @@ def test_faulty_coco_files_name_the_cause(tmp_path, monkeypatch, objects, messag
 def test_each_real_shape_is_pycocotools(shared):
     from pycocotools.coco import COCO
 
-    from modeling_locality.data.sources.coco import CocoShapes
+    from modeling_locality.data.sources.coco import _paint
 
     coco, overlaps = COCO(shared / "data/coco-sample/instances.json"), []
     for annotation in coco.anns.values():
         theirs = coco.annToMask(annotation) > 0
-        ours = CocoShapes("", theirs.shape[::-1], "", False, [(1, annotation["segmentation"])]).draw(False) > 0
+        canvas = shapes.Canvas(theirs.shape[::-1], {"object": 1})
+        _paint([("object", annotation["segmentation"])], canvas)
+        ours = canvas.mask > 0
         overlaps.append((ours & theirs).sum() / (ours | theirs).sum())
     print(len(overlaps), min(overlaps))
     assert min(overlaps) >= 0.98

@@ -1,4 +1,4 @@
-"""Reads files that name the classes: lists, tables and JSON maps."""
+"""Reads files that name the classes: lists, tables, JSON maps, and colour maps, which also give each a colour."""
 
 import logging
 import re
@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from ...core.errors import UserError, some
 from ...core.storage import read_json, read_text
+from ..decoding.masks import color_value
 from ..delimited import column_name, find_column, read_table
 from ..options import DataOptions
 from ..records import clean_name, distinct_names
@@ -23,6 +24,10 @@ _NAME_COLUMNS = ("name", "class", "label", "category", "class_name", "label_name
 _HEADERS = {*_NAME_COLUMNS, "names", "classes", "labels", "categories", "class_names", "label_names"}
 _HEADERS.update(map("_".join, product(_ID_COLUMNS, _NAME_COLUMNS)))
 _NUMBERED_NAME = re.compile(r"(\d+)[\s,;:]+(.+)")
+_COLOR = r"(?:#([0-9a-fA-F]{6})|(\d+)[\s,;:]+(\d+)[\s,;:]+(\d+))"
+_TRAILING_COLOR = re.compile(rf"(?:^|(?<=[\s,;:(\[\"])){_COLOR}(?=[\s,;:)\]\"]*$|::)")
+_LEADING_COLOR = re.compile(rf"^{_COLOR}(?=[\s,;:])")
+_COLOR_COLUMNS = ("color", "colour", "hex", "rgb")
 
 
 def content_lines(path: Path) -> list[tuple[int, str]]:
@@ -39,25 +44,23 @@ def require_distinct(items: Sequence[object], where: object, what: str) -> None:
         raise UserError(f"{where} repeats one of its {what} (entry {items.index(item) + 1}). Make them distinct.")
 
 
-def given_class_names(options: DataOptions) -> list[str] | None:
-    return read_class_names(options.class_names, options.normalize_labels) if options.class_names else None
-
-
-def read_class_names(given: Sequence[str], detect_header: bool = True) -> list[str]:
-    """Return class names in id order. `given` holds the names themselves, or the path of one file.
-
-    A text file has a name per line, optionally after its id. A JSON file has a list, or a map between ids and names.
-    """
-    if len(given) != 1:
-        return _rename_repeats(list(map(clean_name, given)), "`class_names`")
-    path = Path(given[0]).expanduser()
+def read_class_names(path: Path, detect_header: bool = True) -> list[str]:
+    """Return the names in id order, from JSON or from a text file with a name per line, optionally after its id."""
     if path.suffix.lower() == ".json":
         pairs = _json_pairs(path)
     elif detect_header:
         pairs = _table_pairs(path)
     else:
-        pairs = numbered_names([line for _, line in content_lines(path)])
+        pairs = _numbered_names([line for _, line in content_lines(path)])
     return _rename_repeats(list(map(clean_name, in_id_order(pairs, path))), path)
+
+
+def given_class_names(options: DataOptions) -> list[str] | None:
+    """Return the user's `class_names`, which are the names themselves or the path of one file."""
+    given = options.class_names or []
+    if len(given) == 1:
+        return read_class_names(Path(given[0]).expanduser(), detect_header=not options.is_format_1)
+    return _rename_repeats(list(map(clean_name, given)), "`class_names`") if given else None
 
 
 def _json_pairs(path: Path) -> list[tuple[str, str]]:
@@ -73,7 +76,6 @@ def _json_pairs(path: Path) -> list[tuple[str, str]]:
 
 
 def _table_pairs(path: Path) -> list[tuple[str, str]]:
-    """Return the (id, name) pairs of a text file that may have a header."""
     rows = read_table(path, _NAME_COLUMNS)
     if rows:
         id_column = find_column(rows[0][1], _ID_COLUMNS)
@@ -85,13 +87,13 @@ def _table_pairs(path: Path) -> list[tuple[str, str]]:
     if first in _ID_COLUMNS and lines[1:2] == ["0"]:
         raise UserError(f"{path} has a column of ids and none of names.")
     if first in _HEADERS:
-        return numbered_names(lines[1:])
+        return _numbered_names(lines[1:])
     # An unnumbered line among numbered ones would shift the ids after it.
     numbered = list(filter(_NUMBERED_NAME.fullmatch, lines))
     if 1 < len(numbered) < len(lines) and numbered[0].startswith("0"):
         other = next(line for line in lines if line not in numbered)
         raise UserError(f"{path} numbers its classes, except in the line {other!r}. Remove that line, or number it.")
-    return numbered_names(lines)
+    return _numbered_names(lines)
 
 
 def _rename_repeats(names: list[str], where: object) -> list[str]:
@@ -108,7 +110,7 @@ def _rename_repeats(names: list[str], where: object) -> list[str]:
     return distinct
 
 
-def numbered_names(names: list[str]) -> list[tuple[str, str]]:
+def _numbered_names(names: list[str]) -> list[tuple[str, str]]:
     """Return (id, name) pairs. If every name starts with a number, that is its id; otherwise its position is."""
     matches = list(map(_NUMBERED_NAME.fullmatch, names))
     if all(matches):
@@ -137,3 +139,48 @@ def require_one_spelling(labels: set[str]) -> None:
                 f"The labels {other!r} and {label!r} differ only in case, spacing or a full stop. Spell them alike "
                 "if they are one class, or rename one if they are two."
             )
+
+
+def _cell(cells: dict[str, str], *columns: str) -> str:
+    return clean_name(cells.get(find_column(cells, columns) or "", ""))
+
+
+def _color_lines(path: Path) -> list[tuple[int, str]]:
+    """Return each entry's line number and text. The rows of a table are rewritten as `id name colour`."""
+    rows = read_table(path, ("r", "red", *_COLOR_COLUMNS))
+    if not rows or not find_column(rows[0][1], _NAME_COLUMNS):
+        lines = content_lines(path)
+        has_header = bool(lines) and not re.search(r"[\d#]", lines[0][1])
+        if has_header and re.search(r"\bb(lue)?\W+g(reen)?\b", lines[0][1], re.IGNORECASE):
+            raise UserError(f"{path} lists its channels in another order, so it needs a `name` column.")
+        return lines[1:] if has_header else lines
+    lines = []
+    for number, cells in rows:
+        channels = [_cell(cells, name, name[0]) for name in ("red", "green", "blue")]
+        color = (_cell(cells, *_COLOR_COLUMNS) or " ".join(channels)).strip("()[] ")
+        if not re.fullmatch(_COLOR, color):
+            raise UserError(f"{path}, line {number}: expected a colour (R G B or #rrggbb); got {color!r}.")
+        lines.append((number, f"{_cell(cells, 'id', 'index', 'class_id')} {_cell(cells, *_NAME_COLUMNS)} {color}"))
+    return lines
+
+
+def read_color_map(name: str) -> tuple[list[str], list[int]]:
+    """Return the class names and colours in id order. A line has a name and `R G B` or `#rrggbb`, in either order."""
+    path = Path(name).expanduser()
+    names: list[str] = []
+    values: list[int] = []
+    for number, line in _color_lines(path):
+        match = _TRAILING_COLOR.search(line) or _LEADING_COLOR.search(line)
+        if match is None:
+            raise UserError(f"{path}, line {number}: expected a name and a colour (R G B or #rrggbb); got {line!r}.")
+        channels = list(bytes.fromhex(match[1])) if match[1] else [int(part) for part in match.groups()[1:]]
+        if max(channels) > 255:
+            raise UserError(f"{path}, line {number}: a colour's channels run from 0 to 255; got {line!r}.")
+        names.append((line[: match.start()] + line[match.end() :]).strip(' \t,;:()[]"') or str(len(names)))
+        values.append(color_value(*channels))
+    numbered = _numbered_names(names)
+    names = in_id_order(numbered, path)
+    values = in_id_order([(index, value) for (index, _), value in zip(numbered, values, strict=True)], path)
+    require_distinct(values, path, "colours")
+    require_distinct(names, path, "class names")
+    return names, values

@@ -4,13 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from ...core.errors import UserError, some
 from ..decoding.masks import COLOR, MaskFormat, describe_value
 from ..options import MaskOptions
 from ..records import Legend, Source, distinct_names, is_background
 from ..survey import Survey
-from .color_maps import read_color_map
+from .class_files import read_color_map
 from .mask_rules import COCO_STUFF_IDS, MaskClasses, are_voc_colors, infer_mask_classes
 
 _ABSENT = -1000  # a model's classes that the data lacks get mask values from here downwards, which no mask holds
@@ -19,25 +20,25 @@ _PLACEHOLDER_NAME = re.compile(r"\d+|#[0-9a-f]{6}|(LABEL_|class )\d+|background|
 
 def must_read_by_color(source: Source, survey: Survey, options: MaskOptions) -> bool:
     """Return whether palette masks, which were surveyed by their indices, must be read by their colours instead."""
-    entries = survey.palettes.first_file
+    entries = survey.palette_entries
+    colors = {color for _, color in entries}
     if source.legend and not options.renumbers and options.label_map != "indices":
-        colors = source.legend.colors
-        if {color for _, color in entries} <= set(colors) and not entries.keys() <= set(enumerate(colors)):
+        listed = source.legend.colors
+        if colors <= set(listed) and not entries.keys() <= set(enumerate(listed)):
             return True  # the legend has all the colours, and in another order than the palettes
-    conflict = survey.palettes.conflict()
-    if not conflict or options.label_map == "indices" or source.mask_values is not None:
+    clashes = [(first, second) for first, second in pairwise(sorted(entries)) if first[0] == second[0]]
+    if not clashes or options.label_map == "indices" or source.mask_values is not None:
         return False
-    if options.label_map is None and not survey.palettes.has_arbitrary_indices():
+    places = [f"{describe_value(color)} in {entries[index, color]}" for index, color in clashes[0]]
+    conflict = f"The masks' palettes differ: index {clashes[0][0][0]} is {' and '.join(places)}."
+    # Indices mean nothing if each mask just counts its colours from 0, or if one colour has several.
+    if options.label_map is None and survey.skips_indices and len(colors) == len(entries):
         raise UserError(
             f"{conflict} Give `--label_map indices` if the indices are the classes, or `--label_map compact` if the "
             "colours are."
         )
     source.notices.append(f"{conflict} So they are read by colour. `--label_map indices` reads their indices.")
     return True
-
-
-def _are_real_names(names: Sequence[str]) -> bool:
-    return not all(map(_PLACEHOLDER_NAME.fullmatch, names))
 
 
 def _spelling(name: str) -> str:
@@ -81,7 +82,7 @@ class MaskClassFinder:
         if options.color_map or options.label_map not in (None, "indices"):
             return
         found = set(self.survey.pixels)
-        has_indices = options.label_map == "indices" or (self.survey.palettes.first_file and not self.survey.by_color)
+        has_indices = options.label_map == "indices" or (self.survey.palette_entries)
         ids = found - {255, options.ignore_index, *self.survey.no_data}
         names = legend.names
         if options.reduce_labels and len(names) > max(ids, default=0):
@@ -122,7 +123,6 @@ class MaskClassFinder:
             )
 
     def _infer_without_no_data(self, options: MaskOptions, names: list[str]) -> MaskClasses:
-        """Infer the classes, and ignore the values that GeoTIFF masks declare as no data."""
         notices = self.source.notices
         no_data = sorted(self.survey.no_data - {options.ignore_index})
         if not no_data or options.color_map or options.label_map in ("indices", "threshold"):
@@ -183,17 +183,16 @@ class MaskClassFinder:
         declared = list(self.given or self.source.class_names or ())
         if not declared and self.options.color_map not in (None, "voc"):
             declared = read_color_map(str(self.options.color_map))[0]
-        data_has_names = _are_real_names(declared)
-        model_has_names = _are_real_names(names)
+        data_has_names = not all(map(_PLACEHOLDER_NAME.fullmatch, declared))
+        model_has_names = not all(map(_PLACEHOLDER_NAME.fullmatch, names))
         if data_has_names != model_has_names:
             subject = "The masks name" if model_has_names else "The model names"
             self.source.notices.append(f"{subject} no classes, so the data's are taken to be the model's, in order.")
-        if self.source.mask_values is not None:
-            if data_has_names and not model_has_names and not self.given:
-                return replace(self, given=names)._match_by_name(names, trained)
-            return self._match_by_name(names, trained)
+        is_drawn = self.source.mask_values is not None
+        if is_drawn and data_has_names and not model_has_names and not self.given:
+            return replace(self, given=names)._match_by_name(names, trained)
         has_same_names = declared[: len(names)] == names and not self.options.renumbers
-        if data_has_names and model_has_names and not has_same_names:
+        if is_drawn or (data_has_names and model_has_names and not has_same_names):
             return self._match_by_name(names, trained)
         return self._match_in_order(names, trained)
 

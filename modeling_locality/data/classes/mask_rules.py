@@ -1,6 +1,5 @@
 """Infers from a whole data set's mask values how they become class ids."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ from ..decoding.masks import COLOR, MaskFormat, color_value, describe_value, voc
 from ..options import MaskOptions
 from ..records import MAX_CLASSES
 from ..survey import Survey
-from .color_maps import read_color_map
+from .class_files import read_color_map
 
 COCO_STUFF_IDS = [value for value in range(182) if value not in {11, 25, 28, 29, 44, 65, 67, 68, 70, 82, 90}]
 _VOC_COLORS = [color_value(*voc_color(index)) for index in range(21)]
@@ -51,18 +50,15 @@ def infer_mask_classes(survey: Survey, options: MaskOptions, names: list[str], n
             )
         notices.append("The masks' colours are those of the PASCAL VOC palette, so they are read as its ids.")
         return _color_classes(found, options, names)
-    if not options.renumbers and not names and _has_blurred_edges(survey.pixels):
+    bright = sum(survey.pixels[value] for value in range(240, 256))
+    between = sum(survey.pixels[value] for value in range(16, 240))
+    has_blurred_edges = bright > max(survey.pixels[255], between) and max(found) <= 255
+    if has_blurred_edges and not options.renumbers and not names:
         raise UserError(
             f"The masks look like 0/255 with blurred edges ({len(found)} grey levels), as JPEG or resizing leaves "
             "them. Give `--label_map threshold`, or `--class_names` if these levels really are classes."
         )
     return _id_classes(survey, options, names, notices)
-
-
-def _has_blurred_edges(pixels: Counter[int]) -> bool:
-    bright = sum(pixels[value] for value in range(240, 256))
-    between = sum(pixels[value] for value in range(16, 240))
-    return bright > pixels[255] and bright > between and max(pixels) <= 255
 
 
 def _threshold_classes(options: MaskOptions, names: list[str]) -> MaskClasses:

@@ -10,7 +10,6 @@ from ..survey import Survey
 
 
 def require_targets(source: Source, options: DataOptions, wants_masks: bool) -> None:
-    """Refuse data that lacks the masks or the labels that the task needs."""
     if wants_masks and not source.has_masks:
         raise UserError(
             f"Found no masks in {options.data} (it looks like {source.layout}). Put photos in `images/` and masks "

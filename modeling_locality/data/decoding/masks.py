@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -19,7 +19,6 @@ from ..records import Drawing, Encoded, Record, printable
 from .photos import open_pixels
 
 COLOR = 1 << 24  # this bit is set in the value of every colour that is not a grey
-_MAX_PALETTE_ENTRIES = 4096
 _PREDICTION_PALETTE = bytes.fromhex("1f77b4ff7f0e")  # the palette of the masks that `predict` writes starts like this
 _GDAL_NO_DATA = 42113  # the number of GeoTIFF's no-data tag
 
@@ -98,7 +97,6 @@ def no_data_values(picture: Pixels, values: np.ndarray) -> set[int]:
 
 
 def count_values(values: np.ndarray) -> dict[int, int]:
-    """Return the number of pixels that hold each value, in ascending order of the values."""
     if values.dtype == np.uint8:
         counts = Image.fromarray(np.ascontiguousarray(values)).histogram()  # bincount would copy them as int64
         return {value: count for value, count in enumerate(counts) if count}
@@ -106,42 +104,14 @@ def count_values(values: np.ndarray) -> dict[int, int]:
     return dict(zip(found.tolist(), totals.tolist(), strict=True))
 
 
-@dataclass
-class PaletteSurvey:
-    """The colours that a data set's palette masks give to their indices."""
-
-    first_file: dict[tuple[int, int], str] = field(default_factory=dict)  # the first mask with each (index, colour)
-    has_gaps: bool = False  # whether a mask skips an index, which never happens if its palette was made for it alone
-
-    def add(self, mask: Pixels, indices: Collection[int], name: str) -> None:
-        if not isinstance(mask, Image.Image) or mask.mode != "P":
-            return
-        palette = bytes(mask.getpalette() or ()).ljust(768, b"\0")
-        if palette.startswith(_PREDICTION_PALETTE):  # its indices are class ids, and its colours are just for show
-            return
-        entries = [(index, color_value(*palette[3 * index : 3 * index + 3])) for index in indices]
-        self.merge(PaletteSurvey(dict.fromkeys(entries, name), has_gaps=max(indices) >= len(indices)))
-
-    def merge(self, other: "PaletteSurvey") -> None:
-        if len(self.first_file) < _MAX_PALETTE_ENTRIES:
-            for entry, name in other.first_file.items():
-                self.first_file.setdefault(entry, name)
-        self.has_gaps |= other.has_gaps
-
-    def conflict(self) -> str | None:
-        """Return a sentence about an index that has two colours, or None if there is none."""
-        seen: dict[int, str] = {}
-        for (index, color), name in self.first_file.items():
-            where = f"{describe_value(color)} in {name}"
-            if index in seen:
-                return f"The masks' palettes differ: index {index} is {seen[index]} and {where}."
-            seen[index] = where
-        return None
-
-    def has_arbitrary_indices(self) -> bool:
-        """Return whether each mask just counts its colours from 0, or one colour has several indices."""
-        colors = [color for _, color in self.first_file]
-        return not self.has_gaps or len(set(colors)) < len(colors)
+def palette_entries(mask: Pixels, indices: Collection[int]) -> list[tuple[int, int]]:
+    """Return each of a palette mask's `indices` with its colour. The colours that `predict` gives are just for show."""
+    if not isinstance(mask, Image.Image) or mask.mode != "P":
+        return []
+    palette = bytes(mask.getpalette() or ()).ljust(768, b"\0")
+    if palette.startswith(_PREDICTION_PALETTE):
+        return []
+    return [(index, color_value(*palette[3 * index : 3 * index + 3])) for index in indices]
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -165,7 +135,6 @@ class MaskFormat:
 
     @property
     def class_values(self) -> Sequence[int]:
-        """The stored value of each class."""
         return self.values or range(self.shift, self.shift + self.num_labels)
 
     @cached_property

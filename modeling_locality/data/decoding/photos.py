@@ -46,7 +46,6 @@ class Intensity:
 
     @classmethod
     def of(cls, processor: object) -> "Intensity":
-        """Return the intensity that is saved in an image processor."""
         return cls(**getattr(processor, "intensity", None) or {})
 
     def over(self, other: "Intensity | None") -> "Intensity":
@@ -91,24 +90,21 @@ def read_photo(record: Record, ignore_exif: bool = False, intensity: Intensity |
     return _as_rgb(pixels if ignore_exif else turn(pixels, exif_orientation), record.name, intensity)
 
 
-def _checked_array(array: np.ndarray, intensity: Intensity) -> np.ndarray:
-    # Floats have no standard range, and may even be normalised `pixel_values`, so they need a window.
-    has_scale = array.dtype in (np.uint8, np.uint16, np.int16) or (array.dtype.kind in "iuf" and intensity.window)
-    has_bands = array.ndim == 2 or (array.ndim == 3 and (array.shape[2] in (1, 3, 4) or intensity.bands))
-    if not (has_scale and has_bands and array.size):
-        raise UserError(
-            f"An image must be a (height, width, channels) array of uint8 or of 16 bits; got {array.shape} of "
-            f"{array.dtype}. Other values need an `intensity_window`, and other channels `bands`."
-        )
-    return array
-
-
 def as_rgb_tensor(image: object, ignore_exif: bool = False, intensity: Intensity | None = None) -> Tensor:
     """Read a path, a PIL image, a channels-last array or a channels-first uint8 tensor as (3, height, width) uint8."""
+    intensity = intensity or Intensity()
     if isinstance(image, Tensor) and image.dtype == torch.uint8 and image.ndim == 3 and len(image) in (1, 3):
         return image if len(image) == 3 else image.expand(3, -1, -1)
     if isinstance(image, np.ndarray):
-        return _as_rgb(_checked_array(image, intensity or Intensity()), "An array", intensity)
+        # Floats have no standard range, and may even be normalised `pixel_values`, so they need a window.
+        has_scale = image.dtype in (np.uint8, np.uint16, np.int16) or (image.dtype.kind in "iuf" and intensity.window)
+        has_bands = image.ndim == 2 or (image.ndim == 3 and (image.shape[2] in (1, 3, 4) or intensity.bands))
+        if not (has_scale and has_bands and image.size):
+            raise UserError(
+                f"An image must be a (height, width, channels) array of uint8 or of 16 bits; got {image.shape} of "
+                f"{image.dtype}. Other values need an `intensity_window`, and other channels `bands`."
+            )
+        return _as_rgb(image, "An array", intensity)
     if isinstance(image, str | os.PathLike):
         image = str(Path(image).expanduser())
     if not isinstance(image, str | Image.Image):

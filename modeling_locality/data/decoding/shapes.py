@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ MAX_OUTLINE_PIXELS = 2_000_000  # the rasteriser's memory grows with an outline'
 MAX_SHAPES = 10_000  # in one photo
 # pycocotools does not validate compressed counts. Each must end in a character without the continuation bit.
 _COMPRESSED_COUNTS = re.compile(r"(?:[P-o]{0,6}[0-O])+")
+Size = tuple[int, int]  # (width, height)
 
 warnings.filterwarnings("ignore", "__array__ implementation doesn't accept a copy keyword", module="pycocotools")
 
@@ -29,12 +30,27 @@ class Shape(NamedTuple):
     left: int = 0
 
 
-def blank_mask(size: tuple[int, int], largest_value: int) -> np.ndarray:
-    """Return a mask of zeros for a (width, height), in an integer type that can hold `largest_value`."""
-    width, height = size
-    if min(size) < 1 or width * height > MAX_PIXELS:
-        raise UserError(f"its size is {width}x{height}, and the limit is {MAX_PIXELS} pixels")
-    return np.zeros((height, width), np.uint8 if largest_value <= 255 else np.int32)
+class Canvas:
+    """A mask that is being drawn. `values` has the value of each class, and any other label is the background."""
+
+    def __init__(self, size: Size, values: Mapping[str, int]) -> None:
+        width, height = size
+        if min(size) < 1 or width * height > MAX_PIXELS:
+            raise UserError(f"its size is {width}x{height}, and the limit is {MAX_PIXELS} pixels")
+        self.size = size
+        self.values = values
+        self.mask = np.zeros((height, width), np.uint8 if max(values.values()) <= 255 else np.int32)
+
+    def paint(self, shapes: Iterable[tuple[str, Shape | None]]) -> None:
+        """Paint (label, shape) pairs. The smaller shape wins an overlap, and on a tie the later one."""
+        drawn = [(label, shape) for label, shape in shapes if shape is not None]
+        for label, (runs, top, left) in sorted(drawn, key=lambda pair: -int(coco_masks.area(pair[1].runs))):
+            inside = coco_masks.decode(runs).astype(bool)
+            self.mask[top : top + inside.shape[0], left : left + inside.shape[1]][inside] = self.values.get(label, 0)
+
+
+def pixel_shape(inside: np.ndarray) -> Shape:
+    return Shape(coco_masks.encode(np.asfortranarray(inside, np.uint8)))
 
 
 def checked_points(numbers: Any) -> np.ndarray:
@@ -51,7 +67,7 @@ def checked_points(numbers: Any) -> np.ndarray:
     return points
 
 
-def polygon_shape(outlines: Sequence[Any], size: tuple[int, int]) -> Shape | None:
+def polygon_shape(outlines: Sequence[Any], size: Size) -> Shape | None:
     """Rasterise one object's outlines within their box. Return None if they cover nothing of the photo."""
     polygons = []
     for points in map(checked_points, outlines):
@@ -69,16 +85,14 @@ def polygon_shape(outlines: Sequence[Any], size: tuple[int, int]) -> Shape | Non
     return Shape(coco_masks.merge(parts), int(start[1]), int(start[0]))
 
 
-def run_length_shape(encoded: dict[str, Any], size: tuple[int, int]) -> Shape:
+def run_length_shape(encoded: dict[str, Any], size: Size) -> Shape:
     """Read COCO's run-length form, with its counts as a list or compressed into text."""
     width, height = size
-    counts = encoded.get("counts")
+    lengths = encoded.get("counts")
     if encoded.get("size") != [height, width]:
         raise UserError(f"a run-length mask is of size {encoded.get('size')}, not {[height, width]}")
-    if isinstance(counts, list) and all(isinstance(count, int) for count in counts):
-        lengths = counts
-    else:
-        lengths = _decompress(counts)
+    if not isinstance(lengths, list) or not all(isinstance(length, int) for length in lengths):
+        lengths = _decompress(lengths)
     if sum(lengths) != width * height or min(lengths) < 0:
         raise UserError("a run-length mask does not add up to the photo's size")
     return Shape(coco_masks.frPyObjects({"size": [height, width], "counts": lengths}, height, width))
@@ -118,20 +132,11 @@ def require_few_shapes(count: int) -> None:
         raise UserError(f"it has {count} shapes, and the limit is {MAX_SHAPES}")
 
 
-def paint(size: tuple[int, int], shapes: Sequence[tuple[int, Shape | None]]) -> np.ndarray:
-    """Return a mask of (class id, shape) pairs. The smaller shape wins an overlap, and on a tie the later one."""
-    mask = blank_mask(size, max((value for value, _ in shapes), default=0))
-    drawn = [(value, shape) for value, shape in shapes if shape is not None]
-    for value, shape in sorted(drawn, key=lambda pair: -int(coco_masks.area(pair[1].runs))):
-        inside = coco_masks.decode(shape.runs).astype(bool)
-        mask[shape.top : shape.top + inside.shape[0], shape.left : shape.left + inside.shape[1]][inside] = value
-    return mask
-
-
 @contextmanager
 def errors_in(name: str) -> Iterator[None]:
     """Prefix the message of any `UserError` with the name of the file that is being read."""
     try:
         yield
     except UserError as error:
-        raise UserError(f"{name}: {error}") from error
+        separator = "," if str(error).startswith("line ") else ":"
+        raise UserError(f"{name}{separator} {error}") from error

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 
-from ...core.storage import read_text
 from ..records import Record, Source, clean_name, find_split_name, split_role
 from .listing import Listing, Parts, shown, words_of, wrapper_depth
 
@@ -74,16 +73,16 @@ def read_class_folders(listing: Listing) -> Source:
     if has_splits:
         _remove_dummy_labels(splits)
 
-    tiny_imagenet_files = listing.named(["val_annotations.txt"])  # Tiny-ImageNet lists its validation labels here
+    tiny_imagenet_files = listing.named("val_annotations.txt")  # Tiny-ImageNet lists its validation labels here
     if tiny_imagenet_files:
-        rows = map(str.split, read_text(listing.path(tiny_imagenet_files[0])).splitlines())
+        rows = map(str.split, listing.text(tiny_imagenet_files[0]).splitlines())
         labels = {cells[0]: cells[1] for cells in rows if len(cells) > 1}
         for name in splits:
             if split_role(name) == "validation":
                 for index, record in enumerate(splits[name]):
                     splits[name][index] = record._replace(label=labels.get(record.name.split("/")[-1], record.label))
-        return Source.of_labels("Tiny-ImageNet's layout", splits, bad_files=bad_files)
-    source = Source.of_labels("class folders", splits, bad_files=bad_files)
+        return Source(layout="Tiny-ImageNet's layout", splits=splits, bad_files=bad_files)
+    source = Source(layout="class folders", splits=splits, bad_files=bad_files)
     if source.class_names is None:
         source.layout = "images without labels"
     return source

@@ -1,52 +1,36 @@
 """Reads COCO JSON with polygons or run-length masks, from one file or from one for each split."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
-import numpy as np
-
 from ...core.errors import UserError, blaming_input
-from ...core.storage import read_json
 from ..classes.class_files import require_distinct
 from ..decoding import shapes
-from ..decoding.photos import photo_size
 from ..options import DataOptions
-from ..records import Drawing, Record, Source, class_name, distinct_names, find_split_name, is_background, split_role
-from .listing import FileFinder, Listing, Parts, not_found, photos_left_out, shown, stem, words_of
+from ..records import Source, class_name, distinct_names, find_split_name, split_role
+from .drawn_masks import FORMAT_ERRORS, DrawnMasks
+from .listing import FileFinder, Listing, Parts, not_found, photos_left_out, shown, split_of_photo, stem, words_of
 from .unused_labels import BOXES_ONLY
 
-MAX_JSON_BYTES = 2**30
-FORMAT_ERRORS = (TypeError, ValueError, AttributeError, LookupError, OverflowError)  # raised by JSON of another form
 _OTHER_TASKS = ("captions_", "person_keypoints_", "image_info", "panoptic_", "stuff_")  # beside COCO's `instances_`
 _LABEL_FILE_NAME = re.compile("coco|instances|annotation|label|train|val|test", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class CocoShapes(Drawing):
-    size: tuple[int, int] | None  # (width, height), if the file gives it
-    photo: str
-    ignore_exif: bool
-    objects: Sequence[tuple[int, Any]]  # each object's class id and `segmentation` field
-
-    def draw(self, by_color: bool) -> np.ndarray:
-        size = self.size or photo_size(self.photo, self.photo, self.ignore_exif)
-        with shapes.errors_in(self.name):
-            shapes.require_few_shapes(len(self.objects))
-            drawn = [(value, _shape(outline, size)) for value, outline in self.objects]
-            if not any(isinstance(outline, dict) for _, outline in self.objects):
-                shapes.require_pixel_coordinates(chain.from_iterable(outline for _, outline in self.objects))
-            return shapes.paint(size, drawn)
+def _paint(objects: Sequence[tuple[str, Any]], canvas: shapes.Canvas) -> None:
+    shapes.require_few_shapes(len(objects))
+    canvas.paint((label, _shape(outline, canvas.size)) for label, outline in objects)
+    if not any(isinstance(outline, dict) for _, outline in objects):
+        shapes.require_pixel_coordinates(chain.from_iterable(outline for _, outline in objects))
 
 
 def _has_outline(segmentation: object) -> bool:
     return isinstance(segmentation, dict | list) and any(part != [] for part in segmentation)
 
 
-def _shape(segmentation: Any, size: tuple[int, int]) -> shapes.Shape | None:
+def _shape(segmentation: Any, size: shapes.Size) -> shapes.Shape | None:
     if not _has_outline(segmentation):
         raise UserError("an object has a box but no outline")
     if isinstance(segmentation, dict):
@@ -58,16 +42,13 @@ def _shape(segmentation: Any, size: tuple[int, int]) -> shapes.Shape | None:
 def _read_files(listing: Listing) -> dict[Parts, dict[str, Any]]:
     """Return the contents of each COCO file. A broken JSON file is an error only if it is named like labels."""
     stems = {stem(parts) for parts in listing.images}
-    candidates = [parts for parts in listing.with_suffix([".json"]) if stem(parts) not in stems]
+    candidates = [parts for parts in listing.with_suffix(".json") if stem(parts) not in stems]
     if any(parts[-1].startswith("instances_") for parts in candidates):
         candidates = [parts for parts in candidates if not parts[-1].startswith(_OTHER_TASKS)]
     files = {}
     for parts in candidates:
-        path = listing.path(parts)
         try:
-            if path.stat().st_size > MAX_JSON_BYTES:
-                raise UserError(f"{path} is over the limit of {MAX_JSON_BYTES // 2**20} MiB. Split it into several.")
-            content = read_json(path)
+            content = listing.json(parts)
         except UserError:
             if _LABEL_FILE_NAME.search(parts[-1]):
                 raise
@@ -98,67 +79,43 @@ def _file_split(parts: Parts) -> str | None:
     return find_split_name([*words_of(stem(parts)), *reversed(parts[:-1])])
 
 
-class _CocoReader:
-    """Collects the records of several COCO files, and joins their categories by name."""
+def _add_file(drawn: DrawnMasks, file: Parts, content: dict[str, Any], names: dict[str, str]) -> None:
+    require_distinct([str(image["id"]) for image in content["images"]], "It", "image ids")
+    objects: dict[str, list[tuple[str, Any]]] = {str(image["id"]): [] for image in content["images"]}
+    for annotation in content["annotations"]:
+        key = str(annotation["image_id"])
+        if key not in objects:
+            raise UserError(f"The image id {key} is used but not listed under `images`.")
+        objects[key].append((names[str(annotation["category_id"])], annotation.get("segmentation")))
 
-    def __init__(self, listing: Listing, ignore_exif: bool) -> None:
-        self.listing = listing
-        self.ignore_exif = ignore_exif
-        self.class_ids = {"background": 0}
-        self.splits: dict[str, dict[Parts, Record]] = defaultdict(dict)
-        self.photos: set[Parts] = set()
-        self.bad_files: list[str] = []
-        self.notices: list[str] = []
-
-    def _objects_by_image(self, content: dict[str, Any]) -> dict[str, list[tuple[int, Any]]]:
-        values = {}
-        for key, name in _category_names(content).items():
-            values[key] = 0 if is_background(name) else self.class_ids.setdefault(name, len(self.class_ids))
-        image_ids = [str(image["id"]) for image in content["images"]]
-        require_distinct(image_ids, "It", "image ids")
-        objects: dict[str, list[tuple[int, Any]]] = {key: [] for key in image_ids}
-        for annotation in content["annotations"]:
-            key = str(annotation["image_id"])
-            if key not in objects:
-                raise UserError(f"The image id {key} is used but not listed under `images`.")
-            objects[key].append((values[str(annotation["category_id"])], annotation.get("segmentation")))
-        return objects
-
-    def add(self, file: Parts, content: dict[str, Any]) -> None:
-        beside = [parts for parts in self.listing.images if parts[: len(file) - 1] == file[:-1]]
-        finder = FileFinder(beside or self.listing.images)
-        file_split = _file_split(file)
-        objects = self._objects_by_image(content)
-        matches = [finder.find(str(image["file_name"]), file_split) for image in content["images"]]
-        if not any(matches):
-            self.notices.append(f"None of the photos of {shown(file)} is here, so it is left out.")
-            return
-        if not file_split and len(self.splits) > 1 and self.photos >= {found[0] for found in matches if found}:
-            self.notices.append(f"{shown(file)} repeats the photos of the splits' own files, so it is left out.")
-            return
-        for image, found in zip(content["images"], matches, strict=True):
-            if len(found) != 1:
-                self.bad_files.append(f"{shown(file)}: {not_found(image['file_name'], found)}")
-                continue
-            photo = found[0]
-            records = self.splits[file_split or find_split_name(photo[:-1]) or "train"]
-            if photo in records:
-                raise UserError(f"{shown(photo)} is listed twice for one split. Keep one entry, or name one file.")
-            size = None
-            if image.get("width") and image.get("height"):
-                size = (int(image["width"]), int(image["height"]))
-            name = f"{shown(photo)} in {shown(file)}"
-            drawing = CocoShapes(name, size, str(self.listing.path(photo)), self.ignore_exif, objects[str(image["id"])])
-            records[photo] = self.listing.record(photo, mask=drawing)
-            self.photos.add(photo)
+    beside = [parts for parts in drawn.listing.images if parts[: len(file) - 1] == file[:-1]]
+    finder = FileFinder(beside or drawn.listing.images)
+    file_split = _file_split(file)
+    matches = [finder.find(str(image["file_name"]), file_split) for image in content["images"]]
+    if not any(matches):
+        drawn.notices.append(f"None of the photos of {shown(file)} is here, so it is left out.")
+        return
+    if not file_split and len(drawn.splits) > 1 and drawn.photos >= {found[0] for found in matches if found}:
+        drawn.notices.append(f"{shown(file)} repeats the photos of the splits' own files, so it is left out.")
+        return
+    for image, found in zip(content["images"], matches, strict=True):
+        if len(found) != 1:
+            drawn.bad_files.append(f"{shown(file)}: {not_found(image['file_name'], found)}")
+            continue
+        photo = found[0]
+        split = file_split or split_of_photo(photo)
+        if photo in drawn.splits[split]:
+            raise UserError(f"{shown(photo)} is listed twice for one split. Keep one entry, or name one file.")
+        size = (int(image["width"]), int(image["height"])) if image.get("width") and image.get("height") else None
+        drawn.add(photo, f"{shown(photo)} in {shown(file)}", partial(_paint, objects[str(image["id"])]), split, size)
 
 
 def read_coco(listing: Listing, options: DataOptions) -> Source | None:
-    """Read the COCO files in a listing, or return None if it has none."""
     files = _read_files(listing)
     if not files:
         return None
-    reader = _CocoReader(listing, options.ignore_exif)
+    drawn = DrawnMasks(listing, options)
+    labels: list[str] = []
     order = ["train", "validation", "test", None]  # the training file comes first, and so decides the class ids
     has_outlines = False
     for file in sorted(files, key=lambda parts: order.index(split_role(_file_split(parts)))):
@@ -168,15 +125,14 @@ def read_coco(listing: Listing, options: DataOptions) -> Source | None:
                 raise UserError("This is COCO's panoptic format. Export instances, or semantic masks as PNG.")
             has_outlines |= any(_has_outline(annotation.get("segmentation")) for annotation in annotations)
             if annotations:
-                reader.add(file, files[file])
+                names = _category_names(files[file])
+                labels += names.values()
+                _add_file(drawn, file, files[file], names)
     if not any(content["annotations"] for content in files.values()):
         raise UserError(f"{shown(min(files))} has no annotations. Export it again, with the photos' labels.")
     if not has_outlines:
         raise UserError(f"{shown(min(files))}: {BOXES_ONLY}")
-    if not reader.splits:
-        raise UserError(f"{' '.join(reader.notices)} Give the folder that holds both the photos and the JSON.")
-    splits = {}
-    for name, records in reader.splits.items():
-        splits[name] = [records[parts] for parts in sorted(records)]
-    notices = reader.notices + photos_left_out(listing.images, reader.photos, "the JSON")
-    return Source.of_drawings("COCO JSON", splits, list(reader.class_ids), bad_files=reader.bad_files, notices=notices)
+    if not drawn.splits:
+        raise UserError(f"{' '.join(drawn.notices)} Give the folder that holds both the photos and the JSON.")
+    drawn.notices += photos_left_out(listing.images, drawn.photos, "the JSON")
+    return drawn.source("COCO JSON", labels)

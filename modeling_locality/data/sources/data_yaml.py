@@ -3,34 +3,51 @@
 import os
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...core.errors import UserError, blaming_input, some
-from ...core.storage import read_text
 from ...core.yaml_files import MAX_YAML_BYTES, read_mapping
 from ..classes.class_files import in_id_order
 from ..decoding.masks import read_mask
 from ..options import DataOptions
 from ..records import Drawing, Record, Source, clean_name, distinct_names, find_split_name, split_role, with_background
-from .listing import Listing, Parts, folded, is_photo, path_parts, photos_left_out, shown, stem, suffix
-from .split_lists import read_split_list
+from .listing import Listing, Parts, folded, is_photo, path_parts, photos_left_out, shown, split_of_photo, stem, suffix
+from .side_files import read_split_list
 
 YAML_SUFFIXES = (".yaml", ".yml")
 
 
-@dataclass
-class DataYaml:
-    """A YAML file's settings, with every value as text, and the files that they point to."""
+def _absolute(path: Path) -> Path:
+    return Path(os.path.abspath(path))  # noqa: PTH100 (`resolve` would follow links, and so rename the photos)
 
-    name: str
-    settings: dict[str, Any]
-    listing: Listing
-    split_of: dict[Parts, str] = field(default_factory=dict)  # by photo; empty if the file names no split
-    notices: list[str] = field(default_factory=list)
+
+class DataYaml:
+    """The settings of a YAML file, with every value as text, and the files that they point to.
+
+    Attributes:
+        split_of: The split of each photo in `listing`. It is empty if the file names no split.
+    """
+
+    def __init__(self, found: dict[Parts, dict[str, Any]], listing: Listing, options: DataOptions) -> None:
+        self.name = shown(min(found))
+        self.settings = found[min(found)]
+        self.notices: list[str] = []
+        # Paths are absolute while the splits are sought, since those may lie outside the listed folder.
+        self.top = _absolute(listing.root)
+        self.files = [(*self.top.parts, *parts) for parts in listing.files]
+        self.may_leave = options.follow_descriptions and suffix(options.data) != ".zip"
+        self.is_given = suffix(options.data) in YAML_SUFFIXES
+        self.split_of: dict[Parts, str] = {}
+        first_in_folder = {parts[:-1]: parts for parts in reversed(found)}
+        for parts in sorted(first_in_folder.values()):
+            self._add_splits(parts, found[parts])
+        self.listing = self._data_listing() if self.split_of and options.follow_descriptions else listing
+        depth = len(_absolute(self.listing.root).parts)
+        self.split_of = {photo[depth:]: split for photo, split in self.split_of.items()}
 
     def class_names(self) -> list[str]:
         names = self.settings["names"]
@@ -44,49 +61,6 @@ class DataYaml:
         if "kpt_shape" in self.settings:
             raise UserError(f"{self.name} describes keypoints, not outlines. Export the data for segmentation.")
         return distinct_names(map(clean_name, names))
-
-
-def read_data_yaml(listing: Listing, options: DataOptions) -> DataYaml | None:
-    """Read the YAML files that have `names` or `nc`, one in each folder, or return None if there are none."""
-    found: dict[Parts, dict[str, Any]] = {}
-    for parts in listing.with_suffix(YAML_SUFFIXES):
-        path = listing.path(parts)
-        text = read_text(path) if path.is_file() and path.stat().st_size <= MAX_YAML_BYTES else ""
-        if re.search(r"(^|[\r\n])\W*(names|nc)\W*:", text, re.IGNORECASE):
-            found[parts] = {key.lower(): value for key, value in read_mapping(path).items()}
-    found = {parts: settings for parts, settings in found.items() if "names" in settings} or found
-    if not found:
-        return None
-    if len({repr(settings.get("names")) for settings in found.values()}) > 1:
-        raise UserError(f"{some(list(map(shown, found)))} name different classes. Give one of these files as the data.")
-    finder = _SplitFinder(listing, options)
-    first_in_folder = {parts[:-1]: parts for parts in reversed(found)}
-    for parts in sorted(first_in_folder.values()):
-        finder.add(parts, found[parts])
-    first = next(iter(found))
-    described = DataYaml(shown(first), found[first], listing, notices=finder.notices)
-    if finder.split_of and options.follow_descriptions:
-        described.listing = finder.data_listing()
-    depth = len(_absolute(described.listing.root).parts)
-    described.split_of = {photo[depth:]: split for photo, split in finder.split_of.items()}
-    return described
-
-
-def _absolute(path: Path) -> Path:
-    return Path(os.path.abspath(path))  # noqa: PTH100 (`resolve` would follow links, and so rename the photos)
-
-
-class _SplitFinder:
-    """Finds the photos of the splits that YAML files name. All paths in here are absolute."""
-
-    def __init__(self, listing: Listing, options: DataOptions) -> None:
-        self.top = _absolute(listing.root)
-        self.files = [(*self.top.parts, *parts) for parts in listing.files]
-        self.follows = options.follow_descriptions
-        self.may_leave = self.follows and suffix(options.data) != ".zip"
-        self.is_given = suffix(options.data) in YAML_SUFFIXES
-        self.split_of: dict[Parts, str] = {}
-        self.notices: list[str] = []
 
     def _list(self, folder: Path) -> Listing:
         if folder.is_relative_to(self.top):
@@ -128,19 +102,15 @@ class _SplitFinder:
         for start in range(len(written)):
             if find_split_name(written) and not find_split_name(written[start:]):
                 break  # what is left, such as `images`, would fit every split
-            matches = sorted(
-                Path(*parts) for parts in places if folded(parts[start - len(written) :]) == written[start:]
-            )
-            matches = [path for path in matches if path.suffix.lower() == ".txt" or self._list(path).images]
+            matches = [Path(*parts) for parts in places if folded(parts[start - len(written) :]) == written[start:]]
+            matches = sorted(path for path in matches if path.suffix.lower() == ".txt" or self._list(path).images)
             if len(matches) > 1:
-                raise UserError(
-                    f"`{entry}` could mean {some(matches)}. Set `path` in the YAML file to the data's folder."
-                )
+                raise UserError(f"`{entry}` could mean {some(matches)}. Set the YAML file's `path` to its folder.")
             if matches:
                 return matches[0]
         return None
 
-    def add(self, file: Parts, settings: dict[str, Any]) -> None:
+    def _add_splits(self, file: Parts, settings: dict[str, Any]) -> None:
         """Add the photos of one file's splits. A photo that two splits list stays in the first, so none is leaked."""
         folder = self.top.joinpath(*file[:-1])
         declared = settings["path"].strip() if isinstance(settings.get("path"), str) else ""
@@ -148,14 +118,13 @@ class _SplitFinder:
         for split in sorted(filter(split_role, settings), key=lambda name: split_role(name) != "train"):
             values = settings[split] if isinstance(settings[split], list) else [settings[split]]
             entries += [(split, value.strip()) for value in values if isinstance(value, str) and value.strip()]
-        root = None
-        for _, entry in entries:
-            root = root or next((found for found, _ in self._locate(folder, declared, entry)), None)
+        places = {entry: self._locate(folder, declared, entry) for _, entry in entries}
+        root = next((found[0][0] for found in places.values() if found), None)
         parent = _absolute(folder / declared).parent
         if entries and root is None and folder in parent.parents and os.path.isdir(parent):  # noqa: PTH112
             raise UserError(f"{shown(file)} has `path: {declared}`, but its splits are not there. Correct the path.")
         for split, entry in entries:
-            located = [path for found, path in self._locate(folder, declared, entry) if found == root]
+            located = [path for found, path in places[entry] if found == root]
             path = located[0] if located else self._match_end(root or self.top, entry)
             photos = []
             if path and path.is_file():
@@ -171,7 +140,7 @@ class _SplitFinder:
                     f"{self.split_of[repeated[0]]} split already, so they are left out of {split}."
                 )
 
-    def data_listing(self) -> Listing:
+    def _data_listing(self) -> Listing:
         """Return only the files of the folders that hold the splits' photos and, beside those, their labels."""
         folders = set()
         for parts in {photo[:-1] for photo in self.split_of}:
@@ -194,31 +163,39 @@ class _SplitFinder:
         return Listing(root, sorted(parts[len(root.parts) :] for parts in files))
 
 
-@dataclass(frozen=True)
-class MappedMask(Drawing):
-    """A mask file whose values are renumbered by `label_mapping`. Values that it lacks stay as they are."""
+def read_data_yaml(listing: Listing, options: DataOptions) -> DataYaml | None:
+    """Read the YAML files that have `names` or `nc`, one in each folder, or return None if there are none."""
+    found: dict[Parts, dict[str, Any]] = {}
+    for parts in listing.with_suffix(*YAML_SUFFIXES):
+        path = listing.path(parts)
+        text = listing.text(parts) if path.is_file() and path.stat().st_size <= MAX_YAML_BYTES else ""
+        if re.search(r"(^|[\r\n])\W*(names|nc)\W*:", text, re.IGNORECASE):
+            found[parts] = {key.lower(): value for key, value in read_mapping(path).items()}
+    found = {parts: settings for parts, settings in found.items() if "names" in settings} or found
+    if not found:
+        return None
+    if len({repr(settings.get("names")) for settings in found.values()}) > 1:
+        raise UserError(f"{some(list(map(shown, found)))} name different classes. Give one of these files as the data.")
+    return DataYaml(found, listing, options)
 
-    path: str
-    mapping: dict[int, int]
 
-    def draw(self, by_color: bool) -> np.ndarray:
-        stored = read_mask(self.path, self.name)
-        table = np.arange(256)
-        if stored.min() < 0 or stored.max() > 255:
-            raise UserError(f"{self.name} holds colours or values above 255, to which `label_mapping` does not apply")
-        table[list(self.mapping)] = list(self.mapping.values())
-        return table[stored]
+def _renumber(path: Path, mapping: dict[int, int], by_color: bool) -> np.ndarray:
+    """Return a mask with its values renumbered by `label_mapping`. Values that it lacks stay as they are."""
+    stored = read_mask(str(path), str(path))
+    if stored.min() < 0 or stored.max() > 255:
+        raise UserError(f"{path} holds colours or values above 255, to which `label_mapping` does not apply")
+    return np.array([mapping.get(value, value) for value in range(256)])[stored]
 
 
 def read_semantic_masks(described: DataYaml) -> Source | None:
     """Read Ultralytics' semantic format, where `masks_dir` mirrors `images/`, or return None for another format."""
     listing = described.listing
     settings = described.settings
-    has_outlines = any("labels" in parts for parts in listing.with_suffix([".txt"]))
+    has_outlines = any("labels" in parts for parts in listing.with_suffix(".txt"))
     split_of = described.split_of
     if not split_of and settings.get("masks_dir"):
         photos = [parts for parts in listing.images if "images" in folded(parts[:-1])]
-        split_of = {parts: find_split_name(parts[:-1]) or "train" for parts in photos}
+        split_of = {parts: split_of_photo(parts) for parts in photos}
     if "names" not in settings or not split_of or (has_outlines and not settings.get("masks_dir")):
         return None
     mapping = {}
@@ -227,14 +204,14 @@ def read_semantic_masks(described: DataYaml) -> Source | None:
             if 0 <= int(value) <= 255:
                 mapping[int(value)] = 255 if target in ("ignore_label", "null", "~", "") else int(target)
     masks_dir = path_parts(str(settings.get("masks_dir") or "masks"))
-    masks = {folded((*parts[:-1], stem(parts))): parts for parts in listing.with_suffix([".png"])}
+    masks = {folded((*parts[:-1], stem(parts))): parts for parts in listing.with_suffix(".png")}
     splits: dict[str, list[Record]] = defaultdict(list)
     for photo, split in sorted(split_of.items()):
         before, images, after = "/".join(("", *folded((*photo[:-1], stem(photo))))).rpartition("/images/")
         mask = masks.get((*path_parts(before), *folded(masks_dir), *after.split("/"))) if images else None
-        drawing = MappedMask(shown(mask), str(listing.path(mask)), mapping) if mask and mapping else None
+        drawing = Drawing(shown(mask), partial(_renumber, listing.path(mask), mapping)) if mask and mapping else None
         splits[split].append(listing.record(photo, mask=drawing or mask))
-    source = Source.of_masks("Ultralytics' semantic masks", splits)
+    source = Source(layout="Ultralytics' semantic masks", splits=splits, has_masks=True)
     if source.unlabelled == set(splits):
         if settings.get("masks_dir"):
             raise UserError(f"{described.name} has `masks_dir: {settings['masks_dir']}`, but no photo has a PNG there.")

@@ -8,9 +8,9 @@ from PIL import Image
 from ...core.errors import UserError
 from ..records import Record, Source
 
-PHOTO_CREDIT = (
-    "china.jpg by danielbuechele and flower.jpg by vultilion (CC BY 2.0, shipped with scikit-learn); "
-    "grace_hopper.jpg by the US Navy (public domain, shipped with Matplotlib)"
+_PHOTO_NOTICE = (
+    "These three photos are only a demonstration: china.jpg by danielbuechele and flower.jpg by vultilion (CC BY 2.0, "
+    "shipped with scikit-learn); grace_hopper.jpg by the US Navy (public domain, shipped with Matplotlib)."
 )
 
 
@@ -31,13 +31,12 @@ def _digits() -> Source:
     for index, (levels, label) in enumerate(zip(digits.images, digits.target, strict=True)):
         image = Image.fromarray((levels * (255 / 16)).round().astype(np.uint8))
         splits["train" if index % 5 else "test"].append(Record(f"digit-{index}", image, str(label)))
-    return Source.of_labels("scikit-learn's digits", splits)
+    return Source(layout="scikit-learn's digits", splits=splits)
 
 
 def _photos() -> Source:
     sklearn_images = files("sklearn") / "datasets" / "images"
     portrait = files("matplotlib") / "mpl-data" / "sample_data" / "grace_hopper.jpg"
     paths = [sklearn_images / "china.jpg", sklearn_images / "flower.jpg", portrait]
-    source = Source.of_labels("sample photos", {"test": [Record(path.name, str(path)) for path in paths]})
-    source.notices.append(f"These three photos are only a demonstration: {PHOTO_CREDIT}.")
-    return source
+    records = [Record(path.name, str(path)) for path in paths]
+    return Source(layout="sample photos", splits={"test": records}, notices=[_PHOTO_NOTICE])

@@ -1,16 +1,14 @@
 """Recognises the layout of the data that `--data` points to, and calls its reader."""
 
-import fnmatch
+import re
 from pathlib import Path
 from typing import Literal
 
 from ...core.errors import UserError, some
 from ...core.locations import is_hub_id
-from ...core.storage import read_text
 from ..decoding.photos import UNREAD_SUFFIXES
 from ..options import DataOptions
 from ..records import RecordStream, Source, SplitChooser
-from .archives import unpack
 from .class_folders import read_class_folders
 from .coco import read_coco
 from .data_yaml import YAML_SUFFIXES, DataYaml, read_data_yaml, read_semantic_masks
@@ -18,13 +16,12 @@ from .demo import read_demo
 from .label_files import LABEL_COLUMNS, METADATA_FILES, read_metadata
 from .label_studio import brush_files, read_label_studio
 from .labelme import read_labelme
-from .legends import add_class_list, find_legend
-from .listing import Listing, shown, suffix
+from .listing import Listing, shown, suffix, unpack
 from .mask_folders import read_mask_folders
 from .own_outputs import own_outputs
 from .public_sets import read_cityscapes, read_pascal, read_pets
 from .run_lengths import read_run_lengths
-from .split_lists import apply_split_lists
+from .side_files import add_class_list, apply_split_lists, find_legend
 from .unused_labels import require_no_unused_labels
 from .yolo import label_files, read_yolo
 
@@ -32,6 +29,9 @@ Wanted = Literal["classes", "masks", "either", "any labels", "photos"]
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 _LABEL_SUFFIXES = (".json", *YAML_SUFFIXES, *_TABLE_SUFFIXES)
+_UNREAD_IN_FORMAT_1 = re.compile(  # some image formats, Roboflow's class names, and Oxford Pets' masks
+    r"\.(apng|heif|hif|j2k|jp2|jpf|jpx|mpo|pbm|pnm|tga)$|(^|/)(_classes\.csv$|annotations/trimaps/)"
+)
 _MAX_CARD_PICTURES = 9  # a repository of parquet files may also hold a few pictures for its card
 
 
@@ -77,11 +77,10 @@ def _read_source(options: DataOptions, wanted: Wanted, choose: SplitChooser | No
         return read_hub(options, choose)
 
     listing = _list_files(path)
-    left_out = own_outputs(listing)
-    for pattern in options.ignore_patterns:
-        left_out += [parts for parts in listing.files if fnmatch.fnmatchcase(f"/{shown(parts).lower()}", pattern)]
-    listing = listing.without(left_out)
-    unread = list(map(shown, listing.with_suffix(UNREAD_SUFFIXES)))
+    listing = listing.without(own_outputs(listing))
+    if options.is_format_1:
+        listing = listing.without(parts for parts in listing.files if _UNREAD_IN_FORMAT_1.search(shown(parts).lower()))
+    unread = list(map(shown, listing.with_suffix(*UNREAD_SUFFIXES)))
     notice = f"{len(unread)} images are in formats that are not read ({some(unread, 3)}). Save them as PNG or TIFF."
     if unread and not listing.images:
         raise UserError(notice)
@@ -102,12 +101,12 @@ def _list_files(path: Path) -> Listing:
     path = path.absolute()
     root = path.parent.parent if path.parent.name.lower() in ("annotations", "labels") else path.parent
     listing = Listing.of(root)
-    return listing.without(set(listing.with_suffix([suffix(path.name)])) - {path.relative_to(root).parts})
+    return listing.without(set(listing.with_suffix(suffix(path.name))) - {path.relative_to(root).parts})
 
 
 def _read_tables(listing: Listing, options: DataOptions) -> Source | None:
-    saved = listing.named(["dataset_dict.json"]) or (listing.with_suffix([".arrow"]) and listing.named(["state.json"]))
-    if not saved and (not listing.with_suffix([".parquet"]) or len(listing.images) > _MAX_CARD_PICTURES):
+    saved = listing.named("dataset_dict.json") or (listing.with_suffix(".arrow") and listing.named("state.json"))
+    if not saved and (not listing.with_suffix(".parquet") or len(listing.images) > _MAX_CARD_PICTURES):
         return None
     from .tables import read_parquet, read_saved
 
@@ -131,7 +130,7 @@ def _find_data_yaml(listing: Listing, options: DataOptions, wanted: Wanted) -> D
     try:
         described = read_data_yaml(listing, options)
     except UserError:
-        has_masks_dir = any("masks_dir" in read_text(listing.path(parts)) for parts in listing.named(["data.yaml"]))
+        has_masks_dir = any("masks_dir" in listing.text(parts) for parts in listing.named("data.yaml"))
         if is_given or not listing.images or (wanted != "any labels" and (has_masks_dir or label_files(listing))):
             raise
         return None  # it is a stray file beside data of another layout
@@ -167,7 +166,7 @@ def _read_image_files(listing: Listing, options: DataOptions, wanted: Wanted) ->
         raise UserError(" ".join([f"Found no images or parquet files in {options.data}.{faults}", *notices]))
     source.notices += notices
     if source.has_masks and not (described and "names" in described.settings):
-        for parts in listing.named(["data.yaml", "data.yml", "dataset.yaml", Path(options.data).name.lower()]):
+        for parts in listing.named("data.yaml", "data.yml", "dataset.yaml", Path(options.data).name.lower()):
             if suffix(parts[-1]) in YAML_SUFFIXES:
                 source.notices.append(f"{shown(parts)} is empty, faulty or has no `names`, so it names no classes.")
     has_own_lists = source.layout.startswith(("PASCAL", "Oxford")) or (described and described.split_of)
@@ -199,12 +198,12 @@ def _read_shapes(listing: Listing, described: DataYaml | None, options: DataOpti
 def _read_classes(listing: Listing, described: DataYaml | None, options: DataOptions, wanted: Wanted) -> Source:
     """Read a label file or class folders. If `classes` are wanted and the data has shapes instead, return those."""
     if wanted == "photos":
-        return Source.of_labels("images", {"train": list(map(listing.record, listing.images))})
+        return Source(layout="images", splits={"train": list(map(listing.record, listing.images))})
     source = read_class_folders(listing)
     has_classes = len(source.class_names or ()) > 1
-    tables = listing.named(METADATA_FILES)
+    tables = listing.named(*METADATA_FILES)
     if suffix(options.data) in _TABLE_SUFFIXES:
-        tables = listing.with_suffix([suffix(options.data)])
+        tables = listing.with_suffix(suffix(options.data))
     try:
         listed = read_metadata(listing, tables, options) if tables else None
         is_stray = listed and has_classes and _has_unique_labels(listed) and not options.label_column

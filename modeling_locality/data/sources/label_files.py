@@ -58,8 +58,8 @@ def _choose_column(path: Path, columns: Sequence[str], names: Sequence[str], fla
     return chosen
 
 
-def _entries(path: Path, options: DataOptions) -> Iterator[tuple[int, str, str, str, str]]:
-    """Yield the line number, file name, label and split of each row, and the name of the label column."""
+def _read_rows(path: Path, options: DataOptions) -> tuple[list[TableRow], str, str]:
+    """Return a table's rows, its column of file names and its column of labels."""
     file_columns = [column_name(options.image_column)] if options.image_column else FILE_COLUMNS
     rows = list(_jsonl_rows(path)) if path.suffix.lower() == ".jsonl" else read_table(path, file_columns)
     if rows is None:
@@ -72,16 +72,7 @@ def _entries(path: Path, options: DataOptions) -> Iterator[tuple[int, str, str, 
     label_columns = [*LABEL_COLUMNS, *others] if len(others) == 1 else LABEL_COLUMNS
     if options.label_column:
         label_columns = [column_name(options.label_column)]
-    label_column = _choose_column(path, columns, label_columns, "--label_column")
-    for number, cells in rows:
-        name, label, split = (clean_name(cells.get(column, "")) for column in (file_column, label_column, "split"))
-        if options.normalize_labels:
-            label = normalize_label(label)
-            if split and not split_role(_split_key(split)) and not re.search("train|val", split.lower()):
-                correction = suggest(_split_key(split), ("train", "validation"))
-                if correction:
-                    raise UserError(f"{path}, line {number}: there is no split {split!r}.{correction}")
-        yield number, name, label, split, label_column
+    return rows, file_column, _choose_column(path, columns, label_columns, "--label_column")
 
 
 class _ImageFinder:
@@ -123,7 +114,14 @@ def read_metadata(listing: Listing, files: list[Parts], options: DataOptions) ->
     for file in files:
         path = listing.path(file)
         finder = _ImageFinder(listing, file[:-1])
-        for number, name, label, split, label_column in _entries(path, options):  # noqa: B007
+        rows, file_column, label_column = _read_rows(path, options)
+        for number, cells in rows:
+            name, label, split = (clean_name(cells.get(column, "")) for column in (file_column, label_column, "split"))
+            if not options.is_format_1:
+                label = normalize_label(label)
+                is_usual = split_role(_split_key(split)) or re.search("train|val", split.lower())
+                if not is_usual and (correction := suggest(_split_key(split), ("train", "validation"))):
+                    raise UserError(f"{path}, line {number}: there is no split {split!r}.{correction}")
             found = finder.find(name)
             if len(found) != 1:
                 bad_files.append(f"{path}, line {number}: {not_found(name, found)}")
@@ -132,17 +130,15 @@ def read_metadata(listing: Listing, files: list[Parts], options: DataOptions) ->
     require_one_spelling({label for label, _ in listed.values()})
 
     depth = wrapper_depth(listing.images + files)
-
-    def top_folder(parts: Parts) -> str:
-        return parts[depth] if len(parts) > depth + 1 else ""
-
-    has_split_folders = any(map(split_role, map(top_folder, files))) or all(map(split_role, map(top_folder, listed)))
+    top_folder = {parts: parts[depth] if len(parts) > depth + 1 else "" for parts in (*listing.images, *listed, *files)}
+    has_split_folders = any(split_role(top_folder[parts]) for parts in files)
+    has_split_folders |= all(split_role(top_folder[parts]) for parts in listed)
     has_split_column = any(split for _, split in listed.values())
     splits: dict[str, list[Record]] = defaultdict(list)
     first_spelling: dict[str, str] = {}
     for parts in listing.images + sorted(listed.keys() - listing.images):
         label, split = listed.get(parts, ("", ""))
-        folder = top_folder(parts)
+        folder = top_folder[parts]
         if has_split_column and not split and not split_role(folder):
             bad_files.append(f"{shown(parts)} has no split in the metadata")
             continue
@@ -152,10 +148,10 @@ def read_metadata(listing: Listing, files: list[Parts], options: DataOptions) ->
         elif not split and parts not in listed and split_role(folder_split(parts[depth:])) in ("validation", "test"):
             split = folder  # such as Kaggle's `test_images`
         split = split or "train"
-        if options.normalize_labels:
+        if not options.is_format_1:
             split = first_spelling.setdefault(_split_key(split), split)
         record = listing.record(parts, label or None)
         if Path(parts[0]).is_absolute():  # names end up in reports, so this one keeps only its own folder
             record = record._replace(name=shown((Path(parts[0]).name, parts[-1])))
         splits[split].append(record)
-    return Source.of_labels("images with a metadata file", splits, bad_files=bad_files, label_column=label_column)
+    return Source(layout="images with a metadata file", splits=splits, bad_files=bad_files, label_column=label_column)

@@ -2,22 +2,20 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
 from typing import Any
 from urllib.parse import unquote
 
-import numpy as np
-
 from ...core.errors import UserError, blaming_input, some
-from ...core.storage import read_json
 from ..classes.class_files import require_one_spelling
 from ..decoding.masks import read_mask
-from ..decoding.photos import PHOTO_SUFFIXES, photo_size
-from ..decoding.shapes import blank_mask
+from ..decoding.photos import PHOTO_SUFFIXES
+from ..decoding.shapes import Canvas, pixel_shape
 from ..options import DataOptions
-from ..records import Drawing, Record, Source, clean_name, find_split_name, sort_names, with_background
-from .coco import FORMAT_ERRORS, MAX_JSON_BYTES
+from ..records import Source, clean_name, sort_names
+from .drawn_masks import FORMAT_ERRORS, DrawnMasks
 from .listing import FileFinder, Listing, Parts, not_found, photos_left_out, shown, suffix
 
 # `region` is the name of the labelling control and then the class, as in `task-3-annotation-7-by-1-tag-moss-0.png`.
@@ -25,40 +23,29 @@ _BRUSH_FILE = re.compile(r"task-(?P<task>\d+)-annotation-(?P<annotation>\d+)-by-
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts this before the name of an uploaded file
 
 
-@dataclass(frozen=True)
-class BrushMask(Drawing):
-    photo: str
-    ignore_exif: bool
-    regions: Sequence[tuple[int, str]]  # each region's class id and path
-
-    def draw(self, by_color: bool) -> np.ndarray:
-        size = photo_size(self.photo, self.photo, self.ignore_exif)
-        mask = blank_mask(size, max((value for value, _ in self.regions), default=0))
-        winning_area = np.full(mask.shape, mask.size, dtype=np.int32)  # the smaller region wins an overlap
-        for value, path in self.regions:
-            opacity = read_mask(path, path)
-            if opacity.shape != mask.shape:
-                raise UserError(f"{path} is {opacity.shape[1]}x{opacity.shape[0]} but its photo is {size[0]}x{size[1]}")
-            inside = opacity > opacity.max() / 2  # a stroke's edge is partly transparent
-            area = np.count_nonzero(inside)
-            inside &= winning_area >= area
-            mask[inside] = value
-            winning_area[inside] = area
-        return mask
+def _paint(regions: Sequence[tuple[str, str]], canvas: Canvas) -> None:
+    shapes = []
+    for label, path in regions:
+        opacity = read_mask(path, path)
+        if opacity.shape != canvas.mask.shape:
+            width, height = canvas.size
+            raise UserError(f"{path} is {opacity.shape[1]}x{opacity.shape[0]} but its photo is {width}x{height}")
+        shapes.append((label, pixel_shape(opacity > opacity.max() / 2)))  # a stroke's edge is partly transparent
+    canvas.paint(shapes)
 
 
 def brush_files(listing: Listing) -> list[Parts]:
     return [parts for parts in listing.images if _BRUSH_FILE.fullmatch(parts[-1])]
 
 
-def _tasks(listing: Listing) -> Iterator[dict[str, Any]]:
-    """Yield the tasks of every JSON or JSON-MIN export."""
-    for parts in listing.with_suffix([".json"]):
-        path = listing.path(parts)
-        content = read_json(path) if path.stat().st_size <= MAX_JSON_BYTES else None
+def _tasks(listing: Listing) -> dict[str, dict[str, Any]]:
+    """Return the tasks of every JSON or JSON-MIN export, by their ids."""
+    tasks = {}
+    for content in map(listing.json, listing.with_suffix(".json")):
         for task in content if isinstance(content, list) else [content]:
-            if isinstance(task, dict) and "id" in task:
-                yield task
+            if isinstance(task, dict) and "id" in task and _photo_path(task):
+                tasks[str(task["id"])] = task
+    return tasks
 
 
 def _photo_path(task: dict[str, Any]) -> str:
@@ -71,14 +58,13 @@ def _photo_path(task: dict[str, Any]) -> str:
 
 
 def read_label_studio(listing: Listing, options: DataOptions) -> Source | None:
-    """Pair brush PNGs with photos, or return None if there are no such PNGs."""
     files = brush_files(listing)
     if not files:
         return None
     controls: set[str] = set()
     annotated: dict[str, dict[str, Any]] = {}
     with blaming_input("The JSON beside the brush PNGs is not Label Studio's", *FORMAT_ERRORS):
-        tasks = {str(task["id"]): task for task in _tasks(listing) if _photo_path(task)}
+        tasks = _tasks(listing)
         for key, task in tasks.items():
             for annotation in task.get("annotations", []):
                 controls.update(str(result.get("from_name")) for result in annotation["result"])
@@ -94,45 +80,32 @@ def read_label_studio(listing: Listing, options: DataOptions) -> Source | None:
         match = _BRUSH_FILE.fullmatch(parts[-1])
         assert match is not None
         region = match["region"]
-        control = max(
-            (name for name in controls if region.startswith(f"{name}-")), key=len, default=region.split("-")[0]
-        )
+        known = [name for name in controls if region.startswith(f"{name}-")]
+        control = max(known, key=len, default=region.split("-")[0])
         label = clean_name(region[len(control) + 1 :])
         regions[match["task"]].setdefault(int(match["annotation"]), []).append((label, str(listing.path(parts))))
     latest = {key: annotations[max(annotations)] for key, annotations in regions.items()}
-    labels: set[str] = set()
-    for painted in latest.values():
-        labels.update(label for label, _ in painted)
+    labels = {label for label, _ in chain.from_iterable(latest.values())}
     require_one_spelling(labels)
-    names = with_background(sort_names(labels))
-    values = {name: index for index, name in enumerate(names)}
 
     photos = listing.without(files).images
     finder = FileFinder(photos)
-    records: dict[Parts, Record] = {}
-    bad_files = []
+    drawn = DrawnMasks(listing, options)
     for key in sort_names([*latest, *annotated]):
         path = _photo_path(tasks.get(key, {}))
         found = finder.find(path) or finder.find(_UPLOAD_PREFIX.sub("", path.rpartition("/")[2]))
         if key not in tasks:
-            bad_files.append(f"task {key} has brush PNGs but is not in the JSON")
+            drawn.bad_files.append(f"task {key} has brush PNGs but is not in the JSON")
         elif key not in latest and annotated[key]["result"]:
-            bad_files.append(f"task {key} has labels in the JSON but no brush PNG")
-        elif len(found) != 1 or found[0] in records:
-            bad_files.append(
-                f"task {key}: {'an earlier task has its photo' if len(found) == 1 else not_found(path, found)}"
-            )
+            drawn.bad_files.append(f"task {key} has labels in the JSON but no brush PNG")
+        elif len(found) != 1:
+            drawn.bad_files.append(f"task {key}: {not_found(path, found)}")
+        elif found[0] in drawn.photos:
+            drawn.bad_files.append(f"task {key}: an earlier task has its photo")
         else:
-            painted_values = [(values.get(label, 0), file) for label, file in latest.get(key, [])]
-            drawing = BrushMask(
-                f"the brush PNGs of task {key}", str(listing.path(found[0])), options.ignore_exif, painted_values
-            )
-            records[found[0]] = listing.record(found[0], mask=drawing)
-    splits: dict[str, list[Record]] = defaultdict(list)
-    for photo in sorted(records):
-        splits[find_split_name(photo[:-1]) or "train"].append(records[photo])
-    notices = photos_left_out(photos, records, "any annotated task")
+            drawn.add(found[0], f"the brush PNGs of task {key}", partial(_paint, latest.get(key, [])))
+    drawn.notices += photos_left_out(photos, drawn.photos, "any annotated task")
     repeated = [key for key, annotations in regions.items() if len(annotations) > 1]
     if repeated:
-        notices.append(f"The tasks {some(repeated)} have several annotations. Only the latest of each is used.")
-    return Source.of_drawings("Label Studio's brush labels", splits, names, bad_files=bad_files, notices=notices)
+        drawn.notices.append(f"The tasks {some(repeated)} have several annotations. Only the latest of each is used.")
+    return drawn.source("Label Studio's brush labels", sort_names(labels))

@@ -1,28 +1,34 @@
-"""Lists the files under a folder, and finds the photos that label files refer to.
+"""Lists the files in a folder or a zip, and finds the photos that label files refer to.
 
 We list files ourselves because `datasets` guesses splits from words anywhere in a path, and so loses or leaks images.
 """
 
+import hashlib
 import os
 import re
+import shutil
+import zipfile
+import zlib
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
-from ...core.errors import some
+from ...core.errors import UserError, blaming_input, some
+from ...core.locations import cached_folder
+from ...core.storage import read_json, read_text
 from ..decoding.photos import PHOTO_SUFFIXES
 from ..records import Drawing, Record, clean_name, find_split_name, printable, split_role
 
 Parts = tuple[str, ...]  # a file's path below the listed folder, as folder names followed by the file's name
+MAX_JSON_BYTES = 2**30
+MAX_UNPACKED_BYTES = 10**12
+MAX_EXPANSION = 500  # applies above a gigabyte; images are compressed already, so real data expands far less
 _SYSTEM_FILES = re.compile(
     r"\..*|~\$.*|__macosx|__pycache__|@eadir|\$recycle\.bin|system volume information|thumbs\.db|desktop\.ini", re.I
 )
-
-
-def is_system_file(name: str) -> bool:
-    return _SYSTEM_FILES.fullmatch(name) is not None
 
 
 def suffix(name: str) -> str:
@@ -56,6 +62,10 @@ def words_of(name: str) -> list[str]:
     return re.split(r"[-_. ]", name)
 
 
+def split_of_photo(parts: Parts) -> str:
+    return find_split_name(parts[:-1]) or "train"
+
+
 def folder_split(parts: Parts) -> str | None:
     """Return the split that one of a file's folders names, alone or among other words as in `train_images`."""
     return find_split_name(parts[:-1]) or find_split_name(words_of(" ".join(parts[:-1])))
@@ -72,12 +82,55 @@ def wrapper_depth(files: list[Parts]) -> int:
     return depth
 
 
+def _member_parts(member: zipfile.ZipInfo, archive: Path) -> list[str]:
+    name = member.filename
+    parts = name.replace("\\", "/").split("/")
+    is_absolute = (not parts[0] and any(parts)) or Path(parts[0]).drive  # Dropbox adds an entry that is just `/`
+    if ".." in parts or is_absolute:
+        raise UserError(f"{archive} holds {name!r}, which would be written outside its folder. Zip the data again.")
+    return [part for part in parts if part != "."]
+
+
+def _open(archive: Path) -> zipfile.ZipFile:
+    """Open a zip. Names without an encoding flag are UTF-8 if macOS wrote them, and code page 437 if Windows did."""
+    try:
+        return zipfile.ZipFile(archive, metadata_encoding="utf-8")
+    except UnicodeDecodeError:
+        return zipfile.ZipFile(archive)
+
+
+def _extract(archive: Path, folder: Path) -> None:
+    with _open(archive) as opened:
+        members = [(member, _member_parts(member, archive)) for member in opened.infolist()]
+        size = sum(member.file_size for member, _ in members)
+        room = min(MAX_UNPACKED_BYTES, max(10**9, MAX_EXPANSION * archive.stat().st_size))
+        free = shutil.disk_usage(folder).free
+        if size > min(room, free):
+            raise UserError(
+                f"{archive} unpacks to {size / 1e9:.1f} GB; the limit for it is {room / 1e9:.1f} GB and "
+                f"{free / 1e9:.1f} GB are free. Unpack it yourself and give the folder."
+            )
+        for member, parts in members:
+            if parts and parts[-1] and not any(map(_SYSTEM_FILES.fullmatch, parts)):
+                target = folder.joinpath(*parts)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with opened.open(member) as packed, target.open("wb") as unpacked:
+                    shutil.copyfileobj(packed, unpacked)
+
+
+def unpack(archive: Path) -> Path:
+    """Unpack a zip into the cache, once, and return that folder."""
+    status = archive.stat()
+    key = hashlib.sha256(repr((archive.resolve(), status.st_size, status.st_mtime_ns)).encode()).hexdigest()
+    faults = (zlib.error, NotImplementedError, RuntimeError, EOFError, OSError, UnicodeDecodeError)
+    with blaming_input(f"Cannot unpack {archive}", zipfile.BadZipFile, *faults):
+        return cached_folder("zips", key, partial(_extract, archive))
+
+
 @dataclass(frozen=True)
 class Listing:
-    """The sorted files under `root`."""
-
     root: Path
-    files: list[Parts]
+    files: list[Parts]  # sorted
 
     @classmethod
     def of(cls, root: Path) -> "Listing":
@@ -91,19 +144,19 @@ class Listing:
                 subfolders.clear()
                 continue
             ancestors_of[path] = ancestors | {path.resolve()}
-            subfolders[:] = [name for name in subfolders if not is_system_file(name)]
+            subfolders[:] = [name for name in subfolders if not _SYSTEM_FILES.fullmatch(name)]
             parts = path.relative_to(root).parts
-            files.extend((*parts, name) for name in names if not is_system_file(name))
+            files.extend((*parts, name) for name in names if not _SYSTEM_FILES.fullmatch(name))
         return cls(root, sorted(files))
 
     @cached_property
     def images(self) -> list[Parts]:
         return list(filter(is_photo, self.files))
 
-    def with_suffix(self, suffixes: Collection[str]) -> list[Parts]:
+    def with_suffix(self, *suffixes: str) -> list[Parts]:
         return [parts for parts in self.files if suffix(parts[-1]) in suffixes]
 
-    def named(self, names: Collection[str]) -> list[Parts]:
+    def named(self, *names: str) -> list[Parts]:
         return [parts for parts in self.files if parts[-1].lower() in names]
 
     def without(self, left_out: Iterable[Parts]) -> "Listing":
@@ -111,6 +164,15 @@ class Listing:
 
     def path(self, parts: Parts) -> Path:
         return self.root.joinpath(*parts)
+
+    def text(self, parts: Parts) -> str:
+        return read_text(self.path(parts))
+
+    def json(self, parts: Parts) -> Any:
+        path = self.path(parts)
+        if path.is_file() and path.stat().st_size > MAX_JSON_BYTES:
+            raise UserError(f"{path} is over the limit of {MAX_JSON_BYTES // 2**20} MiB. Split it into several.")
+        return read_json(path)
 
     def record(self, parts: Parts, label: str | None = None, mask: Parts | Drawing | None = None) -> Record:
         stored_mask = str(self.path(mask)) if isinstance(mask, tuple) else mask
@@ -143,11 +205,9 @@ class FileFinder:
 
 
 def not_found(path: str, found: list[Parts]) -> str:
-    """Return the message for a path that matches no photo, or several."""
     return f"{'several images match' if found else 'there is no image'} {path!r}"
 
 
 def photos_left_out(images: Iterable[Parts], used: Container[Parts], where: str) -> list[str]:
-    """Return a notice about the images that are not `used`, if there are any."""
     left = [shown(parts) for parts in images if parts not in used]
     return [f"{len(left)} photos are not in {where}, and are left out: {some(left, 3)}."] if left else []

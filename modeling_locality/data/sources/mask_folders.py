@@ -3,8 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -38,17 +37,11 @@ class _File(NamedTuple):
         return split_role(self.split), self.folders, self.stem
 
 
-@dataclass(frozen=True)
-class JoinedMasks(Drawing):
-    """A mask that is the union of several files."""
-
-    paths: Sequence[str]
-
-    def draw(self, by_color: bool) -> np.ndarray:
-        parts = [read_mask(path, path, by_color) for path in self.paths]
-        if len({part.shape for part in parts}) > 1:
-            raise UserError(f"The masks {some(self.paths)} differ in size")
-        return reduce(np.maximum, parts)
+def _join(paths: Sequence[str], by_color: bool) -> np.ndarray:
+    parts = [read_mask(path, path, by_color) for path in paths]
+    if len({part.shape for part in parts}) > 1:
+        raise UserError(f"The masks {some(paths)} differ in size")
+    return reduce(np.maximum, parts)
 
 
 def _parse_path(parts: Parts, depth: int) -> _File:
@@ -114,10 +107,13 @@ def _separate_extra_masks(files: list[_File]) -> tuple[list[_File], dict[Parts, 
 
 
 def distinct_values(listing: Listing, parts: Parts) -> set[int]:
-    """Return the values or colours of an image, or none if it cannot be read as a mask."""
+    """Return the values or colours of an image or a NumPy file, or none if it cannot be read as a mask."""
     try:
+        if suffix(parts[-1]) == ".npy":
+            array = np.load(listing.path(parts), mmap_mode="r")
+            return set(np.unique(array).tolist()) if array.ndim > 1 else set()
         return set(count_values(read_mask(str(listing.path(parts)), shown(parts))))
-    except UserError:
+    except (OSError, ValueError, EOFError):  # a `UserError` is a `ValueError`
         return set()
 
 
@@ -152,11 +148,11 @@ def _pair(
         record = listing.record(photo.parts, mask=mask)
         if mask is not None and mask in extra:
             paths = [str(listing.path(parts)) for parts in (mask, *extra[mask])]
-            record = record._replace(mask=JoinedMasks(shown(mask), paths))
+            record = record._replace(mask=Drawing(shown(mask), partial(_join, paths)))
         splits[split].append(record)
-    source = Source.of_masks("photos and masks", splits)
+    source = Source(layout="photos and masks", splits=splits, has_masks=True)
     source.bad_files = [f"{shown(mask.parts)} has no photo" for key, mask in masks.items() if key not in photo_of]
-    if listing.named(["objectinfo150.txt"]):
+    if listing.named("objectinfo150.txt"):
         source.layout = "ADE20K's layout, where 0 is unlabelled (give `--reduce_labels`)"
     return source
 

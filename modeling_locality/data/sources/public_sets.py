@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from ...core.errors import UserError
-from ...core.storage import read_text
 from ..classes.class_files import content_lines
 from ..classes.mask_rules import VOC_CLASSES
 from ..records import Record, Source, find_split_name
@@ -45,10 +44,11 @@ def read_cityscapes(listing: Listing) -> Source | None:
         split = "train_extra" if "train_extra" in parts else find_split_name(reversed(parts[:-1])) or "train"
         # The test split's masks mark only the car's own bonnet and the border.
         splits[split].append(listing.record(parts, mask=None if split == "test" else masks.get(scene)))
-    source = Source.of_drawings("Cityscapes' layout", splits, _CITYSCAPES_NAMES.split(", "))
-    if not ending.endswith("TrainIds"):
-        source.mask_values = _CITYSCAPES_VALUES
-        source.ignored_values = sorted({*range(34), 255} - set(_CITYSCAPES_VALUES))
+    source = Source(layout="Cityscapes' layout", splits=splits, has_masks=True)
+    source.class_names = _CITYSCAPES_NAMES.split(", ")
+    has_train_ids = ending.endswith("TrainIds")
+    source.mask_values = range(19) if has_train_ids else _CITYSCAPES_VALUES
+    source.ignored_values = [255] if has_train_ids else sorted({*range(34), 255} - set(_CITYSCAPES_VALUES))
     source.bad_files = [f"{shown(parts)} has no photo" for scene, parts in masks.items() if scene not in photos]
     return source
 
@@ -56,7 +56,6 @@ def read_cityscapes(listing: Listing) -> Source | None:
 def _from_stems(
     layout: str, listing: Listing, stems: Mapping[str, list[str]], photos: dict[str, Parts], masks: dict[str, Parts]
 ) -> Source:
-    """Return a data set whose splits are given as lists of stems."""
     splits: dict[str, list[Record]] = defaultdict(list)
     bad_files = []
     for split, names in stems.items():
@@ -65,7 +64,7 @@ def _from_stems(
                 splits[split].append(listing.record(photos[name], mask=masks.get(name)))
             else:
                 bad_files.append(f"{name} is listed in the {split} split but has no photo")
-    return Source.of_masks(layout, splits, bad_files=bad_files)
+    return Source(layout=layout, splits=splits, has_masks=True, bad_files=bad_files)
 
 
 def read_pets(listing: Listing) -> Source | None:
@@ -76,8 +75,8 @@ def read_pets(listing: Listing) -> Source | None:
         return None
     stems = {}
     listed: set[Parts] = set()
-    for parts in listing.named(_PETS_LISTS):
-        if parts[-1].lower() != "trainval.txt" or not listing.named(["train.txt"]):
+    for parts in listing.named(*_PETS_LISTS):
+        if parts[-1].lower() != "trainval.txt" or not listing.named("train.txt"):
             names = [line.split()[0] for _, line in content_lines(listing.path(parts)) if not line.startswith("#")]
             stems[_PETS_LISTS[parts[-1].lower()]] = list(dict.fromkeys(names))
             listed.update(photos[name] for name in names if name in photos)
@@ -93,7 +92,7 @@ def read_pascal(listing: Listing) -> Source | None:
     """Read PASCAL Context or VOC, which list each split's stems in `ImageSets/`, or return None for another layout."""
     for variant, layout in (("context", "PASCAL Context's layout"), ("", "PASCAL VOC's layout")):
         lists = []
-        for parts in listing.with_suffix([".txt"]):
+        for parts in listing.with_suffix(".txt"):
             is_list = re.fullmatch(f"imagesets/segmentation{variant}(aug)?", "/".join(parts[-3:-1]).lower())
             if is_list and not stem(parts).lower().startswith("trainval"):
                 lists.append(parts)
@@ -103,7 +102,7 @@ def read_pascal(listing: Listing) -> Source | None:
         if lists and masks:
             stems: dict[str, list[str]] = {}
             for parts in sorted(lists, key=lambda parts: not parts[-2].lower().endswith("aug")):
-                text = re.sub(r"(?im)^\S*JPEGImages/(\S+)\.\w+.*$", r"\1", read_text(listing.path(parts)))  # DeepLab's
+                text = re.sub(r"(?im)^\S*JPEGImages/(\S+)\.\w+.*$", r"\1", listing.text(parts))  # DeepLab's
                 stems[stem(parts)] = [line.strip() for line in text.splitlines() if line.strip()]
             source = _from_stems(layout, listing, stems, _in_folder(listing, "jpegimages"), masks)
             if not variant and re.search(r"VOC20(07|1[0-2])", str(listing.path(lists[0]))):

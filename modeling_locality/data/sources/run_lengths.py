@@ -2,19 +2,19 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ...core.errors import UserError
 from ..classes.class_files import require_one_spelling
-from ..decoding.photos import photo_size
-from ..decoding.shapes import blank_mask
+from ..decoding.shapes import Canvas, pixel_shape
 from ..delimited import column_name, find_column, read_table
 from ..options import DataOptions
-from ..records import Drawing, Record, Source, clean_name, find_split_name, sort_names, with_background
+from ..records import Source, clean_name, find_split_name, sort_names
+from .drawn_masks import DrawnMasks
 from .label_files import FILE_COLUMNS, LABEL_COLUMNS, normalize_label
 from .listing import FileFinder, Listing, Parts, folder_split, not_found, photos_left_out, shown, stem, words_of
 
@@ -27,33 +27,19 @@ _NOT_A_CLASS = re.compile("width|height|size|usage|split|fold|id$")
 _RUNS = re.compile(r"[0-9]{1,12}(\s+[0-9]{1,12})+")
 
 
-@dataclass(frozen=True)
-class RunLengthMask(Drawing):
-    photo: str
-    ignore_exif: bool
-    objects: Sequence[tuple[int, str, str]]  # each object's line number, class and runs
-    values: Mapping[str, int]  # the mask value of each class
-
-    def draw(self, by_color: bool) -> np.ndarray:
-        width, height = photo_size(self.photo, self.photo, self.ignore_exif)
-        pixels = blank_mask((width, height), len(self.values)).ravel()
-        shapes = []
-        for number, label, text in self.objects:
-            numbers = np.array(text.split() if _RUNS.fullmatch(text) else [0], dtype=np.int64)
-            if len(numbers) % 2:
-                raise UserError(
-                    f"{self.name}, line {number}: expected pairs of a start and a length; got {text[:30]!r}"
-                )
-            runs = numbers.reshape(-1, 2)
-            if runs[:, 0].min() < 1 or runs.sum(axis=1).max() > pixels.size + 1:
-                raise UserError(
-                    f"{self.name}, line {number}: a run lies outside pixels 1 to {pixels.size} of its photo"
-                )
-            shapes.append((self.values.get(label, 0), runs))
-        for value, runs in sorted(shapes, key=lambda shape: -shape[1][:, 1].sum()):  # the smaller wins an overlap
-            for start, length in runs.tolist():
-                pixels[start - 1 : start - 1 + length] = value
-        return pixels.reshape(width, height).T
+def _paint(objects: Sequence[tuple[int, str, str]], canvas: Canvas) -> None:
+    shapes = []
+    for number, label, text in objects:
+        numbers = np.array(text.split() if _RUNS.fullmatch(text) else [0], dtype=np.int64)
+        if len(numbers) % 2:
+            raise UserError(f"line {number}: expected pairs of a start and a length; got {text[:30]!r}")
+        inside = np.zeros(canvas.mask.size, np.uint8)
+        for start, length in numbers.reshape(-1, 2).tolist():
+            if start < 1 or start + length > inside.size + 1:
+                raise UserError(f"line {number}: a run lies outside pixels 1 to {inside.size} of its photo")
+            inside[start - 1 : start - 1 + length] = 1
+        shapes.append((label, pixel_shape(inside.reshape(canvas.size).T)))
+    canvas.paint(shapes)
 
 
 def _entries(path: Path, options: DataOptions) -> Iterator[tuple[int, str, str, str]]:
@@ -93,37 +79,33 @@ def _entries(path: Path, options: DataOptions) -> Iterator[tuple[int, str, str, 
 
 
 def read_run_lengths(listing: Listing, options: DataOptions) -> Source | None:
-    """Read tables of run-length masks, or return None if there are none."""
-    files = [parts for parts in listing.with_suffix([".csv", ".tsv"]) if "submission" not in parts[-1].lower()]
+    files = [parts for parts in listing.with_suffix(".csv", ".tsv") if "submission" not in parts[-1].lower()]
     finder = FileFinder(listing.images if files else [], with_stems=True)
     objects: dict[Parts, list[tuple[int, str, str]]] = defaultdict(list)
     file_of: dict[Parts, Parts] = {}  # the table that lists each photo
     labels = set()
-    bad_files = []
+    drawn = DrawnMasks(listing, options)
     for file in filter(lambda parts: listing.path(parts).is_file(), files):
         for number, name, label, runs in _entries(listing.path(file), options):
             found = finder.find(name, find_split_name(words_of(stem(file))) or "train")
             if len(found) != 1:
-                bad_files.append(f"{shown(file)}, line {number}: {not_found(name, found)}")
+                drawn.bad_files.append(f"{shown(file)}, line {number}: {not_found(name, found)}")
             elif file_of.setdefault(found[0], file) != file:
                 raise UserError(f"{shown(file_of[found[0]])} and {shown(file)} both list {name}. Give one as the data.")
             elif runs:
                 labels.add(label)
                 objects[found[0]].append((number, label, runs))
-    if not file_of and not bad_files:
+    if not file_of and not drawn.bad_files:
         return None
     require_one_spelling(labels)
-    names = with_background(sort_names(labels))
-    values = {name: index for index, name in enumerate(names)}
     file_of_folder = {photo[:-1]: file for photo, file in file_of.items()}
-    photos = [photo for photo in listing.images if photo[:-1] in file_of_folder]
-    splits: dict[str, list[Record]] = defaultdict(list)
-    for photo in photos:
-        file = file_of.get(photo) or file_of_folder[photo[:-1]]
-        drawing = RunLengthMask(shown(file), str(listing.path(photo)), options.ignore_exif, objects[photo], values)
-        split = folder_split(photo) or find_split_name(words_of(stem(file))) or "train"
-        splits[split].append(listing.record(photo, mask=drawing))
-    notices = photos_left_out(listing.images, set(photos), "a folder that the table refers to")
-    if len(photos) > len(file_of):  # Kaggle's tables often have no row for a photo without objects
-        notices.append(f"{len(photos) - len(file_of)} photos have no row in the table, so they are all background.")
-    return Source.of_drawings("run-length CSV", splits, names, bad_files=bad_files, notices=notices)
+    for photo in listing.images:
+        table = file_of.get(photo) or file_of_folder.get(photo[:-1])
+        if table:
+            split = folder_split(photo) or find_split_name(words_of(stem(table)))
+            drawn.add(photo, shown(table), partial(_paint, objects[photo]), split)
+    drawn.notices += photos_left_out(listing.images, drawn.photos, "a folder that the table refers to")
+    num_empty = len(drawn.photos) - len(file_of)
+    if num_empty:  # Kaggle's tables often have no row for a photo without objects
+        drawn.notices.append(f"{num_empty} photos have no row in the table, so they are all background.")
+    return drawn.source("run-length CSV", sort_names(labels))

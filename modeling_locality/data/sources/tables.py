@@ -17,7 +17,7 @@ from ...core.errors import UserError, blaming_input, some
 from .. import records
 from ..delimited import find_column
 from ..options import DataOptions
-from ..records import Encoded, LazyRecords, Record, RecordStream, Source, SplitChooser, clean_name, split_role
+from ..records import Encoded, LazyRecords, Record, Records, RecordStream, Source, SplitChooser, clean_name, split_role
 from .label_files import LABEL_COLUMNS
 from .listing import Listing, stem, words_of
 
@@ -49,7 +49,7 @@ def read_parquet(listing: Listing, options: DataOptions, id_names: Sequence[str]
     """Read parquet files. A file's split is named by a folder above it, or by its name without the shard number."""
     files: dict[str, list[str]] = defaultdict(list)
     folders: dict[str, set[tuple[str, ...]]] = defaultdict(set)
-    for parts in listing.with_suffix([".parquet"]):
+    for parts in listing.with_suffix(".parquet"):
         if options.data_config and options.data_config not in parts[:-1]:
             continue
         name = re.sub(r"[-_.]?\d{3,}(-of-\d+.*)?$|[-_]\d+$", "", stem(parts))
@@ -153,6 +153,7 @@ class _RowReader:
 def read_tables(splits: Mapping[str, Any], options: DataOptions, layout: str, id_names: Sequence[str] = ()) -> Source:
     """Read a table or stream for each split, and join their classes by name. `id_names` names bare class ids."""
     source = Source(layout=layout, splits={})
+    read: dict[str, Records] = {}
     declared: list[str] = []
     found: set[str] = set()
     for position, split in enumerate(sorted(splits, key=lambda name: split_role(name) != "train")):
@@ -175,11 +176,11 @@ def read_tables(splits: Mapping[str, Any], options: DataOptions, layout: str, id
                 table = table.cast_column(column, datasets.Image(decode=False))
         table = table.select_columns([column for column in (image, target) if column])
         if isinstance(table, datasets.IterableDataset):
-            source.splits[split] = RecordStream(table, reader)
+            read[split] = RecordStream(table, reader)
             sample = list(RecordStream(table.take(32), reader))
             is_labelled = any(record.label is not None or record.mask is not None for record in sample)
         else:
-            source.splits[split] = LazyRecords(partial(reader.fetch, table), range(len(table)))
+            read[split] = LazyRecords(partial(reader.fetch, table), range(len(table)))
             is_labelled = target is not None and table.data.column(target).null_count < len(table)
             if is_labelled and not is_mask:
                 values = pyarrow.compute.unique(table.data.column(target)).to_pylist()
@@ -190,5 +191,6 @@ def read_tables(splits: Mapping[str, Any], options: DataOptions, layout: str, id
         declared += names
         if not is_labelled:
             source.unlabelled.add(split)
+    source.splits = read
     source.class_names = list(dict.fromkeys(declared + records.sort_names(found))) or None
     return source

@@ -41,7 +41,7 @@ _FORMATS = _TOOLS | {
     r'<bndbox|"bbox"|\A.*\bx_?min\b': BOXES_ONLY,
 }
 _TABLES = (".csv", ".tsv")
-_LABEL_FILE_NAME = re.compile("train|label|annot|truth|instances", re.IGNORECASE)
+_LABEL_FILE_NAME = re.compile("train|label|annot|truth|instances|_classes", re.IGNORECASE)
 _LABEL_WORDS = r"labels?|class(es)?|categor(y|ies)|target|species|breed|diagnosis|dx|level|tags|encodedpixels|rle|mask"
 _LABEL_HEADER = re.compile(rf"(?<![a-z])({_LABEL_WORDS})(_?id)?(?![a-z])", re.IGNORECASE)
 _LABEL_FIELD = re.compile(rf'"({_LABEL_WORDS})(_?name)?"\s*:\s*\[?\s*"|<({_LABEL_WORDS})>', re.IGNORECASE)
@@ -57,8 +57,7 @@ def require_no_unused_labels(source: Source, listing: Listing, wants_masks: bool
     records: list[Record] = list(chain.from_iterable(source.splits.values()))
     has_classes = len(source.class_names or ()) > 1
     objection = _find_label_file(listing, records, may_agree=has_classes and not wants_masks)
-    if has_classes:
-        objection = objection or _find_masks(listing, records) or _judge_folder_names(source)
+    objection = objection or _find_masks(listing, records) or (_judge_folder_names(source) if has_classes else None)
     if objection and has_classes and not wants_masks:
         objection += (
             f" If the folders ({some(source.class_names or ())}) are the classes, list them in `--class_names`."
@@ -88,13 +87,14 @@ def _judge_folder_names(source: Source) -> str | None:
 
 
 def _cores(name: str) -> set[str]:
-    """Return a stem as it is, without its first word, and without its last. A photo and its mask share one of these."""
-    return {name, re.sub(r"^[^-_. ]*[-_. ]", "", name), re.sub(r"[-_. ][^-_. ]*$", "", name)}
+    """Return a stem whole, and without its first word or its last one or two. A photo and its mask share one."""
+    patterns = (r"^[^-_. ]*[-_. ]", r"[-_. ][^-_. ]*$", r"([-_. ][^-_. ]*){2}$")
+    return {name, *(re.sub(pattern, "", name) for pattern in patterns)}
 
 
 def _find_masks(listing: Listing, records: list[Record]) -> str | None:
     """Object to a large group of images that have few values and are named after photos, or lie in a mask folder."""
-    candidates = listing.with_suffix([".png", ".tif", ".tiff", ".bmp", ".gif"])  # masks are stored without loss
+    candidates = listing.with_suffix(".png", ".tif", ".tiff", ".bmp", ".gif", ".npy")  # masks are stored without loss
     if not candidates:
         return None
     label_of = {record.name: record.label or "" for record in records}
@@ -106,9 +106,10 @@ def _find_masks(listing: Listing, records: list[Record]) -> str | None:
     for parts in candidates:
         label = label_of.get(shown(parts), "")
         for core in sorted(_cores(stem(parts))):
-            photos = by_core[core][:2]
+            photos = by_core[core][:1] + by_core[core][-1:]
             if _MASK_FOLDER.search(label):
                 photos += [listing.images[0], listing.images[-1]]
+            photos.sort(key=lambda other: other[:-1] == parts[:-1])  # its own folder may hold other masks of the photo
             photo = next((other for other in photos if other != parts), None)
             if photo:
                 groups[label, stem(parts).replace(core, "", 1)].append((parts, photo))
@@ -119,7 +120,7 @@ def _find_masks(listing: Listing, records: list[Record]) -> str | None:
             # A photo has many values, or such as no mask can have, which gives an empty set.
             are_photos = (not 0 < len(distinct_values(listing, photo)) <= _MAX_MASK_VALUES for _, photo in sample)
             if 1 < most_values <= _MAX_MASK_VALUES and all(are_photos):
-                return f"{len(pairs)} images such as {shown(pairs[0][0])} look like masks. {_PAIR_THEM}."
+                return f"{len(pairs)} images such as {shown(pairs[0][0])} look like masks. {_PAIR_THEM}, as PNG files."
     return None
 
 
@@ -140,8 +141,8 @@ def _find_label_file(listing: Listing, records: list[Record], may_agree: bool) -
     classes_of: dict[str, set[str | None]] = defaultdict(set)  # by a photo's file name, and by its stem
     classes = {str(label).casefold().removesuffix("s") for label in {record.label for record in records}}
     objection = None
-    for kind in (".xml", ".json", ".jsonl", ".geojson", *_TABLES):
-        files = [parts for parts in listing.with_suffix([kind]) if not _holds_predictions(listing, parts)]
+    for kind in (".xml", ".json", ".jsonl", ".ndjson", ".geojson", *_TABLES):
+        files = [parts for parts in listing.with_suffix(kind) if not _holds_predictions(listing, parts)]
         if files and not classes_of:
             for record in records:
                 name = record.name.rpartition("/")[2].casefold()

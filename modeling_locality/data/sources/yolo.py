@@ -1,21 +1,17 @@
 """Reads YOLO segmentation labels: a text file for each photo, with a class id and an outline on each line."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from ...core.errors import UserError, blaming_input
-from .. import records
 from ..classes.class_files import content_lines, read_class_names
 from ..decoding import shapes
-from ..decoding.photos import photo_size
 from ..options import DataOptions
-from ..records import Drawing, Record, Source, find_split_name, split_role
+from ..records import MAX_CLASSES, Source, find_split_name, split_role
 from .data_yaml import DataYaml
+from .drawn_masks import DrawnMasks
 from .listing import Listing, Parts, folded, photos_left_out, shown, stem
 from .unused_labels import BOXES_ONLY
 
@@ -30,66 +26,54 @@ def _read_lines(path: Path) -> list[tuple[int, list[str]]]:
     return [(number, line.split()) for number, line in content_lines(path)]
 
 
-@dataclass(frozen=True)
-class YoloShapes(Drawing):
-    labels: Path | None  # None for a photo that shows only background
-    photo: str
-    ignore_exif: bool
-    values: Sequence[int]  # the mask value of each of YOLO's class ids
-
-    def draw(self, by_color: bool) -> np.ndarray:
-        size = photo_size(self.photo, self.photo, self.ignore_exif)
-        lines = _read_lines(self.labels) if self.labels else []
-        objects = []
-        for number, words in lines:
-            with shapes.errors_in(f"{self.name}, line {number}"):
-                shapes.require_few_shapes(len(lines))
-                objects.append(self._shape(words, size))
-        return shapes.paint(size, objects)
-
-    def _shape(self, words: list[str], size: tuple[int, int]) -> tuple[int, shapes.Shape | None]:
-        with blaming_input("expected a class id and x y pairs, separated by spaces", ValueError):
-            index, *numbers = map(float, words)
-        if not index.is_integer() or not 0 <= index < len(self.values):
-            raise UserError(f"the class id {words[0]} is outside the {len(self.values)} names")
-        if len(numbers) == _BOX_NUMBERS:
-            raise UserError("an object has a box but no outline")
-        if len(numbers) % 2 or len(numbers) < 6:
-            raise UserError(f"an outline needs at least three x y pairs; got {len(numbers)} numbers")
-        points = shapes.checked_points(numbers)
-        if points.min() < -0.5 or points.max() > 1.5:
-            raise UserError("coordinates must be shares of the photo's size, from 0 to 1")
-        return self.values[int(index)], shapes.polygon_shape([points * size], size)
+def _shape(words: list[str], names: Sequence[str], size: shapes.Size) -> tuple[str, shapes.Shape | None]:
+    with blaming_input("expected a class id and x y pairs, separated by spaces", ValueError):
+        index, *numbers = map(float, words)
+    if not index.is_integer() or not 0 <= index < len(names):
+        raise UserError(f"the class id {words[0]} is outside the {len(names)} names")
+    if len(numbers) == _BOX_NUMBERS:
+        raise UserError("an object has a box but no outline")
+    if len(numbers) % 2 or len(numbers) < 6:
+        raise UserError(f"an outline needs at least three x y pairs; got {len(numbers)} numbers")
+    points = shapes.checked_points(numbers)
+    if points.min() < -0.5 or points.max() > 1.5:
+        raise UserError("coordinates must be shares of the photo's size, from 0 to 1")
+    return names[int(index)], shapes.polygon_shape([points * size], size)
 
 
-def _class_names(listing: Listing, described: DataYaml | None, labels: Sequence[Path]) -> list[str]:
+def _paint(labels: Path | None, names: Sequence[str], canvas: shapes.Canvas) -> None:
+    lines = _read_lines(labels) if labels else []
+    shapes.require_few_shapes(len(lines))
+    objects = []
+    for number, words in lines:
+        with shapes.errors_in(f"line {number}"):
+            objects.append(_shape(words, names, canvas.size))
+    canvas.paint(objects)
+
+
+def _class_names(listing: Listing, described: DataYaml | None, labels: Iterable[Path]) -> list[str]:
     if described and "names" in described.settings:
         return described.class_names()
-    lists = listing.named(_NAME_FILES)
+    lists = listing.named(*_NAME_FILES)
     if lists:
-        return read_class_names([str(listing.path(lists[0]))])
+        return read_class_names(listing.path(lists[0]))
     ids = {0}
     for path in labels:
         ids.update(int(words[0]) for _, words in _read_lines(path) if words[0].isdecimal())
-    return [f"class {index}" for index in range(min(max(ids), records.MAX_CLASSES) + 1)]
-
-
-def _label_keys(photo: Parts) -> list[Parts]:
-    """Return where a photo's labels may be: under `labels` in place of the last `images`, beside it, or next door."""
-    *folders, name = folded((*photo[:-1], f"{stem(photo)}.txt"))
-    keys = [(*folders, name), (*folders[:-1], "labels", name), (*folders, "labels", name)]
-    for place, folder in enumerate(folders):
-        if folder == "images":
-            keys.insert(0, (*folders[:place], "labels", *folders[place + 1 :], name))
-    return keys
+    return [f"class {index}" for index in range(min(max(ids), MAX_CLASSES) + 1)]
 
 
 def label_files(listing: Listing) -> dict[Parts, Parts]:
-    """Return the label file of each photo that has one."""
-    texts = {folded(parts): parts for parts in listing.with_suffix([".txt"])}
+    """Return each photo's label file: under `labels` in place of the last `images`, beside it, or next door."""
+    texts = {folded(parts): parts for parts in listing.with_suffix(".txt")}
     found = {}
     for photo in listing.images if texts else ():
-        key = next((key for key in _label_keys(photo) if key in texts), None)
+        *folders, name = folded((*photo[:-1], f"{stem(photo)}.txt"))
+        keys = [(*folders, name), (*folders[:-1], "labels", name), (*folders, "labels", name)]
+        for place, folder in enumerate(folders):
+            if folder == "images":
+                keys.insert(0, (*folders[:place], "labels", *folders[place + 1 :], name))
+        key = next((key for key in keys if key in texts), None)
         if key:
             found[photo] = texts[key]
     return found
@@ -109,7 +93,6 @@ def _split_of_photos(listing: Listing, described: DataYaml | None, options: Data
 
 
 def read_yolo(listing: Listing, described: DataYaml | None, options: DataOptions) -> Source | None:
-    """Read YOLO labels, or return None if the photos have none."""
     found = label_files(listing)
     labels = {photo: listing.path(parts) for photo, parts in found.items()}
     if not labels:
@@ -121,24 +104,18 @@ def read_yolo(listing: Listing, described: DataYaml | None, options: DataOptions
     if all(len(words) == _BOX_NUMBERS + 1 for words in itertools.chain([first], lines)):
         raise UserError(f"The YOLO labels: {BOXES_ONLY}")
 
-    own_names = _class_names(listing, described, list(labels.values()))
-    names = records.with_background(own_names)
-    ids = {name: index for index, name in enumerate(names)}
-    values = [ids.get(name, 0) for name in own_names]
+    names = _class_names(listing, described, labels.values())
     split_of = _split_of_photos(listing, described, options)
     labelled = {split for photo, split in split_of.items() if photo in labels}
-    splits: dict[str, list[Record]] = defaultdict(list)
+    drawn = DrawnMasks(listing, options)
     for photo, split in sorted(split_of.items()):
-        name = shown(found.get(photo, photo))
-        drawing = YoloShapes(name, labels.get(photo), str(listing.path(photo)), options.ignore_exif, values)
-        splits[split].append(listing.record(photo, mask=drawing if split in labelled else None))
-    source = Source.of_drawings("YOLO segmentation", splits, names)
-    source.notices = photos_left_out(listing.images, split_of, "any split")
+        paint = partial(_paint, labels.get(photo), names) if split in labelled else None
+        drawn.add(photo, shown(found.get(photo, photo)), paint, split)
+    drawn.notices += photos_left_out(listing.images, split_of, "any split")
     num_empty = sum(photo not in labels and split in labelled for photo, split in split_of.items())
     if num_empty:
-        source.notices.append(f"{num_empty} photos have no label file, so they are all background.")
-    paired = set(found.values())
-    for parts in listing.with_suffix([".txt"]):
-        if "labels" in folded(parts[:-1]) and parts not in paired and parts[-1].lower() not in _NAME_FILES:
-            source.bad_files.append(f"{shown(parts)} has no photo")
-    return source
+        drawn.notices.append(f"{num_empty} photos have no label file, so they are all background.")
+    for parts in listing.without(found.values()).with_suffix(".txt"):
+        if "labels" in folded(parts[:-1]) and parts[-1].lower() not in _NAME_FILES:
+            drawn.bad_files.append(f"{shown(parts)} has no photo")
+    return drawn.source("YOLO segmentation", names)
