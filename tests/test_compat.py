@@ -85,8 +85,8 @@ def test_how_python_marks_a_worker_that_imports_the_script():
 
 
 def test_no_other_file_reads_another_objects_private_name():
-    # Those of a named tuple are public, and transformers documents the last for custom models.
-    allowed = {"_replace", "_fields", "_asdict", "_attn_implementation"}
+    # Those of a named tuple are public, IPython documents `_repr_png_`, and transformers documents the last.
+    allowed = {"_replace", "_fields", "_asdict", "_make", "_repr_png_", "_attn_implementation"}
     found = [
         f"{path.relative_to(ROOT)}:{node.lineno}: {node.attr}"
         for path in (ROOT / "modeling_locality").rglob("*.py")

@@ -45,9 +45,9 @@ class ImageLog:
         is_sampled = len(self.sample) < _SAMPLE_SIZE or _hash(name) < _hash(self.sample[-1].name)
         if is_worst or is_sampled:
             examples = [Example(name, score, make_thumbnail())]
-            self._keep(examples, examples)
+            self.keep(examples, examples)
 
-    def _keep(self, worst: list[Example], sample: list[Example]) -> None:
+    def keep(self, worst: list[Example], sample: list[Example]) -> None:
         self.worst = heapq.nsmallest(NUM_WORST, self.worst + worst, lambda example: example.score)
         self.sample = heapq.nsmallest(_SAMPLE_SIZE, self.sample + sample, lambda example: _hash(example.name))
 
@@ -58,7 +58,7 @@ class ImageLog:
             merged.scores += log.scores
             merged.counts += log.counts
             merged.confusion += log.confusion
-            merged._keep(log.worst, log.sample)
+            merged.keep(log.worst, log.sample)
         vars(self).update(vars(merged))
 
     @property

@@ -61,7 +61,7 @@ class MaskClassFinder:
         if legend and (model_names is None or set(model_names) & set(legend.names) - {"background"}):
             self._apply_legend(legend)
         if model_names is None:
-            classes = self._own_classes()
+            classes = self.own_classes()
             if self.source.mask_values is not None and len(self.survey.pixels) < 2:
                 raise UserError("The masks hold a single class. Check that the outlines are in the photos' pixels.")
             self._notice_empty_masks(classes)
@@ -143,7 +143,7 @@ class MaskClassFinder:
             inferred = list(map(str, mask_format.class_values))
         return MaskClasses(replace(mask_format, ignored=sorted({*mask_format.ignored, *no_data})), inferred)
 
-    def _own_classes(self) -> MaskClasses:
+    def own_classes(self) -> MaskClasses:
         source = self.source
         options = self.options
         names = list(self.given or source.class_names or ())
@@ -190,13 +190,13 @@ class MaskClassFinder:
             self.source.notices.append(f"{subject} no classes, so the data's are taken to be the model's, in order.")
         is_drawn = self.source.mask_values is not None
         if is_drawn and data_has_names and not model_has_names and not self.given:
-            return replace(self, given=names)._match_by_name(names, trained)
+            return replace(self, given=names).match_by_name(names, trained)
         has_same_names = declared[: len(names)] == names and not self.options.renumbers
         if is_drawn or (data_has_names and model_has_names and not has_same_names):
-            return self._match_by_name(names, trained)
+            return self.match_by_name(names, trained)
         return self._match_in_order(names, trained)
 
-    def _match_by_name(self, model_names: list[str], trained: MaskFormat | None) -> MaskFormat:
+    def match_by_name(self, model_names: list[str], trained: MaskFormat | None) -> MaskFormat:
         options = self.options
         if trained and not options.renumbers and self.source.mask_values is None:
             # Repeat the `ignore_index` and `reduce_labels` of training.
@@ -205,7 +205,7 @@ class MaskClassFinder:
                 end = trained.num_labels + trained.shift
                 ignore_index = next((value for value in trained.ignored if value >= end and value != 255), None)
             options = MaskOptions(ignore_index=ignore_index, reduce_labels=trained.shift == 1)
-        mask_format = self._renumber(replace(self, options=options)._own_classes(), model_names)
+        mask_format = self._renumber(replace(self, options=options).own_classes(), model_names)
         if trained is None or trained.ignored_class is None or mask_format.threshold:
             return mask_format
         value = mask_format.class_values[trained.ignored_class]
@@ -239,7 +239,7 @@ class MaskClassFinder:
             if not self.options.renumbers or (is_compact and has_trained_values):
                 self._require_same_encoding(trained)
                 return trained.also_ignoring(self.options.ignore_index)
-        mask_format = replace(self, given=names)._own_classes().format
+        mask_format = replace(self, given=names).own_classes().format
         if is_compact:
             values = map(describe_value, mask_format.class_values)
             pairs = [f"{value} is {name}" for value, name in zip(values, names, strict=False)]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedModel
 
@@ -166,10 +166,10 @@ class CutMixCollator(TaskCollator):
             trainer.compute_loss_func = _soft_cross_entropy
 
 
-def _is_stock_single_label(module: nn.Module) -> bool:
+def _is_stock_single_label(module: Any) -> bool:
     name = f"{type(module).__module__}.{type(module).__name__}"
     is_stock = name.startswith("transformers.") and name.endswith("ForImageClassification")
-    return is_stock and module.config.problem_type in (None, "single_label_classification")  # type: ignore[union-attr]
+    return is_stock and module.config.problem_type in (None, "single_label_classification")
 
 
 def _soft_cross_entropy(outputs: Any, labels: Tensor, num_items_in_batch: Tensor | None = None) -> Tensor:
