@@ -16,7 +16,7 @@ from ..core.devices import keep_freed_memory
 from ..core.errors import RunError, UserError, some
 from ..core.files import FEATURES_FOLDER, PCA_FOLDER, REPORT_FILE, SAMPLES_FILE, SCORES_FILE
 from ..core.parsing import coerce
-from ..data.options import DataOptions, MaskOptions
+from ..data.options import DataOptions, MaskOptions, UnlabeledOptions
 from ..jobs import NOT_FOR_ANALYSING, NOT_FOR_CHECKING, NOT_FOR_PREDICTING
 from ..models import MODEL_TYPES
 from ..recipes.files import shipped_names
@@ -198,6 +198,7 @@ def _check(parser: Parser) -> None:
     parser.add_flag("output_dir", str, "Where check.json and the sheet of samples go.", "reports/check")
     parser.add_options(DataOptions, omit=("data", *NOT_FOR_CHECKING))
     parser.add_options(MaskOptions)
+    parser.add_options(UnlabeledOptions)
     args, options = parser.parse()
 
     result = check(args.data, output_dir=args.output_dir, **options)

@@ -10,6 +10,7 @@ class Holdout(TypedDict):
 
     data: str
     fraction: float
+    unlabeled_data: NotRequired[str]  # its photos without masks were left out before the holdout was chosen
 
 
 class RunRecord(TypedDict):

@@ -16,7 +16,8 @@ from .options import DataOptions, MaskOptions
 from .records import Source
 from .sources.finding import find_source
 from .splitting import choose_splits, few_images_notice
-from .survey import Survey, Surveyor, all_faults, shared_photos
+from .survey import Survey, Surveyor, all_faults, shared_photos, unlabeled_advice
+from .unlabeled import list_unlabeled, usable_unlabeled
 
 
 class CheckRecord(TypedDict):
@@ -52,8 +53,12 @@ class Check:
         }
 
 
-def check_data(options: DataOptions, masks: MaskOptions) -> Check:
+def check_data(options: DataOptions, masks: MaskOptions, unlabeled_data: str | None = None) -> Check:
     """Read every split of a data set, and return what it holds and what would stop training on it."""
+    options = replace(options, is_sparse=masks.sparse_labels)
+    photos = None
+    if unlabeled_data:
+        photos, options = list_unlabeled(unlabeled_data, options)
     source = find_source(options)
     surveyor = Surveyor(options, "mask" if source.has_masks else "label", by_color=bool(masks.color_map))
     surveys = {}
@@ -68,6 +73,7 @@ def check_data(options: DataOptions, masks: MaskOptions) -> Check:
     if faults and options.skip_bad_files:
         source.notices.append(f"{len(faults)} files would be skipped:\n  {listed}")
     elif faults:
+        listed += unlabeled_advice(faults)
         check.problems.append(f"{len(faults)} files cannot be used. Fix them, or give `--skip_bad_files`:\n  {listed}")
     try:
         require_targets(source, options, source.has_masks)
@@ -75,6 +81,9 @@ def check_data(options: DataOptions, masks: MaskOptions) -> Check:
             _add_class_shares(check, options, masks, surveyor)
         splits, check.eval_name, _ = choose_splits(source, options, with_train=True)
         source.notices += few_images_notice(splits["eval"])
+        if photos is not None:
+            usable = usable_unlabeled(photos, source, splits["train"], splits["eval"], surveyor)
+            source.notices.append(f"{len(usable)} unlabelled photos would be trained on.")
     except UserError as error:
         check.problems.append(str(error))
     return check

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from torch.utils.data import ConcatDataset
-
 from ..core.errors import UserError, some
 from .classes.class_files import given_class_names
 from .classes.mask_classes import MaskClassFinder, must_read_by_color
@@ -15,11 +13,21 @@ from .decoding.masks import MaskFormat
 from .decoding.photos import Intensity
 from .decoding.sensors import SensorSurvey, choose_intensity
 from .options import DataOptions, MaskOptions
-from .records import LazyRecords, Records, RecordStream, Source
-from .rows import Decoder, Rows, as_rows, sample_of, with_decoding
+from .records import Records, RecordStream, Source
+from .rows import Decoder, ImageRows, Rows, as_rows, sample_of, with_decoding
 from .sources.finding import find_source
-from .splitting import certain_eval_split, choose_splits, eval_split, few_images_notice, limit, select, train_split
-from .survey import Survey, Surveyor, all_faults, shared_photos
+from .splitting import (
+    certain_eval_split,
+    choose_splits,
+    eval_split,
+    few_images_notice,
+    joined,
+    limit,
+    select,
+    train_split,
+)
+from .survey import Survey, Surveyor, all_faults, shared_photos, unlabeled_advice
+from .unlabeled import list_unlabeled, usable_unlabeled
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +39,7 @@ class Data:
     """A checked data set, with its `rows` under the keys `train` and `eval`."""
 
     rows: dict[str, Rows]
+    unlabeled: ImageRows | None = None  # the photos of `unlabeled_data`
     eval_name: str  # describes the scored images, for reports
     class_names: list[str]
     holdout_fraction: float | None = None
@@ -51,22 +60,34 @@ class Trained:
 
 
 def load_labelled(
-    options: DataOptions, masks: MaskOptions | None = None, *, with_train: bool = True, trained: Trained | None = None
+    options: DataOptions,
+    masks: MaskOptions | None = None,
+    *,
+    with_train: bool = True,
+    trained: Trained | None = None,
+    unlabeled_data: str | None = None,
 ) -> Data:
     """Load classification data, or segmentation data if `masks` is given.
 
     Args:
         with_train: Also load the training split. Without it, data that has a single split is scored whole.
         trained: What is known of the model that will read the data.
+        unlabeled_data: Where to find more photos to train on, which need no masks.
     """
     trained = trained or Trained()
+    options = replace(options, is_sparse=bool(masks and masks.sparse_labels))
+    photos = None
+    if unlabeled_data:
+        photos, options = list_unlabeled(unlabeled_data, options)
     choose = None if with_train else partial(certain_eval_split, options=options)
     source = find_source(options, "classes" if masks is None else "masks", choose)
     require_targets(source, options, wants_masks=masks is not None)
-    splits, eval_name, holdout_fraction = choose_splits(source, options, with_train)
+    splits, eval_name, holdout_fraction = choose_splits(source, replace(options, max_eval_samples=None), with_train)
+    scored = splits["eval"]
+    splits["eval"] = limit(scored, options.max_eval_samples)
     by_color = bool(masks and masks.color_map)
     if masks and trained.mask_format and masks.label_map in (None, "compact") and source.mask_values is None:
-        by_color |= trained.mask_format.by_color
+        by_color |= trained.mask_format.by_color and trained.mask_format.sparse == masks.sparse_labels
     reading = replace(options, bands=options.intensity.over(trained.intensity).bands)
     surveyor = Surveyor(reading, "label" if masks is None else "mask", by_color, distributed=True)
     surveys = _drop_or_refuse_bad_files(source, splits, surveyor)
@@ -86,10 +107,15 @@ def load_labelled(
     choose_window = not options.is_format_1 and not trained.classes
     intensity, notices = choose_intensity(survey.sensors, options.intensity, trained.intensity, choose_window)
     source.notices += notices + few_images_notice(splits["eval"])
+    unlabeled = None
+    if photos is not None:
+        records = usable_unlabeled(photos, source, splits["train"], scored, surveyor)
+        unlabeled = ImageRows(records, Decoder(ignore_exif=options.ignore_exif, intensity=intensity))
     log_notices(source.notices)
     decode = Decoder(label_ids=label_ids, mask_format=mask_format, ignore_exif=options.ignore_exif, intensity=intensity)
     return Data(
         rows={key: as_rows(records, decode, options.skip_bad_files) for key, records in splits.items()},
+        unlabeled=unlabeled,
         eval_name=eval_name,
         class_names=names,
         holdout_fraction=holdout_fraction,
@@ -124,8 +150,7 @@ def find_photos(options: DataOptions, part: str = "eval", trained: Intensity | N
     if part == "all" and not options.eval_split and not options.streaming:
         source = find_source(options, "photos")
         name = "all"
-        joined: ConcatDataset = ConcatDataset(list(source.splits.values()))  # type: ignore[arg-type]
-        records = LazyRecords(joined.__getitem__, range(len(joined)))
+        records = joined(source.splits.values())
     else:
         source = find_source(options, "any labels", choose)
         name = choose(list(source.splits))
@@ -173,7 +198,8 @@ def _drop_or_refuse_bad_files(source: Source, splits: dict[str, Records], survey
     if faults:
         listed = some(faults, 10, "\n  ")
         if not surveyor.options.skip_bad_files:
-            raise UserError(f"Some files cannot be used. Fix them, or give `--skip_bad_files`:\n  {listed}")
+            advice = unlabeled_advice(faults) if "train" in splits else ""
+            raise UserError(f"Some files cannot be used. Fix them, or give `--skip_bad_files`:\n  {listed}{advice}")
         source.notices.append(f"Skipped {len(faults)} files:\n  {listed}")
     for key, records in splits.items():
         if not isinstance(records, RecordStream):

@@ -34,6 +34,8 @@ class DataOptions:
         data_version: The rules to read by, so that an earlier release's run resumes on the same images and classes.
             Version 2 added image formats and label files, the stratified holdout, one intensity window, comparing
             palettes and normalising labels. Version 3 obeys the data's legends, split lists and no-data tags.
+        is_sparse: Tells the readers that `sparse_labels` was given.
+        unlabeled_photos: The keys of the photos of `unlabeled_data`. Where these lack labels, they are left out.
     """
 
     data: str = ""
@@ -53,6 +55,8 @@ class DataOptions:
     bands: list[int] | None = None
     intensity_window: list[float] | None = None
     data_version: int = field(default=DATA_VERSION, metadata=NOT_A_RECIPE_KEY)
+    is_sparse: bool = field(default=False, metadata=NOT_A_RECIPE_KEY)
+    unlabeled_photos: frozenset[str] = field(default=frozenset(), metadata=NOT_A_RECIPE_KEY)
 
     @property
     def is_format_1(self) -> bool:
@@ -90,12 +94,14 @@ class MaskOptions:
         reduce_labels: Ignore 0 and subtract 1 from the other values, as ADE20K needs.
         color_map: A file with one class per line, its name and its colour; or `voc`.
         label_map: `threshold` (two classes, split at 128), `compact` (renumber what is found), `coco_stuff`, `indices`.
+        sparse_labels: The labels are clicks or scribbles, so unmarked pixels are ignored and not background.
     """
 
     ignore_index: int | None = None
     reduce_labels: bool = False
     color_map: str | None = None
     label_map: str | None = None
+    sparse_labels: bool = False
 
     def __post_init__(self) -> None:
         if self.label_map is not None:
@@ -107,6 +113,17 @@ class MaskOptions:
     def renumbers(self) -> bool:
         """Whether class ids differ from the values that the masks store."""
         return bool(self.reduce_labels or self.color_map or self.label_map not in (None, "indices"))
+
+
+@dataclass(kw_only=True, frozen=True)
+class UnlabeledOptions:
+    """Photos that a segmenter learns from without masks.
+
+    Attributes:
+        unlabeled_data: A folder, zip or Hub id of photos without masks. It may be `data` itself, or contain it.
+    """
+
+    unlabeled_data: str | None = None
 
 
 def require_no_mask_options(masks: MaskOptions, reader: str) -> None:

@@ -1,9 +1,11 @@
 """The form that every layout is read into: a `Source`, with named splits of records that are not yet decoded."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -40,6 +42,13 @@ class Record(NamedTuple):
     image: Encoded
     label: str | None = None
     mask: Encoded | Drawing | None = None
+
+    @property
+    def photo_key(self) -> str:
+        """Text that is equal for the records of one file, or of equal bytes. The photo is not decoded."""
+        if isinstance(self.image, bytes):
+            return blake2b(self.image, digest_size=16).hexdigest()
+        return os.path.realpath(self.image) if isinstance(self.image, str) else self.name
 
 
 @dataclass
@@ -90,6 +99,7 @@ class Source:
         mask_values: The value that masks store for each class, if the layout defines it.
         ignored_values: The mask values that the layout defines as unlabelled.
         has_stuff_train_ids: Whether the masks are COCO-Stuff's, already renumbered to its 171 classes.
+        has_mostly_strokes: Whether most of the shapes are points or lines, and they have several labels.
         unlabelled: The names of the splits that have no labels or masks.
         notices: Messages for the user that do not stop a run.
         bad_files: A message for each file that had to be left out of `splits`.
@@ -104,6 +114,7 @@ class Source:
     mask_values: Sequence[int] | None = None
     ignored_values: Sequence[int] = ()
     has_stuff_train_ids: bool = False
+    has_mostly_strokes: bool = False
     unlabelled: set[str] = field(default_factory=set)
     notices: list[str] = field(default_factory=list)
     bad_files: list[str] = field(default_factory=list)

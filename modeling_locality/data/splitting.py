@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from hashlib import blake2b
 
 import numpy as np
+from torch.utils.data import ConcatDataset
 
 from ..core.errors import UserError, some
 from ..core.progress import progress
@@ -21,6 +22,12 @@ ChosenSplits = tuple[dict[str, Records], str, float | None]
 
 def select(records: Sequence[Record], indices: Sequence[int] | np.ndarray) -> LazyRecords:
     return LazyRecords(records.__getitem__, np.asarray(indices, dtype=np.int64))
+
+
+def joined(splits: Iterable[Records]) -> LazyRecords:
+    """Return the records of several splits, none of which is a stream, as one sequence."""
+    records: ConcatDataset = ConcatDataset(list(splits))  # type: ignore[arg-type]
+    return LazyRecords(records.__getitem__, range(len(records)))
 
 
 def subset_indices(total: int, count: int | None) -> np.ndarray:

@@ -18,7 +18,7 @@ from ..core.devices import usable_cores
 from ..core.errors import UserError, some
 from ..core.progress import batched
 from ..extensions.image_modes import Pixels, is_deep
-from .decoding.masks import count_values, mask_name, no_data_values, palette_entries, record_mask
+from .decoding.masks import NO_MASK, count_values, mask_name, no_data_values, palette_entries, record_mask
 from .decoding.photos import open_pixels, upright_size
 from .decoding.sensors import SensorSurvey
 from .options import DataOptions
@@ -70,7 +70,7 @@ class Survey:
         return total
 
 
-def _fingerprint(pixels: Pixels) -> bytes:
+def fingerprint_pixels(pixels: Pixels) -> bytes:
     """Return a hash that is equal for equal pixels, in whatever lossless format they are stored."""
     if isinstance(pixels, Image.Image) and not is_deep(pixels):
         if pixels.mode != "RGB":
@@ -98,12 +98,18 @@ def all_faults(source: Source, surveys: Mapping[str, Survey]) -> list[str]:
     return [*source.bad_files, *itertools.chain.from_iterable(survey.faults.values() for survey in surveys.values())]
 
 
+def unlabeled_advice(faults: Iterable[str]) -> str:
+    if not any(fault.endswith(NO_MASK) for fault in faults):
+        return ""
+    return "\nTo also train on the photos that have no mask, give their folder as `--unlabeled_data`."
+
+
 @dataclass(frozen=True)
 class Surveyor:
     """Surveys a split on several threads."""
 
     options: DataOptions
-    target: str | None = None  # "label", "mask", or None when only the photos matter
+    target: str | None = None  # "label", "mask", "fingerprint", or None if the photos only need to be readable
     by_color: bool = False
     distributed: bool = False  # whether all processes call it together, to read a share each and get the whole result
 
@@ -151,7 +157,7 @@ class Surveyor:
             is_rotated = orientation > 1 and not self.options.ignore_exif
             size = upright_size(pixels, orientation, self.options.ignore_exif)
             if self.target is not None:
-                survey.fingerprints[_fingerprint(pixels)] = record.name
+                survey.fingerprints[fingerprint_pixels(pixels)] = record.name
             del pixels  # frees the photo's memory before the mask is decoded
         if self.target == "mask":
             size = self._add_mask(record, size, is_rotated, survey)
@@ -163,7 +169,7 @@ class Surveyor:
 
     def _add_mask(self, record: Record, size: tuple | None, is_rotated: bool, survey: Survey) -> tuple[int, int]:
         """Count a mask's values, and return its (width, height), which must be the photo's `size` if that is known."""
-        values, picture = record_mask(record, self.by_color)
+        values, picture = record_mask(record, self.by_color, self.options.is_sparse)
         height, width = values.shape
         if size and size != (width, height):
             message = f"{record.name} is {size[0]}x{size[1]} but its mask is {width}x{height}"

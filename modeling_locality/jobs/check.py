@@ -9,7 +9,7 @@ from ..core.errors import UserError
 from ..core.files import CHECK_FILE, SAMPLES_FILE
 from ..core.locations import is_local_path
 from ..core.output_folder import OutputFolder
-from ..core.parsing import parse_options
+from ..core.parsing import coerce, parse_options
 from ..core.storage import write_record
 from ..data.checking import Check, CheckRecord, check_data
 from ..data.options import DataOptions, MaskOptions
@@ -47,12 +47,13 @@ def check(
         A dict of `layout`, `splits`, `classes`, `problems` and `notices`, whose attribute `samples` is a picture.
     """
     options["data"] = data_location(data)
+    unlabeled_data = coerce("unlabeled_data", data_location(options.pop("unlabeled_data", None)), str | None)
     data_options, masks = parse_options(options, DataOptions, MaskOptions, omit=NOT_FOR_CHECKING)
     output = None if output_dir is None else OutputFolder(output_dir)
     if output is not None:
         output.require_free(CHECK_FILE, SAMPLES_FILE)
     try:
-        found = check_data(data_options, masks)
+        found = check_data(data_options, masks, unlabeled_data)
     except UserError as error:
         if output is not None and is_local_path(data_options.data):
             output.remove(SAMPLES_FILE)

@@ -21,6 +21,7 @@ from ..core.storage import read_json, read_record, record_text, write_record
 from ..core.validation import require_choice
 from ..data.options import DataOptions, MaskOptions
 from ..data.records import split_role
+from ..data.unlabeled import list_unlabeled
 from ..metrics.review import Curves, Review
 from ..protocols.hummingbird import score_hummingbird, with_equal_norms
 from ..protocols.lost import score_lost
@@ -140,6 +141,12 @@ def _score(
         holdout = next((run["holdout"] for run in runs if run.get("holdout")), None)
     if holdout and holdout["data"] == resolved_name(data.data):
         data = dataclasses.replace(data, holdout_fraction=holdout["fraction"])
+        # The same images are held out only if the labels are read as they were in training.
+        if any(run["recipe"].get("sparse_labels") for run in runs):
+            masks = dataclasses.replace(masks, sparse_labels=True)
+        unlabeled_data = holdout.get("unlabeled_data", "")
+        if unlabeled_data == holdout["data"] or (unlabeled_data and is_local_path(unlabeled_data)):
+            _, data = list_unlabeled(unlabeled_data, data)
     if data.holdout_fraction:
         for run in runs:
             data = migrate_data_options(data, run)

@@ -28,10 +28,10 @@ def data_location(data: object) -> object:
 
 
 def with_locations(keys: Mapping[str, object]) -> dict[str, object]:
-    """Return the recipe keys, with a `model` or `data` that is in memory replaced by the folder it was saved to."""
+    """Return the recipe keys, with a model or data set that is in memory replaced by the folder it was saved to."""
     located = dict(keys)
     if isinstance(model := keys.get("model"), nn.Module):
         located["model"] = _save_model(model)
-    if "data" in keys:
-        located["data"] = data_location(keys["data"])
+    for name in keys.keys() & {"data", "unlabeled_data"}:
+        located[name] = data_location(keys[name])
     return located

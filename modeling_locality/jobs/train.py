@@ -205,6 +205,8 @@ def _describe(recipe: Recipe, settings: Settings, args: TrainingArguments, data:
     holdout = None
     if data.holdout_fraction:
         holdout = Holdout(data=resolved_name(name), fraction=data.holdout_fraction)
+        if data.unlabeled is not None:
+            holdout["unlabeled_data"] = resolved_name(recipe.value("unlabeled_data"))
     return RunRecord(
         recipe=recipe.public_values(),
         dataset=None if is_demo or is_local_path(name) else name,
@@ -219,6 +221,7 @@ def _describe(recipe: Recipe, settings: Settings, args: TrainingArguments, data:
             "processes": args.world_size,
             "total batch size": args.train_batch_size * args.world_size * args.gradient_accumulation_steps,
             "training images": _length(data.rows["train"]),
+            "unlabelled images": None if data.unlabeled is None else len(data.unlabeled),
             "workers that share the stream": args.dataloader_num_workers if settings.data.streaming else None,
             "fingerprint of the classes": hashlib.sha256(ascii(data.class_names).encode()).hexdigest()[:12],
         },

@@ -25,7 +25,16 @@ from .keys import PLACEHOLDERS, WITHHELD, affects_result, recipe_keys
 
 T = TypeVar("T")
 
-_PATH_KEYS = ("data", "model", "color_map", "class_names", "deepspeed", "fsdp_config", "accelerator_config")
+_PATH_KEYS = (
+    "data",
+    "unlabeled_data",
+    "model",
+    "color_map",
+    "class_names",
+    "deepspeed",
+    "fsdp_config",
+    "accelerator_config",
+)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from ..decoding.masks import COLOR, MaskFormat, describe_value
 from ..options import MaskOptions
 from ..records import Legend, Source, distinct_names, is_background
 from ..survey import Survey
+from . import sparse
 from .class_files import read_color_map
 from .mask_rules import COCO_STUFF_IDS, MaskClasses, are_voc_colors, infer_mask_classes
 
@@ -62,13 +63,18 @@ class MaskClassFinder:
             self._apply_legend(legend)
         if model_names is None:
             classes = self.own_classes()
+            if self.options.sparse_labels:
+                sparse.require_two_marked_classes(classes, self.survey)
             if self.source.mask_values is not None and len(self.survey.pixels) < 2:
                 raise UserError("The masks hold a single class. Check that the outlines are in the photos' pixels.")
             self._notice_empty_masks(classes)
         else:
             names = distinct_names(model_names)
             classes = MaskClasses(self._match_model(names, trained), names)
+        classes = classes._replace(format=replace(classes.format, sparse=self.options.sparse_labels))
         self._require_known_values(classes.format)
+        if not self.options.sparse_labels and (model_names is None or (trained and trained.sparse)):
+            self.source.notices += sparse.sparse_notice(self.source, self.survey, classes.format)
         if self.survey.num_rotated:
             self.source.notices.append(
                 f"{self.survey.num_rotated} photos carry an EXIF rotation. They are turned upright, and their masks "
@@ -87,14 +93,15 @@ class MaskClassFinder:
         names = legend.names
         if options.reduce_labels and len(names) > max(ids, default=0):
             names = names[1:]  # the legend names the value 0 too
-        names_fit = ids <= set(range(len(names) + options.reduce_labels)) and len(names) > 1
+        names_fit = ids <= set(range(len(names) + (options.reduce_labels or options.sparse_labels))) and len(names) > 1
         if found <= {0, 255}:
             names_fit = len(names) == 2
-        if found <= set(legend.colors) and not has_indices and not options.reduce_labels:
+        colors = {*legend.colors, 0} if options.sparse_labels else set(legend.colors)
+        if found <= colors and not has_indices and not options.reduce_labels:
             ignore_index = options.ignore_index
             if ignore_index in legend.colors and ignore_index >= len(names):  # it is a grey level, and not a class id
                 ignore_index = legend.colors.index(ignore_index)
-            self.options = MaskOptions(color_map=legend.path, ignore_index=ignore_index)
+            self.options = replace(options, color_map=legend.path, label_map=None, ignore_index=ignore_index)
         elif names_fit:
             self.source.class_names = names
         else:
@@ -144,9 +151,20 @@ class MaskClassFinder:
         return MaskClasses(replace(mask_format, ignored=sorted({*mask_format.ignored, *no_data})), inferred)
 
     def own_classes(self) -> MaskClasses:
+        names = list(self.given or self.source.class_names or ())
+        if not self.options.sparse_labels:
+            return self._dense_classes(names)
+        if self.source.mask_values is None:
+            names = sparse.with_unmarked_name(names, self.survey, self.options)
+            return sparse.ignoring_zero(self._dense_classes(names))
+        # Among shapes, the background is a class only if it is marked.
+        classes = self._dense_classes(names)
+        has_unmarked_background = is_background((self.source.class_names or [""])[0]) and not self.survey.pixels[0]
+        return sparse.ignoring_zero(classes) if has_unmarked_background else classes
+
+    def _dense_classes(self, names: list[str]) -> MaskClasses:
         source = self.source
         options = self.options
-        names = list(self.given or source.class_names or ())
         if source.mask_values is not None:
             if not options.renumbers:
                 return self._layout_classes()
@@ -189,6 +207,12 @@ class MaskClassFinder:
             subject = "The masks name" if model_has_names else "The model names"
             self.source.notices.append(f"{subject} no classes, so the data's are taken to be the model's, in order.")
         is_drawn = self.source.mask_values is not None
+        was_sparse = trained is not None and trained.sparse
+        is_like_training = trained is not None and was_sparse and self.options.sparse_labels and 0 in trained.ignored
+        if (was_sparse or self.options.sparse_labels) and not is_like_training and not is_drawn:
+            # The stored values of the one side say nothing about those of the other.
+            given = names if model_has_names and not data_has_names else self.given
+            return self._renumber(replace(self, given=given).own_classes(), names, was_sparse)
         if is_drawn and data_has_names and not model_has_names and not self.given:
             return replace(self, given=names).match_by_name(names, trained)
         has_same_names = declared[: len(names)] == names and not self.options.renumbers
@@ -204,16 +228,21 @@ class MaskClassFinder:
             if ignore_index is None:
                 end = trained.num_labels + trained.shift
                 ignore_index = next((value for value in trained.ignored if value >= end and value != 255), None)
-            options = MaskOptions(ignore_index=ignore_index, reduce_labels=trained.shift == 1)
-        mask_format = self._renumber(replace(self, options=options).own_classes(), model_names)
+            options = replace(options, ignore_index=ignore_index, reduce_labels=trained.shift == 1, label_map=None)
+        own = replace(self, options=options).own_classes()
+        mask_format = self._renumber(own, model_names, was_sparse=trained is not None and trained.sparse)
         if trained is None or trained.ignored_class is None or mask_format.threshold:
             return mask_format
         value = mask_format.class_values[trained.ignored_class]
         return replace(mask_format, ignored=sorted({*mask_format.ignored, value}))
 
-    def _renumber(self, own: MaskClasses, model_names: list[str]) -> MaskFormat:
+    def _renumber(self, own: MaskClasses, model_names: list[str], was_sparse: bool) -> MaskFormat:
         """Return the format that gives each of the data's classes the id of the model's class of that name."""
         by_spelling = {_spelling(name): name for name in model_names}
+        zero = dict(zip(own.format.class_values, own.names, strict=False)).get(0, "")
+        if was_sparse and sparse.is_unmarked_name(zero) and _spelling(zero) not in by_spelling:
+            self.source.notices.append(f"The model learnt from sparse labels without `{zero}`, so that is not scored.")
+            own = sparse.ignoring_zero(own)
         matched = [name if name in model_names else by_spelling.get(_spelling(name), name) for name in own.names]
         if matched == model_names:
             return own.format

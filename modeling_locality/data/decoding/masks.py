@@ -18,6 +18,7 @@ from ...models import IGNORE
 from ..records import Drawing, Encoded, Record, printable
 from .photos import open_pixels
 
+NO_MASK = "has no mask"
 COLOR = 1 << 24  # this bit is set in the value of every colour that is not a grey
 _PREDICTION_PALETTE = bytes.fromhex("1f77b4ff7f0e")  # the palette of the masks that `predict` writes starts like this
 _GDAL_NO_DATA = 42113  # the number of GeoTIFF's no-data tag
@@ -74,15 +75,18 @@ def read_mask(encoded: Encoded, name: str, by_color: bool = False) -> np.ndarray
     return _stored_values(turn(*open_pixels(encoded, name)), name, by_color)
 
 
-def record_mask(record: Record, by_color: bool) -> tuple[np.ndarray, Pixels]:
-    """Return the stored values of a record's mask, and the picture that they came from."""
+def record_mask(record: Record, by_color: bool, sparse: bool = False) -> tuple[np.ndarray, Pixels]:
+    """Return the stored values of a record's mask, and their picture. In a `sparse` one, transparent is 0."""
     if record.mask is None:
-        raise UserError(f"{record.name} has no mask")
+        raise UserError(f"{record.name} {NO_MASK}")
     if isinstance(record.mask, Drawing):
         values = record.mask.draw(by_color)
         return values, values
     picture = turn(*open_pixels(record.mask, mask_name(record)))
-    return _stored_values(picture, mask_name(record), by_color), picture
+    values = _stored_values(picture, mask_name(record), by_color)
+    if sparse and isinstance(picture, Image.Image) and picture.has_transparency_data:
+        values = values * (np.asarray(picture.convert("RGBA").getchannel("A")) >= 128)
+    return values, picture
 
 
 def no_data_values(picture: Pixels, values: np.ndarray) -> set[int]:
@@ -124,6 +128,7 @@ class MaskFormat:
         shift: The number to subtract from a stored id.
         threshold: Whether there are two classes, split at the value 128.
         by_color: Whether palette masks are read by their colours.
+        sparse: Whether the masks are clicks or scribbles. Dense masks of the same classes store other values.
     """
 
     num_labels: int
@@ -132,6 +137,7 @@ class MaskFormat:
     shift: int = 0
     threshold: bool = False
     by_color: bool = False
+    sparse: bool = False
 
     @property
     def class_values(self) -> Sequence[int]:
@@ -164,7 +170,7 @@ class MaskFormat:
 
     def read(self, record: Record) -> Tensor:
         """Return a record's mask as (height, width) int16 class ids, with `IGNORE` where it is unlabelled."""
-        values, _ = record_mask(record, self.by_color)
+        values, _ = record_mask(record, self.by_color, self.sparse)
         ids = {value: self.class_id(value) for value in count_values(values)}
         outside = [describe_value(value) for value, index in ids.items() if index is None]
         if outside:

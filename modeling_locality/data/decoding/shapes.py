@@ -33,13 +33,13 @@ class Shape(NamedTuple):
 class Canvas:
     """A mask that is being drawn. `values` has the value of each class, and any other label is the background."""
 
-    def __init__(self, size: Size, values: Mapping[str, int]) -> None:
+    def __init__(self, size: Size, values: Mapping[str, int], unmarked: int = 0) -> None:
         width, height = size
         if min(size) < 1 or width * height > MAX_PIXELS:
             raise UserError(f"its size is {width}x{height}, and the limit is {MAX_PIXELS} pixels")
         self.size = size
         self.values = values
-        self.mask = np.zeros((height, width), np.uint8 if max(values.values()) <= 255 else np.int32)
+        self.mask = np.full((height, width), unmarked, np.uint8 if max(unmarked, *values.values()) <= 255 else np.int32)
 
     def paint(self, shapes: Iterable[tuple[str, Shape | None]]) -> None:
         """Paint (label, shape) pairs. The smaller shape wins an overlap, and on a tie the later one."""

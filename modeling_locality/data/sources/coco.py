@@ -12,7 +12,7 @@ from ..decoding import shapes
 from ..options import DataOptions
 from ..records import Source, class_name, distinct_names, find_split_name, split_role
 from .drawn_masks import FORMAT_ERRORS, DrawnMasks
-from .listing import FileFinder, Listing, Parts, not_found, photos_left_out, shown, split_of_photo, stem, words_of
+from .listing import FileFinder, Listing, Parts, not_found, shown, split_of_photo, stem, words_of
 from .unused_labels import BOXES_ONLY
 
 _OTHER_TASKS = ("captions_", "person_keypoints_", "image_info", "panoptic_", "stuff_")  # beside COCO's `instances_`
@@ -134,5 +134,5 @@ def read_coco(listing: Listing, options: DataOptions) -> Source | None:
         raise UserError(f"{shown(min(files))}: {BOXES_ONLY}")
     if not drawn.splits:
         raise UserError(f"{' '.join(drawn.notices)} Give the folder that holds both the photos and the JSON.")
-    drawn.notices += photos_left_out(listing.images, drawn.photos, "the JSON")
+    drawn.notice_left_out(listing.images, "the JSON")
     return drawn.source("COCO JSON", labels)

@@ -11,7 +11,7 @@ from ..decoding.photos import photo_size
 from ..decoding.shapes import Canvas, Size, errors_in
 from ..options import DataOptions
 from ..records import MAX_CLASSES, Drawing, Record, Source, with_background
-from .listing import Listing, Parts, shown, split_of_photo
+from .listing import Listing, Parts, photos_left_out, shown, split_of_photo
 
 FORMAT_ERRORS = (TypeError, ValueError, AttributeError, LookupError, OverflowError)  # raised by JSON of another form
 Painter = Callable[[Canvas], None]
@@ -22,11 +22,12 @@ class DrawnMasks:
 
     def __init__(self, listing: Listing, options: DataOptions) -> None:
         self.listing = listing
-        self.ignore_exif = options.ignore_exif
+        self.options = options
         self.splits: dict[str, dict[Parts, Record]] = defaultdict(dict)
         self.photos: set[Parts] = set()
         self.embedded: dict[Parts, bytes] = {}  # the photos that are stored in their label files
         self.values: dict[str, int] = {}  # the mask value of each class
+        self.unmarked = 0  # the mask value outside all shapes
         self.bad_files: list[str] = []
         self.notices: list[str] = []
 
@@ -40,10 +41,20 @@ class DrawnMasks:
         self.splits[split or split_of_photo(photo)][photo] = record
         self.photos.add(photo)
 
+    def is_negative(self, photo: Parts) -> bool:
+        """Return whether a photo that the labels do not mention shows only background, and is not just unlabelled."""
+        return not self.options.is_sparse and self.listing.record(photo).photo_key not in self.options.unlabeled_photos
+
+    def notice_left_out(self, photos: Iterable[Parts], where: str) -> None:
+        """Point out those of the `photos` that were not added, unless they are used as unlabelled data."""
+        left = [photo for photo in photos if photo not in self.photos]
+        unused = [photo for photo in left if self.listing.record(photo).photo_key not in self.options.unlabeled_photos]
+        self.notices += photos_left_out(unused, (), where)
+
     def _draw(self, record: Record, name: str, paint: Painter, size: Size | None, by_color: bool) -> np.ndarray:
-        size = size or photo_size(record.image, record.name, self.ignore_exif)
+        size = size or photo_size(record.image, record.name, self.options.ignore_exif)
         with errors_in(name):
-            canvas = Canvas(size, self.values)
+            canvas = Canvas(size, self.values, self.unmarked)
             paint(canvas)
         return canvas.mask
 
@@ -58,4 +69,6 @@ class DrawnMasks:
         source.class_names = names
         source.mask_values = range(len(names))
         source.ignored_values = [255 if len(names) <= 255 else 65535]
+        if self.options.is_sparse:
+            self.unmarked = source.ignored_values[0]
         return source

@@ -1,14 +1,17 @@
 """Recognises the layout of the data that `--data` points to, and calls its reader."""
 
 import re
+from collections.abc import Container, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
+
+import numpy as np
 
 from ...core.errors import UserError, some
 from ...core.locations import is_hub_id
 from ..decoding.photos import UNREAD_SUFFIXES
 from ..options import DataOptions
-from ..records import RecordStream, Source, SplitChooser
+from ..records import LazyRecords, Record, RecordStream, Source, SplitChooser
 from .class_folders import read_class_folders
 from .coco import read_coco
 from .data_yaml import YAML_SUFFIXES, DataYaml, read_data_yaml, read_semantic_masks
@@ -43,6 +46,8 @@ def find_source(options: DataOptions, wanted: Wanted = "either", choose: SplitCh
         choose: Picks the only split that will be read, so that a Hub data set's other splits are not downloaded.
     """
     source = _read_source(options, wanted, choose)
+    if options.unlabeled_photos and source.has_masks and not options.streaming:
+        _drop_unlabeled(source, options.unlabeled_photos)
     if _has_unique_labels(source) and options.follow_descriptions:
         message = f"Nearly every row has a value of its own in the column `{source.label_column}`"
         if wanted == "any labels":
@@ -52,6 +57,16 @@ def find_source(options: DataOptions, wanted: Wanted = "either", choose: SplitCh
         else:
             raise UserError(f"{message}, so it is not taken for a label. Name the right one with `--label_column`.")
     return source
+
+
+def _drop_unlabeled(source: Source, photos: Container[str]) -> None:
+    """Take the records that have no mask out of the labelled splits, if they are among these `photos`."""
+    splits = dict(source.splits)
+    for name in splits.keys() - source.unlabelled:
+        records = cast(Sequence[Record], splits[name])
+        is_kept = [record.mask is not None or record.photo_key not in photos for record in records]
+        splits[name] = LazyRecords(records.__getitem__, np.flatnonzero(is_kept))
+    source.splits = splits
 
 
 def _has_unique_labels(source: Source) -> bool:
@@ -182,7 +197,7 @@ def _read_mask_files(listing: Listing, described: DataYaml | None, options: Data
     source = source or read_label_studio(listing, options) or read_cityscapes(listing) or read_pets(listing)
     if source is not None:
         return source
-    source = read_pascal(listing) or read_mask_folders(listing)
+    source = read_pascal(listing) or read_mask_folders(listing, is_partly_labelled=bool(options.unlabeled_photos))
     if source is not None and not options.class_names:
         add_class_list(source, listing, options)
         if options.follow_descriptions and not source.class_names:

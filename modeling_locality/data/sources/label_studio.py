@@ -16,7 +16,7 @@ from ..decoding.shapes import Canvas, pixel_shape
 from ..options import DataOptions
 from ..records import Source, clean_name, sort_names
 from .drawn_masks import FORMAT_ERRORS, DrawnMasks
-from .listing import FileFinder, Listing, Parts, not_found, photos_left_out, shown, suffix
+from .listing import FileFinder, Listing, Parts, not_found, shown, suffix
 
 # `region` is the name of the labelling control and then the class, as in `task-3-annotation-7-by-1-tag-moss-0.png`.
 _BRUSH_FILE = re.compile(r"task-(?P<task>\d+)-annotation-(?P<annotation>\d+)-by-[^-]*-(?P<region>.+-.+)-\d+\.png")
@@ -104,7 +104,7 @@ def read_label_studio(listing: Listing, options: DataOptions) -> Source | None:
             drawn.bad_files.append(f"task {key}: an earlier task has its photo")
         else:
             drawn.add(found[0], f"the brush PNGs of task {key}", partial(_paint, latest.get(key, [])))
-    drawn.notices += photos_left_out(photos, drawn.photos, "any annotated task")
+    drawn.notice_left_out(photos, "any annotated task")
     repeated = [key for key, annotations in regions.items() if len(annotations) > 1]
     if repeated:
         drawn.notices.append(f"The tasks {some(repeated)} have several annotations. Only the latest of each is used.")

@@ -2,7 +2,7 @@
 
 import base64
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,15 +21,18 @@ from .drawn_masks import FORMAT_ERRORS, DrawnMasks
 from .listing import FileFinder, Listing, Parts, folded, not_found, shown, stem
 
 IGNORED_LABEL = "__ignore__"
-_LINE_WIDTH = 10  # this and the radius are LabelMe's own values, in pixels
-_POINT_RADIUS = 5
+_STROKES = ("point", "points", "line", "linestrip")
+_RADIUS = 5  # of a point, and half a line's width; this is LabelMe's own value, in pixels
+# Training shrinks a photo to about 400 px and scores every fourth pixel, which a sparse label must survive.
+_SPARSE_RADIUS_SHARE = 0.012  # of the photo's shorter side
+_MIN_SPARSE_RADIUS = 3
 
 
 def _disc(centre: tuple[float, float], radius: float) -> list[float]:
     return [centre[0] - radius, centre[1] - radius, centre[0] + radius, centre[1] + radius]
 
 
-def _draw(shape: dict[str, Any], image: Image.Image, value: int) -> None:
+def _draw(shape: dict[str, Any], image: Image.Image, value: int, radius: int) -> None:
     kind = shape.get("shape_type") or "polygon"
     pen = ImageDraw.Draw(image)
     points = [(x, y) for x, y in checked_points(shape["points"]).tolist()]
@@ -43,9 +46,9 @@ def _draw(shape: dict[str, Any], image: Image.Image, value: int) -> None:
         pen.ellipse(_disc(points[0], math.dist(points[0], points[1])), value, value)
     elif kind in ("point", "points"):
         for point in points:
-            pen.ellipse(_disc(point, _POINT_RADIUS), value, value)
+            pen.ellipse(_disc(point, radius), value, value)
     elif kind in ("line", "linestrip"):
-        pen.line(points, value, _LINE_WIDTH, joint="curve")
+        pen.line(points, value, 2 * radius, joint="curve")
     elif kind == "mask":
         inside = read_mask(base64.b64decode(shape["mask"]), "a mask shape") > 0
         left, top = (round(min(side)) for side in zip(*points, strict=True))
@@ -54,13 +57,14 @@ def _draw(shape: dict[str, Any], image: Image.Image, value: int) -> None:
         raise UserError(f"the shape type {kind!r} is not known")
 
 
-def _paint(path: Path, canvas: Canvas) -> None:
+def _paint(path: Path, is_sparse: bool, canvas: Canvas) -> None:
     shapes = read_json(path)["shapes"]
     require_few_shapes(len(shapes))
     image = Image.fromarray(canvas.mask).copy()
+    radius = max(round(_SPARSE_RADIUS_SHARE * min(canvas.size)), _MIN_SPARSE_RADIUS) if is_sparse else _RADIUS
     with blaming_input("not in LabelMe's format", *FORMAT_ERRORS):
         for shape in shapes:
-            _draw(shape, image, canvas.values.get(class_name(shape["label"], path), 0))
+            _draw(shape, image, canvas.values.get(class_name(shape["label"], path), 0), radius)
         if all(shape.get("shape_type") != "mask" for shape in shapes):
             require_pixel_coordinates(shape["points"] for shape in shapes)
     canvas.mask = np.asarray(image)
@@ -79,6 +83,7 @@ def read_labelme(listing: Listing, options: DataOptions) -> Source | None:
     finder = FileFinder(listing.images)
     drawn = DrawnMasks(listing, options)
     labels: set[str] = set()
+    is_stroke: Counter[bool] = Counter()
     for parts in files:
         try:
             content = listing.json(parts)
@@ -86,6 +91,7 @@ def read_labelme(listing: Listing, options: DataOptions) -> Source | None:
                 continue
             with blaming_input(f"{shown(parts)} is not in LabelMe's format", *FORMAT_ERRORS):
                 labels.update(class_name(shape["label"], shown(parts)) for shape in content["shapes"])
+                is_stroke.update(shape.get("shape_type") in _STROKES for shape in content["shapes"])
                 written = str(content.get("imagePath") or "")
                 # The photo beside the file comes first, since renaming both leaves `imagePath` out of date.
                 found = by_stem.get(folded((*parts[:-1], stem(parts))), [])
@@ -99,7 +105,8 @@ def read_labelme(listing: Listing, options: DataOptions) -> Source | None:
                 raise UserError(f"{shown(parts)}: {not_found(written, found)}")
             if found[0] in drawn.photos:
                 raise UserError(f"{shown(parts)} is a second label file for {shown(found[0])}")
-            drawn.add(found[0], shown(parts), partial(_paint, listing.path(parts)), size=size if all(size) else None)
+            paint = partial(_paint, listing.path(parts), options.is_sparse)
+            drawn.add(found[0], shown(parts), paint, size=size if all(size) else None)
         except UserError as error:
             drawn.bad_files.append(str(error))
     for photo in listing.without(drawn.photos).images:
@@ -110,4 +117,5 @@ def read_labelme(listing: Listing, options: DataOptions) -> Source | None:
     listed = read_class_names(listing.path(lists[0])) if lists else []
     source = drawn.source("LabelMe", [name for name in listed + sort_names(labels) if name != IGNORED_LABEL])
     drawn.values[IGNORED_LABEL] = source.ignored_values[0]
+    source.has_mostly_strokes = is_stroke[True] > is_stroke[False] and len(labels) > 1
     return source

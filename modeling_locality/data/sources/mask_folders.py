@@ -60,7 +60,7 @@ def _parse_path(parts: Parts, depth: int) -> _File:
     return _File(parts, role, split, tuple(folders), clean_name(stem(parts)).casefold())
 
 
-def read_mask_folders(listing: Listing) -> Source | None:
+def read_mask_folders(listing: Listing, is_partly_labelled: bool) -> Source | None:
     """Pair photos with masks, or return None if this is not segmentation data."""
     depth = wrapper_depth(listing.images)
     files, extra_masks = _separate_extra_masks([_parse_path(parts, depth) for parts in listing.images])
@@ -79,8 +79,9 @@ def read_mask_folders(listing: Listing) -> Source | None:
             return None  # folders such as `mask` and `no_mask` are classes
     else:
         paired = [file for file in files if _MASK_ENDING.search(file.stem) and photo_key(file) in photo_keys]
-        if 4 * len(paired) < len(files):
-            return _read_png_twins(listing, files)
+        fewest_pairs = 1 if is_partly_labelled else len(files) / 4
+        if len(paired) < fewest_pairs:
+            return _read_png_twins(listing, files, fewest_pairs)
         endings = tuple({mask.stem.removeprefix(photo_key(mask)[2]) for mask in paired})
         masks = [file for file in files if file.stem.endswith(endings)]
         photos = [file for file in files if not file.stem.endswith(endings)]
@@ -117,13 +118,13 @@ def distinct_values(listing: Listing, parts: Parts) -> set[int]:
         return set()
 
 
-def _read_png_twins(listing: Listing, files: list[_File]) -> Source | None:
+def _read_png_twins(listing: Listing, files: list[_File], fewest_pairs: float) -> Source | None:
     """Pair `001.bmp` with a mask `001.png` beside it, unless the PNG files are just copies of the photos."""
     pngs = [file for file in files if suffix(file.parts[-1]) == ".png"]
     others = [file for file in files if suffix(file.parts[-1]) != ".png"]
     photos = {file.key(): file.parts for file in others}
     twins = [file for file in pngs if file.key() in photos]
-    if 4 * len(twins) < len(files):
+    if len(twins) < fewest_pairs:
         return None
     votes = []
     for file in twins[:5]:  # a mask has few values, and fewer than its photo

@@ -16,7 +16,7 @@ from ..options import DataOptions
 from ..records import Source, clean_name, find_split_name, sort_names
 from .drawn_masks import DrawnMasks
 from .label_files import FILE_COLUMNS, LABEL_COLUMNS, normalize_label
-from .listing import FileFinder, Listing, Parts, folder_split, not_found, photos_left_out, shown, stem, words_of
+from .listing import FileFinder, Listing, Parts, folder_split, not_found, shown, stem, words_of
 
 _RUN_NAMES = "encodedpixels encoded_pixels rle rle_mask mask_rle encoding segmentation annotation mask pixels"
 _RUN_COLUMNS = _RUN_NAMES.split()
@@ -99,13 +99,16 @@ def read_run_lengths(listing: Listing, options: DataOptions) -> Source | None:
         return None
     require_one_spelling(labels)
     file_of_folder = {photo[:-1]: file for photo, file in file_of.items()}
+    num_empty = 0
     for photo in listing.images:
         table = file_of.get(photo) or file_of_folder.get(photo[:-1])
         if table:
             split = folder_split(photo) or find_split_name(words_of(stem(table)))
-            drawn.add(photo, shown(table), partial(_paint, objects[photo]), split)
-    drawn.notices += photos_left_out(listing.images, drawn.photos, "a folder that the table refers to")
-    num_empty = len(drawn.photos) - len(file_of)
+            is_empty = photo not in file_of and drawn.is_negative(photo)
+            num_empty += is_empty
+            paint = partial(_paint, objects[photo]) if photo in file_of or is_empty else None
+            drawn.add(photo, shown(table), paint, split)
+    drawn.notice_left_out(listing.images, "a folder that the table refers to")
     if num_empty:  # Kaggle's tables often have no row for a photo without objects
         drawn.notices.append(f"{num_empty} photos have no row in the table, so they are all background.")
     return drawn.source("run-length CSV", sort_names(labels))

@@ -12,7 +12,7 @@ from ..options import DataOptions
 from ..records import MAX_CLASSES, Source, find_split_name, split_role
 from .data_yaml import DataYaml
 from .drawn_masks import DrawnMasks
-from .listing import Listing, Parts, folded, photos_left_out, shown, stem
+from .listing import Listing, Parts, folded, shown, stem
 from .unused_labels import BOXES_ONLY
 
 MAX_LABEL_BYTES = 2**26
@@ -108,13 +108,14 @@ def read_yolo(listing: Listing, described: DataYaml | None, options: DataOptions
     split_of = _split_of_photos(listing, described, options)
     labelled = {split for photo, split in split_of.items() if photo in labels}
     drawn = DrawnMasks(listing, options)
+    unlisted = [photo for photo, split in split_of.items() if photo not in labels and split in labelled]
+    negatives = set(filter(drawn.is_negative, unlisted))
     for photo, split in sorted(split_of.items()):
-        paint = partial(_paint, labels.get(photo), names) if split in labelled else None
+        paint = partial(_paint, labels.get(photo), names) if photo in labels or photo in negatives else None
         drawn.add(photo, shown(found.get(photo, photo)), paint, split)
-    drawn.notices += photos_left_out(listing.images, split_of, "any split")
-    num_empty = sum(photo not in labels and split in labelled for photo, split in split_of.items())
-    if num_empty:
-        drawn.notices.append(f"{num_empty} photos have no label file, so they are all background.")
+    drawn.notice_left_out(listing.images, "any split")
+    if negatives:
+        drawn.notices.append(f"{len(negatives)} photos have no label file, so they are all background.")
     for parts in listing.without(found.values()).with_suffix(".txt"):
         if "labels" in folded(parts[:-1]) and parts[-1].lower() not in _NAME_FILES:
             drawn.bad_files.append(f"{shown(parts)} has no photo")

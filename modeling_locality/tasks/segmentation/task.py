@@ -20,7 +20,7 @@ from ...core.validation import checked_size
 from ...data.decoding.masks import MaskFormat
 from ...data.decoding.photos import Intensity
 from ...data.loading import Trained, load_labelled
-from ...data.options import DataOptions, MaskOptions
+from ...data.options import DataOptions, MaskOptions, UnlabeledOptions
 from ...data.rows import ImageRows, Row
 from ...metrics.review import titles_of
 from ...models import IGNORE, LocalityImageProcessor, as_pair
@@ -82,6 +82,7 @@ class PhotoScale:
 class SegmentationOptions:
     collator: SegmentationCollator
     masks: MaskOptions
+    unlabeled: UnlabeledOptions
     scale: PhotoScale
     loss: LossOptions
     stages: StageOptions
@@ -102,7 +103,7 @@ class SegmentationTask(SupervisedTask):
         options = settings.task
         if options.stages.head_first_steps and (settings.data.streaming or will_shard(args)):
             raise UserError("A stream or a sharded model cannot cache features. Give `--head_first_steps 0`.")
-        data = load_labelled(settings.data, options.masks)
+        data = load_labelled(settings.data, options.masks, unlabeled_data=options.unlabeled.unlabeled_data)
         assert data.mask_format is not None
         ignore_index = _config_ignore_index(data.mask_format, options.masks.ignore_index)
         model, inherited = build_model(settings, self.head, data.class_names, semantic_loss_ignore_index=ignore_index)

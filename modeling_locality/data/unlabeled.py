@@ -1,0 +1,76 @@
+"""Finds the photos of `unlabeled_data`, and tells them from those that are labelled or scored."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ..core.errors import UserError, some
+from ..core.locations import resolved_name
+from .decoding.photos import open_pixels
+from .options import DataOptions
+from .records import Encoded, LazyRecords, Record, Records, Source, split_role
+from .sources.finding import find_source
+from .splitting import joined, select
+from .survey import Surveyor, fingerprint_pixels
+
+
+def fingerprint(image: Encoded | Path) -> bytes:
+    """Return a hash of a photo's stored pixels. It takes a path, a file's contents or a PIL image."""
+    image = str(image) if isinstance(image, Path) else image
+    return fingerprint_pixels(open_pixels(image, image if isinstance(image, str) else "A photo")[0])
+
+
+def _fingerprints(splits: Iterable[Records], surveyor: Surveyor) -> set[bytes]:
+    return set(surveyor(joined(splits), "labelled photos").fingerprints)
+
+
+def list_unlabeled(location: str, options: DataOptions) -> tuple[Sequence[Record], DataOptions]:
+    """Return the photos at a `location`, and the options under which the labelled data may lack their masks."""
+    if options.streaming:
+        raise UserError("`unlabeled_data` cannot be used with `streaming`. Leave out one of them.")
+    reading = options if resolved_name(location) == resolved_name(options.data) else DataOptions(data=location)
+    photos = joined(find_source(reading, "photos").splits.values())
+    return photos, replace(options, unlabeled_photos=frozenset(record.photo_key for record in photos))
+
+
+def usable_unlabeled(
+    photos: Sequence[Record], source: Source, trained: Records, scored: Records, surveyor: Surveyor
+) -> LazyRecords:
+    """Return the `photos` that are neither trained on nor scored, each once, and add notices to the labelled source.
+
+    The labelled validation and test splits count as scored, since `evaluate` may score any of them later.
+    """
+    labelled = {name: records for name, records in source.splits.items() if name not in source.unlabelled}
+    held_out = [records for name, records in labelled.items() if split_role(name) in ("validation", "test")]
+    masks = {record.mask for record in joined(labelled.values()) if isinstance(record.mask, str)}
+    mask_keys = {Record(path, path).photo_key for path in masks}
+    photos = select(photos, np.flatnonzero([record.photo_key not in mask_keys for record in photos]))
+
+    surveyor = replace(surveyor, options=replace(surveyor.options, check_data=True), target="fingerprint")
+    survey = surveyor(photos, "unlabelled photos")
+    if survey.faults:
+        listed = some(list(survey.faults.values()), 10, "\n  ")
+        if not surveyor.options.skip_bad_files:
+            raise UserError(f"Some unlabelled photos cannot be used. Fix them, or give `--skip_bad_files`:\n  {listed}")
+        source.notices.append(f"Skipped {len(survey.faults)} unlabelled photos:\n  {listed}")
+    name_of = survey.fingerprints
+    for key in _fingerprints([trained], surveyor):
+        name_of.pop(key, None)
+    leaked = sorted(name_of.pop(key) for key in _fingerprints([scored, *held_out], surveyor) & name_of.keys())
+    if leaked:
+        source.notices.append(f"{len(leaked)} photos of `unlabeled_data` are scored, and left out: {some(leaked, 3)}.")
+    if not name_of:
+        raise UserError("Every photo in `unlabeled_data` is already trained on or scored. Add others, or leave it out.")
+    names = set(name_of.values())
+    return select(photos, np.flatnonzero([record.name in names for record in photos]))
+
+
+def labelled_fingerprints(options: DataOptions) -> set[bytes]:
+    """Return the `fingerprint` of each photo in `options.data` that has a mask or a label. Others may lack one."""
+    _, options = list_unlabeled(options.data, options)
+    records = joined(find_source(options).splits.values())
+    is_labelled = [record.mask is not None or record.label is not None for record in records]
+    surveyor = Surveyor(replace(options, check_data=True), "fingerprint")
+    return _fingerprints([select(records, np.flatnonzero(is_labelled))], surveyor)
