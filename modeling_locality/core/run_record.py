@@ -6,7 +6,7 @@ DATA_VERSION = 3
 
 
 class Holdout(TypedDict):
-    """The share of a data set's training split that a run scored, and did not train on."""
+    """The share of a data set's training split that a run scored, and did not train on. It may be 0."""
 
     data: str
     fraction: float

@@ -11,7 +11,7 @@ from . import files
 # Maps each of our JSON files to the keys that it always has, and to the files that are written along with it.
 _RECORDS: dict[str, tuple[set[str], tuple[str, ...]]] = {
     files.RUN_FILE: ({"recipe", "conditions"}, (files.RECIPE_FILE,)),
-    files.RUN_RESULTS_FILE: ({"eval_samples"}, ()),
+    files.RUN_RESULTS_FILE: ({"train_runtime"}, ()),
     files.HISTORY_FILE: ({"evaluations"}, ()),
     files.METRICS_FILE: (set(), files.ANALYSIS_FILES),
     files.SCORES_FILE: (set(), ()),

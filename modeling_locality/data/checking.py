@@ -80,9 +80,9 @@ def check_data(options: DataOptions, masks: MaskOptions, unlabeled_data: str | N
         if check.total.pixels or check.total.labels:  # otherwise no file was usable, which is reported above
             _add_class_shares(check, options, masks, surveyor)
         splits, check.eval_name, _ = choose_splits(source, options, with_train=True)
-        source.notices += few_images_notice(splits["eval"])
+        source.notices += few_images_notice(splits.get("eval"))
         if photos is not None:
-            usable = usable_unlabeled(photos, source, splits["train"], splits["eval"], surveyor)
+            usable = usable_unlabeled(photos, source, splits["train"], splits.get("eval", []), surveyor)
             source.notices.append(f"{len(usable)} unlabelled photos would be trained on.")
     except UserError as error:
         check.problems.append(str(error))

@@ -36,7 +36,7 @@ _PRETRAINING_EVAL_IMAGES = 256
 
 @dataclass(kw_only=True)
 class Data:
-    """A checked data set, with its `rows` under the keys `train` and `eval`."""
+    """A checked data set, with its `rows` under the keys `train` and `eval`. A holdout of 0 has no `eval`."""
 
     rows: dict[str, Rows]
     unlabeled: ImageRows | None = None  # the photos of `unlabeled_data`
@@ -106,7 +106,7 @@ def load_labelled(
         names, label_ids = match_labels(source.class_names, survey, given)
     choose_window = not options.is_format_1 and not trained.classes
     intensity, notices = choose_intensity(survey.sensors, options.intensity, trained.intensity, choose_window)
-    source.notices += notices + few_images_notice(splits["eval"])
+    source.notices += notices + few_images_notice(splits.get("eval"))
     unlabeled = None
     if photos is not None:
         records = usable_unlabeled(photos, source, splits["train"], scored, surveyor)
@@ -176,11 +176,13 @@ def load_for_pretraining(options: DataOptions) -> Data:
     source = find_source(options, "any labels")
     scored = eval_split(source.splits, options, source.unlabelled)
     if source.class_names and not source.has_masks:
-        if scored or options.holdout_fraction:
+        if scored or options.holdout_fraction is not None:
             return load_labelled(options)
         logger.warning("The data has no split to score k-NN accuracy on. `--holdout_fraction 0.1` makes one.")
     photos = load_photos(options, "train")
     train = with_decoding(photos.rows["train"], label_ids=None)
+    if options.holdout_fraction == 0:
+        return replace(photos, rows={"train": train}, eval_name="no images", class_names=[], holdout_fraction=0)
     rows = {"train": train, "eval": sample_of(train, options.max_eval_samples or _PRETRAINING_EVAL_IMAGES)}
     return Data(rows=rows, eval_name="a sample of the training images", class_names=[], intensity=photos.intensity)
 

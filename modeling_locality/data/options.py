@@ -20,7 +20,7 @@ class DataOptions:
         streaming: Stream a Hub or parquet data set instead of storing it.
         train_split: The split to train on. By default, the one named like `train`.
         eval_split: The split to score. By default validation, else a labelled test split, else a held-out tenth.
-        holdout_fraction: Score this share of the training split instead, as when tuning.
+        holdout_fraction: Score this share of the training split instead. With 0, train on all and score nothing.
         image_column: The column of the images.
         label_column: The column of the labels or masks.
         class_names: Names in id order, or a file that lists them.
@@ -71,14 +71,14 @@ class DataOptions:
         return Intensity(self.intensity_window, self.bands)
 
     def __post_init__(self) -> None:
-        if self.holdout_fraction is not None and not 0 < self.holdout_fraction < 1:
-            raise UserError(f"`holdout_fraction` must be between 0 and 1; got {self.holdout_fraction}.")
+        if self.holdout_fraction is not None and not 0 <= self.holdout_fraction < 1:
+            raise UserError(f"`holdout_fraction` must be at least 0 and below 1; got {self.holdout_fraction}.")
         if self.bands is not None and (len(self.bands) not in (1, 3) or min(self.bands) < 1):
             raise UserError(f"`bands` must be three numbers or one, counted from 1; got {self.bands}.")
         window = self.intensity_window
         if window is not None and (len(window) != 2 or window[0] >= window[1]):
             raise UserError(f"`intensity_window` must be a low and a higher value; got {window}.")
-        if self.holdout_fraction and self.eval_split:
+        if self.holdout_fraction is not None and self.eval_split:
             raise UserError("`holdout_fraction` and `eval_split` both choose what is scored. Give one of them.")
         for name in ("max_train_samples", "max_eval_samples"):
             if getattr(self, name) is not None and getattr(self, name) < 1:

@@ -16,6 +16,7 @@ from .records import LazyRecords, Record, Records, RecordStream, Source, clean_n
 
 DEFAULT_HOLDOUT = 0.1
 FEW_SCORED_IMAGES = 30
+_TRAIN_ON_ALL = "`locality train --holdout_fraction 0` trains on every image, and gives no score."
 _SMALLEST_HELD_CLASS = 3  # a class with this many images always has one held out
 ChosenSplits = tuple[dict[str, Records], str, float | None]
 
@@ -45,8 +46,8 @@ def limit(records: Records, count: int | None) -> Records:
     return records if count >= len(records) else select(records, subset_indices(len(records), count))
 
 
-def few_images_notice(scored: Records) -> list[str]:
-    if isinstance(scored, RecordStream) or len(scored) >= FEW_SCORED_IMAGES:
+def few_images_notice(scored: Records | None) -> list[str]:
+    if scored is None or isinstance(scored, RecordStream) or len(scored) >= FEW_SCORED_IMAGES:
         return []
     return [f"The score rests on only {len(scored)} images, so chance can move it far."]
 
@@ -75,7 +76,7 @@ def eval_split(names: Collection[str], options: DataOptions, unlabelled: Collect
     """Return which of the split `names` to score, or None if images must be held out of the training split."""
     if options.eval_split:
         return _requested_split(names, options.eval_split, "eval_split")
-    if options.holdout_fraction:
+    if options.holdout_fraction is not None:
         return None
     candidates = _with_role(names, "validation") + _with_role(names, "test")
     return next((name for name in candidates if name not in unlabelled), None)
@@ -141,9 +142,10 @@ def _unstratified_holdout(records: Sequence[Record], fraction: float) -> np.ndar
 
 def _hold_out(records: Records, fraction: float, has_masks: bool, stratify: bool) -> dict[str, Records]:
     if isinstance(records, RecordStream):
-        raise UserError("Nothing can be held out of a stream. Name a split with `--eval_split`, or do not stream.")
+        advice = "Name a split with `--eval_split`, or do not stream."
+        raise UserError(f"Nothing can be held out of a stream. {advice} {_TRAIN_ON_ALL}")
     if len(records) < 2:
-        raise UserError("The data has one image, too few to both train and score.")
+        raise UserError(f"The data has one image, too few to both train and score. {_TRAIN_ON_ALL}")
     is_held = np.zeros(len(records), dtype=bool)
     if stratify:
         is_held[_stratified_holdout(records, fraction, has_masks)] = True
@@ -166,8 +168,13 @@ def choose_splits(source: Source, options: DataOptions, with_train: bool) -> Cho
         raise UserError(f"The split {unlabelled.pop()!r} has no labels. Choose another with `--eval_split`.")
     others = [name for name in source.splits if name not in (trained, scored, *source.unlabelled)]
     unused = [name for name in others if split_role(name) != "test"]
-    if with_train and unused and not options.eval_split and not options.holdout_fraction:
+    if with_train and unused and not options.eval_split and options.holdout_fraction is None:
         source.notices.append(f"These splits are neither trained on nor scored: {some(unused)}.")
+
+    if options.holdout_fraction == 0 and trained:
+        if others:
+            source.notices.append(f"With `--holdout_fraction 0`, these splits stay unused: {some(others)}.")
+        return ChosenSplits({"train": limit(source.splits[trained], options.max_train_samples)}, "no images", 0)
 
     fraction = None
     splits = {key: source.splits[name] for key, name in (("train", trained), ("eval", scored)) if name}
@@ -177,6 +184,8 @@ def choose_splits(source: Source, options: DataOptions, with_train: bool) -> Cho
         scored = f"{fraction:.0%} of {trained}, held out" + ("" if options.is_format_1 else " by class")
         if not options.holdout_fraction:
             source.notices.append(f"The data has no labelled validation or test split, so {scored}, is scored.")
+        if with_train and few_images_notice(splits["eval"]):
+            source.notices.append(f"There are few images to hold out. {_TRAIN_ON_ALL}")
     chosen = {}
     if with_train:
         chosen["train"] = limit(splits["train"], options.max_train_samples)

@@ -196,6 +196,8 @@ def comparison_command(source: str, folder: str, plan: ConversionPlan) -> str:
     protocol = _protocol_for(plan)
     flags: dict[str, Any] = _changed_fields(plan.data) if protocol else {"data": "my-masks/"}
     flags.pop("max_train_samples", None)  # it shortened the fitting, and should not limit the evaluation
+    if plan.data.holdout_fraction == 0:
+        flags.pop("holdout_fraction", None)  # it would leave nothing to score
     if protocol == "hummingbird":
         flags |= _changed_fields(plan.masks)
     if plan.options.input_size is not None:

@@ -67,6 +67,8 @@ def evaluate(
         require_choice("protocol", protocol, PROTOCOLS)
     options["data"] = data_location(data)
     data_options, masks, settings = parse_options(options, DataOptions, MaskOptions, EvaluationOptions)
+    if data_options.holdout_fraction == 0:
+        raise UserError("`--holdout_fraction 0` leaves nothing to score. Leave it out, or give `--eval_split`.")
     if protocol is not None and settings.average_flips:
         raise UserError("`average_flips` applies to a segmenter's own head, not to a `protocol`.")
 
@@ -83,7 +85,15 @@ def evaluate(
     results = []
     reviews = []
     for source in sources:
+        full_data = _data_trained_on_whole(source)
+        if data_options.holdout_fraction and full_data == resolved_name(data_options.data):
+            raise UserError(f"{source_name(source)} trained on all of this data, so none of it can be held out now.")
         result = _score(protocol, source, sources, data_options, masks, settings)
+        if full_data and not _is_evaluation_split(result):
+            logger.warning(
+                f"{source_name(source)} trained on all of {full_data}, and held nothing out. If this is that data or a "
+                "copy of it, the score is of training images, and is too high."
+            )
         if result.review:
             reviews.append((shown_name(source_name(source)), _with_curves(result.review, source)))
         details = {"model": source_name(source), "data": data_options.data, "bf16": settings.bf16}
@@ -122,6 +132,17 @@ def _run_of(model: ModelSource) -> RunRecord | None:
     return read_record(folder / files.RUN_FILE) if is_local_path(str(folder / files.RUN_FILE)) else None
 
 
+def _data_trained_on_whole(model: ModelSource) -> str | None:
+    """Return the data of the model's run, if that run held nothing out."""
+    run = _run_of(model)
+    holdout = run.get("holdout") if run else None
+    return holdout["data"] if holdout and holdout["fraction"] == 0 else None
+
+
+def _is_evaluation_split(scored: Scored) -> bool:
+    return split_role(scored.record.get("split", "")) in ("validation", "test")
+
+
 def _score(
     protocol: str | None,
     source: ModelSource,
@@ -139,7 +160,7 @@ def _score(
     holdout = None
     if not data.eval_split and not data.holdout_fraction:
         holdout = next((run["holdout"] for run in runs if run.get("holdout")), None)
-    if holdout and holdout["data"] == resolved_name(data.data):
+    if holdout and holdout["fraction"] and holdout["data"] == resolved_name(data.data):
         data = dataclasses.replace(data, holdout_fraction=holdout["fraction"])
         # The same images are held out only if the labels are read as they were in training.
         if any(run["recipe"].get("sparse_labels") for run in runs):
@@ -158,8 +179,8 @@ def _score(
     if data.holdout_fraction and not runs and getattr(processor, "intensity", None) is None:
         data = dataclasses.replace(data, data_version=1)
     scored = task.evaluate(model, processor, data, masks, options)
-    is_held_out = data.holdout_fraction or split_role(scored.record.get("split", "")) in ("validation", "test")
-    if own_run and holdout and not is_held_out:
+    is_held_out = data.holdout_fraction or _is_evaluation_split(scored)
+    if own_run and holdout and holdout["fraction"] and not is_held_out:
         logger.warning(
             f"The model trained on {holdout['data']}. If this is a copy of that data, the score includes its training "
             f"images: give `--holdout_fraction {holdout['fraction']}` to score only the ones that it held out."

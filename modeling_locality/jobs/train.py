@@ -24,16 +24,17 @@ from ..core.output_folder import OutputFolder
 from ..core.parsing import coerce
 from ..core.run_record import Holdout, RunRecord
 from ..core.storage import read_record
+from ..data.inputs import Images
 from ..data.loading import Data
 from ..data.rows import ImageRows, Rows, sample_of
 from ..hub.upload import require_license
-from ..metrics.review import Curves
+from ..metrics.review import NO_SCORE, Curves
 from ..recipes.arguments import require_optimizer, training_arguments
 from ..recipes.recipe import Recipe
 from ..reports.analysis_page import analysis_sections, write_report
 from ..reports.card import stage_card
 from ..reports.formatting import cell_text, html_table
-from ..reports.review_page import write_reviews
+from ..reports.review_page import write_reviews, write_unscored
 from ..tasks.settings import Settings
 from ..tasks.task import Setup, Task
 from ..trainer.checkpoints import restored_step, write_staged, writing_together
@@ -102,7 +103,10 @@ def train(recipe: str | os.PathLike, **keys: Any) -> Run:
     shown = [f"eval_{name}" for name in loaded.task.card.scores]
     shown += ["eval_samples", "eval_min_mad", "eval_mean_entropy", "eval_max_outlier_fraction"]
     shown += ["train_samples_per_second"]
-    return Run(loaded.output_dir, results, {name: results[name] for name in shown if name in results})
+    headline = {name: results[name] for name in shown if name in results}
+    if results and loaded.value("holdout_fraction") == 0:
+        headline = {"score": NO_SCORE} | headline
+    return Run(loaded.output_dir, results, headline)
 
 
 def is_finished(recipe: Recipe) -> bool:
@@ -177,7 +181,13 @@ def _run(task: Task, folder: RunFolder, args: TrainingArguments, deadline: float
     write_staged(args, folder.path, "the final model", lambda stage: trainer.save_model(stage, _internal_call=True))
 
     try:
-        results |= _final_scores(trainer, setup.data.rows["eval"])
+        if "eval" in setup.data.rows:
+            results |= _final_scores(trainer, setup.data.rows["eval"])
+        else:
+            results["step"] = trainer.state.global_step
+            if locality.num_images:
+                images = Images(setup.data.rows["train"], "a sample of the training images", locality.num_images)
+                locality.result = locality.measure(trainer.model, trainer.processing_class, images)
         results["train_samples"] = _count_used_images(setup, trainer)
         results["world_size"] = args.world_size
         if trainer.is_world_process_zero():
@@ -195,7 +205,7 @@ def _precision(args: TrainingArguments) -> str:
     return "float16" if args.fp16 else "float32"
 
 
-def _length(rows: Rows) -> int | None:
+def _length(rows: Rows | None) -> int | None:
     return len(rows) if isinstance(rows, Sized) else None
 
 
@@ -203,7 +213,7 @@ def _describe(recipe: Recipe, settings: Settings, args: TrainingArguments, data:
     name = settings.data.data
     is_demo = name.startswith("demo:")
     holdout = None
-    if data.holdout_fraction:
+    if data.holdout_fraction is not None:
         holdout = Holdout(data=resolved_name(name), fraction=data.holdout_fraction)
         if data.unlabeled is not None:
             holdout["unlabeled_data"] = resolved_name(recipe.value("unlabeled_data"))
@@ -234,8 +244,10 @@ def _build_trainer(setup: Setup, settings: Settings, args: TrainingArguments, st
     start_method = args.dataloader_multiprocessing_context or multiprocessing.get_start_method()
     if args.dataloader_num_workers and start_method == "fork" and isinstance(train_rows, ImageRows):
         train_rows.fill_cache()
-    eval_rows = setup.data.rows["eval"]
-    if run.progress_samples and not args.load_best_model_at_end:  # a few images must not choose the best checkpoint
+    eval_rows = setup.data.rows.get("eval")
+    num_eval_rows = _length(eval_rows)
+    # A few images must not choose the best checkpoint.
+    if eval_rows is not None and run.progress_samples and not args.load_best_model_at_end:
         eval_rows = sample_of(eval_rows, run.progress_samples)
 
     # The budget comes after the task's callbacks, so the time that they take to resume is not charged to it.
@@ -259,7 +271,7 @@ def _build_trainer(setup: Setup, settings: Settings, args: TrainingArguments, st
             callbacks=callbacks,
             **asdict(settings.optimizer),
         )
-    show_progress(trainer, _length(setup.data.rows["eval"]), is_timed=bool(run.max_minutes))
+    show_progress(trainer, num_eval_rows, is_timed=bool(run.max_minutes))
     return trainer
 
 
@@ -295,16 +307,18 @@ def _write_results(
     task: Task, trainer: LocalityTrainer, locality: LocalityCallback, results: Results, folder: RunFolder
 ) -> None:
     """Write the report, the model card and the scores."""
-    assert trainer.last_scorer is not None
     name = folder.path.resolve().name
     config = trainer.model.config
-    review = trainer.last_scorer.review(config, {key.removeprefix("eval_"): value for key, value in results.items()})
+    curves = Curves.of(trainer.state.log_history, task.main_score)
+    scores = {key.removeprefix("eval_"): value for key, value in results.items()}
     analysis = locality.result
     if analysis is not None:
         analysis.name = name
     with folder.report.writing("the report") as stage:
-        if review is not None:
-            review.curves = Curves.of(trainer.state.log_history, review.score)
+        if trainer.last_scorer is None:
+            write_unscored(stage, name, curves.training_loss, analysis_sections([analysis], stage) if analysis else [])
+        elif review := trainer.last_scorer.review(config, scores):
+            review.curves = curves
             write_reviews(stage, [(name, review)], analysis_sections([analysis], stage) if analysis else [])
         elif analysis is not None:
             write_report([analysis], stage, task.report_sections(results, config))

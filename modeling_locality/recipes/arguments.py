@@ -60,6 +60,14 @@ def training_arguments(settings: Settings, task: Task) -> TrainingArguments:
         fields |= {"save_strategy": fields["eval_strategy"], "save_steps": fields.get("eval_steps") or 500}
     _set_length(fields, settings)
     _set_best_metric(fields, settings)
+    if settings.data.holdout_fraction == 0:
+        if fields.get("metric_for_best_model"):
+            raise UserError(
+                "With `--holdout_fraction 0` there is no score to follow. Hold some images out, or leave out "
+                "`early_stopping_patience`, `load_best_model_at_end`, `metric_for_best_model`, `save_strategy: best` "
+                "and any scheduler that follows a score."
+            )
+        fields |= {"eval_strategy": "no", "eval_on_start": False}
     fields["use_cpu"] = device.type == "cpu"  # without it, each launched CPU process would believe that it is alone
     fields["remove_unused_columns"] = False
     fields["report_to"] = fields.get("report_to") or "none"

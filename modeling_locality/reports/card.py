@@ -17,7 +17,7 @@ from ..core.output_folder import OutputFolder
 from ..core.run_record import RunRecord
 from ..core.storage import read_json, read_record, read_text, write_text
 from ..metrics.locality_accumulator import LOCALITY_TITLES
-from ..metrics.review import SCORE_TITLES, Curves
+from ..metrics.review import NO_SCORE, SCORE_TITLES, Curves
 from ..models import MIN_TRANSFORMERS
 from .card_edits import BEGIN, END, merge_edits, pushed_comment, read_edits, run_metadata_comment, without_generated
 from .formatting import fenced_yaml, markdown_text
@@ -113,6 +113,7 @@ def _body(folder: Path, section: CardSection, run: RunRecord, results: Mapping[s
     citations = _model_citations(config)
     if run["recipe"] is not None:
         citations += section.citations(run["recipe"])
+    holdout = run.get("holdout")
     log_history = _read_if_exists(folder / TRAINER_STATE_FILE).get("log_history", [])
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined)
     environment.filters.update(text=markdown_text, fenced_yaml=fenced_yaml)
@@ -123,6 +124,7 @@ def _body(folder: Path, section: CardSection, run: RunRecord, results: Mapping[s
         run=run,
         results=results,
         scores={title: results[key] for key, title in titles.items() if results.get(key) is not None},
+        no_score=NO_SCORE if holdout and holdout["fraction"] == 0 else None,
         progress_samples=Curves.of(log_history, "loss").samples,
         has_plot=(folder / CARD_PLOT_FILE).exists(),
         options=_SIZE_OPTIONS + _METHOD_OPTIONS + _OTHER_OPTIONS + section.options,

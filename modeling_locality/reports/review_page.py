@@ -1,6 +1,6 @@
 """Writes the report on a trained model: its scores, its classes, its mistakes, and what to do next."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from PIL import Image
 
 from ..core.errors import some
 from ..metrics.image_log import THUMBNAIL_SIDE, Example
-from ..metrics.review import SCORE_TITLES, Review
+from ..metrics.review import NO_SCORE, SCORE_TITLES, Review
 from . import plots
 from .overlays import overlay, with_legend
 from .page import Section, data_url, write_page
@@ -137,6 +137,23 @@ def write_reviews(
         closing.append(Section(f"What to do next{suffix}", points=advice(review)))
     summaries = [(name, summary_text(review)) for name, review in reviews]
     return write_page(folder, "Model report", summaries, [], sections + closing)
+
+
+def _plot_loss(losses: Mapping[int, float]) -> Figure | None:
+    if not losses:
+        return None
+    figure, [[axis]] = plots.panels(["Loss"])
+    axis.plot(losses.keys(), losses.values(), "C0.-")
+    axis.set(xlabel="Training step", ylabel="Training loss")
+    return figure
+
+
+def write_unscored(folder: Path, name: str, losses: Mapping[int, float], appendix: Sequence[Section]) -> Path:
+    """Write the page of a run that held nothing out: its training loss by step, and the folded `appendix`."""
+    curve = plots.picture(folder, "curves_1", partial(_plot_loss, losses))
+    text = "The training loss does not tell how good the model is. For a score, run `locality evaluate` on other data."
+    sections = [Section("Training", text, curve), *(replace(section, is_folded=True) for section in appendix)]
+    return write_page(folder, "Model report", [(name, NO_SCORE)], [], sections)
 
 
 def _training_advice(review: Review) -> Iterator[str]:

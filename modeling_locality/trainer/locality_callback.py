@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import BaseImageProcessor, PreTrainedModel, TrainingArguments
+from transformers.trainer_callback import TrainerCallback, TrainerControl, TrainerState
 
 from ..analysis.measuring import AnalysisOptions, measure_locality
 from ..analysis.result import Analysis
@@ -56,6 +57,16 @@ class LocalityCallback(TrainerCallback):
         self.result: Analysis | None = None
         self._holds_earlier_weights = False
 
+    def measure(self, model: PreTrainedModel, processor: BaseImageProcessor | None, images: Images) -> Analysis:
+        """Analyse the model as it is now. Under FSDP, every process must call this together."""
+        pretrained, backbone = open_backbone(whole_model(model), processor)
+        if images is self.images:
+            images = images.for_model(pretrained.stored_processor)
+        else:
+            images.intensity = Intensity.of(pretrained.stored_processor)  # as the collator reads the Trainer's rows
+        options = AnalysisOptions(batch_size=self.batch_size)
+        return AnalysisResult.of(measure_locality(pretrained, backbone, images, options))
+
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         path = Path(args.output_dir, HISTORY_FILE)
         earlier = read_record(path)["evaluations"] if state.global_step and path.exists() else []
@@ -72,16 +83,12 @@ class LocalityCallback(TrainerCallback):
         prefix = next((key.removesuffix("_runtime") for key in logs if key.endswith("_runtime")), "train")
         if prefix == "train":
             return
-        pretrained, backbone = open_backbone(whole_model(kwargs["model"]), kwargs.get("processing_class"))
-        if self.images is not None:
-            images = self.images.for_model(pretrained.stored_processor)
-        else:
+        images = self.images
+        if images is None:
             # An evaluation that a time budget cut short has no time for more images here either.
             count = min(self.num_images, logs.get(f"{prefix}_samples", self.num_images))
             images = Images(_rows_of(kwargs["eval_dataloader"]), "the evaluation sample", count)
-            images.intensity = Intensity.of(pretrained.stored_processor)  # as the collator reads them
-        options = AnalysisOptions(batch_size=self.batch_size)
-        self.result = AnalysisResult.of(measure_locality(pretrained, backbone, images, options))
+        self.result = self.measure(kwargs["model"], kwargs.get("processing_class"), images)
         summary = self.result.summary
         heads = [value for layer in summary["mad"] for value in layer]
         figures = {name: summary[name] for name in LOWEST_HEAD_FIGURES}
