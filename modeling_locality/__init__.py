@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from .jobs.predict import predict
     from .jobs.push import push
     from .jobs.study import study
+    from .jobs.suggest import suggest
     from .jobs.train import train
     from .metrics import metric_path
     from .tasks.classification.collator import CutMixCollator
@@ -81,6 +82,7 @@ __all__ = [
     "predict",
     "push",
     "study",
+    "suggest",
     "train",
 ]
 
@@ -102,6 +104,7 @@ _LAZY_MODULES = {
     "predict": ".jobs.predict",
     "push": ".jobs.push",
     "study": ".jobs.study",
+    "suggest": ".jobs.suggest",
     "train": ".jobs.train",
 }
 

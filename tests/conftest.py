@@ -19,6 +19,7 @@ import torch  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 from PIL import Image  # noqa: E402
 
+from modeling_locality import LocalityViTModel  # noqa: E402
 from modeling_locality.cli import main  # noqa: E402
 from tests.support.hub import StandInHub  # noqa: E402
 
@@ -80,6 +81,23 @@ def blank_plots(monkeypatch):
     monkeypatch.setattr(
         "modeling_locality.reports.plots.save_figure", lambda _, path: Image.new("L", (9, 9)).save(path)
     )
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """A disk cache of features that no other test has filled."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setattr("modeling_locality.features.disk_cache._SPARE_BYTES", 0)
+    return tmp_path / "assets"
+
+
+@pytest.fixture
+def backbone_passes(monkeypatch):
+    """A list that gets an entry for each forward pass of a ViT."""
+    passes = []
+    original = LocalityViTModel.forward
+    monkeypatch.setattr(LocalityViTModel, "forward", lambda *a, **k: passes.append(1) or original(*a, **k))
+    return passes
 
 
 def pytest_collection_modifyitems(items):

@@ -6,6 +6,7 @@ model: "" # required
 max_minutes: 10
 segmentation_head: guided
 head_first_steps: 6000
+cutmix_views: auto
 
 input_size: auto
 crop_size: 224

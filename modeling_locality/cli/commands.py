@@ -14,7 +14,7 @@ from transformers import CONFIG_MAPPING
 
 from ..core.devices import keep_freed_memory
 from ..core.errors import RunError, UserError, some
-from ..core.files import FEATURES_FOLDER, PCA_FOLDER, REPORT_FILE, SAMPLES_FILE, SCORES_FILE
+from ..core.files import FEATURES_FOLDER, PCA_FOLDER, REPORT_FILE, SAMPLES_FILE, SCORES_FILE, SUGGESTED_FILE
 from ..core.parsing import coerce
 from ..data.options import DataOptions, MaskOptions, UnlabeledOptions
 from ..jobs import NOT_FOR_ANALYSING, NOT_FOR_CHECKING, NOT_FOR_PREDICTING
@@ -164,6 +164,23 @@ def _evaluate(parser: Parser) -> None:
             print(f"Report: {report_path(Path(args.output_dir).expanduser())}")
 
 
+def _suggest(parser: Parser) -> None:
+    """Choose the photos to label next."""
+    from ..jobs.suggest import SuggestOptions, suggest
+
+    parser.add_argument("model", help="A Hub id or a folder, such as facebook/dinov2-small.")
+    parser.add_argument("images", nargs="+", help="Photos, folders, zips or Hub ids.")
+    parser.add_flag("count", int, "How many photos to choose.", 10)
+    parser.add_flag("data", str, "What is labelled so far. Those photos are skipped, and others are covered.")
+    parser.add_flag("output_dir", str, f"Where {SUGGESTED_FILE} and a sheet of the photos go.", "reports/suggest")
+    parser.add_options(SuggestOptions)
+    parser.add_options(DataOptions, omit=NOT_FOR_PREDICTING)
+    args, options = parser.parse()
+
+    _print_table(("Rank", "Photo"), list(enumerate(suggest(**vars(args), **options), 1)))
+    print(f"Suggestions: {Path(args.output_dir, SUGGESTED_FILE)}")
+
+
 def _predict(parser: Parser) -> None:
     """Write labels or masks for photos."""
     from ..jobs.predict import predict
@@ -271,7 +288,5 @@ def _push(parser: Parser) -> None:
     print(f"Pushed: {push(**vars(args)).commit_url}")
 
 
-COMMANDS: dict[str, Callable[[Parser], None]] = {
-    command.__name__.removeprefix("_"): command
-    for command in (_train, _analyze, _features, _convert, _evaluate, _predict, _export, _check, _study, _push)
-}
+_ALL = (_train, _analyze, _features, _convert, _evaluate, _suggest, _predict, _export, _check, _study, _push)
+COMMANDS: dict[str, Callable[[Parser], None]] = {command.__name__.removeprefix("_"): command for command in _ALL}

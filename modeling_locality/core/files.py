@@ -66,6 +66,8 @@ MASKS_FOLDER = "masks"
 OVERLAYS_FOLDER = "overlays"
 SAMPLES_FILE = "samples.jpg"
 CHECK_FILE = "check.json"
+SUGGESTED_FILE = "suggested.csv"
+SUGGESTED_SHEET_FILE = "suggested.jpg"
 
 # Features
 FEATURES_FOLDER = "features"

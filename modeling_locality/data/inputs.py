@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Siz
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -28,6 +28,8 @@ from .records import printable
 from .rows import Row, Rows, with_decoding
 from .splitting import subset_indices
 
+T = TypeVar("T")
+
 DEMO_PHOTOS = "demo:photos"
 
 # A Hub id, folder or zip; one image or a list of them (PIL, path or array); a Dataset; or ready `pixel_values`.
@@ -43,7 +45,10 @@ class Batch(NamedTuple):
 
 @dataclass
 class Images:
-    """Wraps images of any form. It yields rows with a `name`, a `label` or None, and `image` or `pixel_values`."""
+    """Wraps images of any form.
+
+    It yields rows with a `name`, a `label` or None, a `place` (a path or an index), and `image` or `pixel_values`.
+    """
 
     rows: Any
     description: str = "the given images"
@@ -74,7 +79,7 @@ class Images:
     def replayable(self) -> "Images":
         """Return images that can be iterated several times, even if these come from a generator."""
         if isinstance(self.rows, Iterator):
-            return replace(self, rows=_SpooledRows(islice(self.rows, self.limit)))
+            return replace(self, rows=Spooled(islice(self.rows, self.limit)))
         return self
 
     def __iter__(self) -> Iterator[Row]:
@@ -86,6 +91,7 @@ class Images:
         for index, given in indexed:
             fields = _as_mapping(given)
             row: Row = {"name": str(fields.get("name", index)), "label": _class_id(fields)}
+            row["place"] = fields.get("photo_path", index)
             if "pixel_values" in fields:
                 row["pixel_values"] = torch.as_tensor(fields["pixel_values"])
             else:
@@ -114,10 +120,10 @@ class Images:
             )
 
 
-class _SpooledRows:
+class Spooled(Generic[T]):
     """Stores an iterator's rows in a temporary file, so that they can be read again without filling the memory."""
 
-    def __init__(self, rows: Iterator[object]) -> None:
+    def __init__(self, rows: Iterable[T]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it closes with this object)
         weakref.finalize(self, self._file.close)
         self._count = 0
@@ -128,7 +134,7 @@ class _SpooledRows:
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[object]:
+    def __iter__(self) -> Iterator[T]:
         self._file.seek(0)
         return (pickle.load(self._file) for _ in range(self._count))
 
@@ -136,7 +142,7 @@ class _SpooledRows:
 def _as_mapping(row: object) -> Mapping[str, Any]:
     """Return a row of any form as a mapping that has an `image` or `pixel_values`."""
     if isinstance(row, str | os.PathLike):
-        return {"image": row, "name": Path(row).name}
+        return {"image": row, "name": Path(row).name, "photo_path": Path(row)}
     if isinstance(row, Sequence) and len(row) == 2:  # torchvision's (image, label)
         return {**_as_mapping(row[0]), "label": row[1]}
     if isinstance(row, Tensor) and row.is_floating_point():
@@ -180,7 +186,7 @@ class _JoinedRows:
                 key = Path(record.image).resolve() if isinstance(record.image, str) else (folder, record.name)
                 if key not in seen:
                     seen.add(key)
-                    yield {"image": decode(record)["image"], "name": f"{prefix}/{record.name}"}
+                    yield decode(record) | {"name": f"{prefix}/{record.name}", "label": None}
 
 
 def _from_places(places: Sequence[str], part: str, options: DataOptions, trained: Intensity | None) -> Images:

@@ -83,8 +83,9 @@ def load_labelled(
     source = find_source(options, "classes" if masks is None else "masks", choose)
     require_targets(source, options, wants_masks=masks is not None)
     splits, eval_name, holdout_fraction = choose_splits(source, replace(options, max_eval_samples=None), with_train)
-    scored = splits["eval"]
-    splits["eval"] = limit(scored, options.max_eval_samples)
+    scored = splits.get("eval", [])
+    if "eval" in splits:
+        splits["eval"] = limit(scored, options.max_eval_samples)
     by_color = bool(masks and masks.color_map)
     if masks and trained.mask_format and masks.label_map in (None, "compact") and source.mask_values is None:
         by_color |= trained.mask_format.by_color and trained.mask_format.sparse == masks.sparse_labels

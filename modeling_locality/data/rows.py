@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
@@ -31,6 +32,8 @@ class Decoder:
 
     def __call__(self, record: Record) -> Row:
         row: Row = {"image": read_photo(record, self.ignore_exif, self.intensity), "name": record.name}
+        if isinstance(record.image, str):
+            row["photo_path"] = Path(record.image)
         if self.label_ids is not None:
             if record.label is None or record.label not in self.label_ids:
                 raise UserError(f"{record.name} has the label {record.label!r}, which is not one of the classes.")

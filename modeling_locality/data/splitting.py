@@ -174,7 +174,7 @@ def choose_splits(source: Source, options: DataOptions, with_train: bool) -> Cho
     if options.holdout_fraction == 0 and trained:
         if others:
             source.notices.append(f"With `--holdout_fraction 0`, these splits stay unused: {some(others)}.")
-        return ChosenSplits({"train": limit(source.splits[trained], options.max_train_samples)}, "no images", 0)
+        return {"train": limit(source.splits[trained], options.max_train_samples)}, "no images", 0
 
     fraction = None
     splits = {key: source.splits[name] for key, name in (("train", trained), ("eval", scored)) if name}

@@ -2,24 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from ..core.errors import UserError, some
 from ..core.locations import resolved_name
-from .decoding.photos import open_pixels
 from .options import DataOptions
-from .records import Encoded, LazyRecords, Record, Records, Source, split_role
+from .records import LazyRecords, Record, Records, Source, split_role
 from .sources.finding import find_source
 from .splitting import joined, select
-from .survey import Surveyor, fingerprint_pixels
-
-
-def fingerprint(image: Encoded | Path) -> bytes:
-    """Return a hash of a photo's stored pixels. It takes a path, a file's contents or a PIL image."""
-    image = str(image) if isinstance(image, Path) else image
-    return fingerprint_pixels(open_pixels(image, image if isinstance(image, str) else "A photo")[0])
+from .survey import Surveyor
 
 
 def _fingerprints(splits: Iterable[Records], surveyor: Surveyor) -> set[bytes]:
@@ -67,10 +59,8 @@ def usable_unlabeled(
     return select(photos, np.flatnonzero([record.name in names for record in photos]))
 
 
-def labelled_fingerprints(options: DataOptions) -> set[bytes]:
-    """Return the `fingerprint` of each photo in `options.data` that has a mask or a label. Others may lack one."""
+def labelled_records(options: DataOptions) -> LazyRecords:
+    """Return the photos in `options.data` that have a mask or a label. The folder may hold others that have none."""
     _, options = list_unlabeled(options.data, options)
     records = joined(find_source(options).splits.values())
-    is_labelled = [record.mask is not None or record.label is not None for record in records]
-    surveyor = Surveyor(replace(options, check_data=True), "fingerprint")
-    return _fingerprints([select(records, np.flatnonzero(is_labelled))], surveyor)
+    return select(records, np.flatnonzero([record.mask is not None or record.label is not None for record in records]))

@@ -23,7 +23,7 @@ def migrate(recipe: Recipe, stored: Recipe, record: RunRecord) -> tuple[Recipe, 
     """
     version = record.get("data_version", 1)
     values: dict[str, Any] = dict(recipe.values)
-    for name in AUTO_KEYS:
+    for name in (*AUTO_KEYS, "cutmix_views"):
         if values.get(name) == "auto" and name not in stored.values:
             del values[name]  # the recipe has gained this key since
     # In format 1, `cifar100/fast` had no mimetic initialisation, and used mean pooling.

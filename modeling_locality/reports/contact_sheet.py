@@ -1,6 +1,7 @@
-"""Draws the sheet of sample images for `locality check`."""
+"""Draws sheets of captioned images, for `locality check` and `locality suggest`."""
 
 import math
+from collections.abc import Sequence
 from itertools import islice
 
 import numpy as np
@@ -12,9 +13,20 @@ from ..data.rows import Decoder
 from ..data.splitting import subset_indices
 from .overlays import overlay, with_legend
 
-_CELL = 256  # the side of each image's square, in pixels
+CELL = 256  # the side of each image's square, in pixels
 _COLUMNS = 4
 _NUM_IMAGES = 12
+
+
+def draw_sheet(cells: Sequence[tuple[Image.Image, str]]) -> Image.Image:
+    """Draw images with their captions in a grid."""
+    sheet = Image.new("RGB", (_COLUMNS * CELL, math.ceil(len(cells) / _COLUMNS) * CELL), "white")
+    for place, (photo, caption) in enumerate(cells):
+        left = place % _COLUMNS * CELL
+        top = place // _COLUMNS * CELL
+        sheet.paste(ImageOps.contain(photo, (CELL - 8, CELL - 24)), (left + 4, top + 20))
+        ImageDraw.Draw(sheet).text((left + 4, top + 6), " ".join(caption.split())[-44:], fill="black")
+    return sheet
 
 
 def contact_sheet(check: Check, ignore_exif: bool) -> Image.Image | None:
@@ -30,16 +42,12 @@ def contact_sheet(check: Check, ignore_exif: bool) -> Image.Image | None:
     records = [records[index] for index in subset_indices(len(records), _NUM_IMAGES)]
     decode = Decoder(mask_format=check.mask_format, ignore_exif=ignore_exif, intensity=check.intensity)
     shown: set[int] = set()
-    sheet = Image.new("RGB", (_COLUMNS * _CELL, math.ceil(len(records) / _COLUMNS) * _CELL), "white")
-    for place, record in enumerate(records):
+    cells = []
+    for record in records:
         row = decode(record)
         photo = Image.fromarray(row["image"].permute(1, 2, 0).numpy())
         if "mask" in row:
             shown.update(row["mask"].unique().tolist())
             photo = overlay(np.asarray(photo), row["mask"].numpy())
-        left = place % _COLUMNS * _CELL
-        top = place // _COLUMNS * _CELL
-        sheet.paste(ImageOps.contain(photo, (_CELL - 8, _CELL - 24)), (left + 4, top + 20))
-        caption = " ".join((record.label or record.name).split())
-        ImageDraw.Draw(sheet).text((left + 4, top + 6), caption[-44:], fill="black")
-    return with_legend(sheet, list(check.shares), shown)
+        cells.append((ImageOps.contain(photo, (CELL, CELL)), record.label or record.name))
+    return with_legend(draw_sheet(cells), list(check.shares), shown)

@@ -160,8 +160,9 @@ class TrainLoader(Loader):
         for batch in itertools.islice(self.ready_batches, len(self) - position):
             position += 1
             yield batch
-        self._batches.first_batch = position
-        yield from super().__iter__()
+        if position < len(self):  # starting the workers is slow, and with few photos an epoch is only a few steps
+            self._batches.first_batch = position
+            yield from super().__iter__()
 
 
 class _PreparedRows(Dataset):

@@ -11,7 +11,7 @@ import modeling_locality as ml
 from modeling_locality.core.errors import UserError
 from modeling_locality.data.loading import load_labelled
 from modeling_locality.data.options import DataOptions, MaskOptions
-from modeling_locality.data.unlabeled import fingerprint, labelled_fingerprints
+from modeling_locality.data.unlabeled import labelled_records
 from tests.data.test_descriptions import SQUARE, bands, check, coco, notices, pairs, shares, write
 from tests.support.files import load_masks, masks_of, noise, read_json, write_image, write_images, write_recipe
 
@@ -168,8 +168,8 @@ def test_photos_without_labels_are_the_unlabelled_ones_and_empty_labels_are_nega
     assert data.unlabeled[0]["image"].shape == (3, 16, 16)
     assert "are not in" not in caplog.text and "all background" not in caplog.text
     assert len(load(root, tmp_path).unlabeled) == 7
-    expected = {fingerprint(str(root / f"images/{index}.jpg")) for index in range(2)}
-    assert labelled_fingerprints(DataOptions(data=str(root))) == expected
+    labelled = labelled_records(DataOptions(data=str(root)))
+    assert [record.image for record in labelled] == [str(root / f"images/{index}.jpg") for index in range(2)]
 
 
 def test_a_photo_without_a_mask_is_an_error_unless_it_is_among_the_unlabelled(tmp_path):

@@ -2,10 +2,12 @@
 
 import math
 import shutil
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +20,8 @@ from transformers import PreTrainedModel, TrainingArguments
 from ...core.devices import evaluating, to_model
 from ...core.errors import RunError
 from ...core.storage import write_failure
-from ...data.rows import ImageRows
+from ...data.rows import ImageRows, Row
+from ...features.disk_cache import DiskCache
 from ...models import IGNORE, as_pair
 from ...transforms.processors import mean_and_std, normalize
 from .collator import SegmentationCollator
@@ -30,17 +33,22 @@ _SECOND_VIEW_SCALE = 1.2
 _MAX_PATCHES = 2048  # in one view; a larger photo is cropped
 
 
-@dataclass
-class _View:
-    """A photo, its mask and its features. All cover the same area, in whole patches."""
+class View(NamedTuple):
+    """A photo or a part of one, with its mask and its features. All cover the same area, in whole patches."""
 
-    image: Tensor  # (3, height, width), uint8
+    image: Tensor  # (3, height, width); uint8 for a whole photo, and normalised for a crop
     mask: Tensor  # (height, width)
     features: list[Tensor]  # (rows, columns, width) for each block that the head reads
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [self.image, self.mask, *self.features]
+
+def as_batch(crops: Sequence[View], dtype: torch.dtype) -> dict[str, Any]:
+    """Return the model's inputs. If the crops have features, `feature_maps` take the place of the backbone."""
+    images, masks, features = zip(*crops, strict=True)
+    batch: dict[str, Any] = {"pixel_values": torch.stack(images), "labels": torch.stack(masks).long()}
+    if features[0]:
+        by_block = zip(*features, strict=True)
+        batch["feature_maps"] = [torch.stack(maps).permute(0, 3, 1, 2).to(dtype) for maps in by_block]
+    return batch
 
 
 class FeatureCache:
@@ -67,7 +75,7 @@ class FeatureCache:
         order = np.random.default_rng(args.seed).permutation(len(rows))
         order = np.resize(order, max(len(rows), args.world_size))  # every process needs a photo
         self._photos = order[args.process_index :: args.world_size]
-        self._views: list[_View | Path] = []
+        self._views: list[View | Path] = []
         self._free_bytes = max_bytes
         self._spill_folder: TemporaryDirectory | None = None
         self._spill_prefix = f".feature-cache-{args.process_index}-"
@@ -88,16 +96,21 @@ class FeatureCache:
         while len(self._views) < first_views + second_views:
             if self._free_bytes > 0:
                 view = self._compute_view(len(self._views))
-                self._free_bytes -= sum(tensor.nbytes for tensor in view.tensors)
+                self._free_bytes -= sum(tensor.nbytes for tensor in (view.image, view.mask, *view.features))
                 self._views.append(view)
             elif len(self._views) < num_photos:
                 self._views.append(self._spill(self._compute_view(len(self._views))))
             else:
                 return
 
-    def _compute_view(self, number: int) -> _View:
-        is_second = number >= len(self._photos)
+    def _compute_view(self, number: int) -> View:
         row = self.rows[int(self._photos[number % len(self._photos)])]
+        photo = self.whole_photo(row, number, is_second=number >= len(self._photos))
+        features = self.disk_cache(normalize(photo["image"], self.collator.processor)[None])
+        return View(photo["image"], photo["mask"], features)
+
+    def whole_photo(self, row: Row, number: int, is_second: bool = False) -> Row:
+        """Return a row's `image` and `mask` at the model's scale. `number` seeds the crop of a very large photo."""
         [pair] = self.collator.scoring_batch([row])
         image, mask = self.collator.rescaled(pair["image"], pair["mask"], _SECOND_VIEW_SCALE if is_second else 1.0)
         if is_second and self.collator.flip_prob:
@@ -117,20 +130,33 @@ class FeatureCache:
         mean, _ = mean_and_std(self.collator.processor)
         padded = mean.round().byte().expand(3, *mask.shape).clone()
         padded[:, : image.shape[1], : image.shape[2]] = image
+        return {"image": padded, "mask": mask}
 
-        pixel_values = to_model(normalize(padded, self.collator.processor)[None], self.model)
+    @contextmanager
+    def predicting(self) -> Iterator[None]:
+        """Run the model without gradients, in the run's precision."""
         dtype = torch.float16 if self.args.fp16 else torch.bfloat16
         with evaluating(self.model), torch.autocast(self.args.device.type, dtype, self.args.fp16 or self.args.bf16):
-            maps = self.model.head_inputs(pixel_values)
-        return _View(padded, mask, [each[0].permute(1, 2, 0).bfloat16().contiguous().cpu() for each in maps])
+            yield
 
-    def _spill(self, view: _View) -> Path:
+    def compute_features(self, pixel_values: Tensor) -> list[Tensor]:
+        """Run the backbone on a batch of one image."""
+        with self.predicting():
+            maps = self.model.head_inputs(to_model(pixel_values, self.model))
+        return [each[0].permute(1, 2, 0).bfloat16().contiguous().cpu() for each in maps]
+
+    @cached_property
+    def disk_cache(self) -> DiskCache:
+        return DiskCache(self.model.base_model, self.compute_features, ("head", self.args.fp16, self.args.bf16))
+
+    def _spill(self, view: View) -> Path:
         folder = Path(self.args.output_dir)  # the system's temporary folder may itself be in memory
         try:
             if self._spill_folder is None:
                 self._spill_folder = TemporaryDirectory(prefix=self._spill_prefix, dir=folder)
             path = Path(self._spill_folder.name, f"{len(self._views)}.safetensors")
-            save_file({str(index): tensor.contiguous() for index, tensor in enumerate(view.tensors)}, path)
+            tensors = (view.image, view.mask, *view.features)
+            save_file({str(index): tensor.contiguous() for index, tensor in enumerate(tensors)}, path)
         except (OSError, SafetensorError) as error:
             raise RunError(
                 f"Could not write the features that exceed `feature_cache_gb` in {folder}: "
@@ -138,16 +164,17 @@ class FeatureCache:
             ) from error
         return path
 
-    def _read(self, index: int) -> _View:
+    def _read(self, index: int) -> View:
         view = self._views[index]
-        if isinstance(view, _View):
+        if isinstance(view, View):
             return view
         stored = load_file(view)
         image, mask, *features = (stored[str(place)] for place in range(len(stored)))
-        return _View(image, mask, features)
+        return View(image, mask, features)
 
-    def _crop(self, view: _View, rng: np.random.Generator) -> _View:
+    def draw_crop(self, index: int, rng: np.random.Generator) -> View:
         """Return a random crop of a view, aligned with its patches."""
+        view = self._read(index)
         corner = self.collator.draw_corner(view.mask, self.crop_size, rng)
         top, left = (round(start / self.stride) * self.stride for start in corner)
         bottom = top + self.crop_size[0]
@@ -156,18 +183,12 @@ class FeatureCache:
         for feature_map in view.features:
             cell = len(view.mask) // len(feature_map)  # in pixels; each of Swin's stages has its own
             features.append(feature_map[top // cell : bottom // cell, left // cell : right // cell])
-        return _View(view.image[:, top:bottom, left:right], view.mask[top:bottom, left:right], features)
+        pixel_values = normalize(view.image[:, top:bottom, left:right], self.collator.processor)
+        return View(pixel_values, view.mask[top:bottom, left:right], features)
 
     def draw_batch(self, rng: np.random.Generator) -> dict[str, Any]:
-        """Return the model's inputs for a batch of random crops, with `feature_maps` in place of the backbone."""
         chosen = rng.integers(len(self._views), size=self.args.train_batch_size)
-        crops = [self._crop(self._read(index), rng).tensors for index in chosen]
-        images, masks, *features = (torch.stack(tensors) for tensors in zip(*crops, strict=True))
-        return {
-            "pixel_values": normalize(images, self.collator.processor),
-            "labels": masks.long(),
-            "feature_maps": [each.permute(0, 3, 1, 2).to(self.model.dtype) for each in features],
-        }
+        return as_batch([self.draw_crop(index, rng) for index in chosen], self.model.dtype)
 
     def clear(self) -> None:
         self._views.clear()

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch import Tensor
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import ExportableState
 
-from ...core.validation import require_between
+from ...core.validation import require_between, require_choice
 from ...trainer.time_budget import NO_STEP_LIMIT, expected_steps
+from .cutmix_views import CutMixCache
 from .feature_cache import FeatureCache
 
 logger = logging.getLogger(__name__)
@@ -21,6 +22,9 @@ logger = logging.getLogger(__name__)
 BACKBONE_WARMUP_STEPS = 30
 SECOND_STAGE_HEAD_RATE = 0.25  # the head is nearly trained by then, and has few steps left to recover from noise
 _EVAL_CACHE_BYTES = 2**28
+# The model starts to label photos itself after this many steps, or after this share of a shorter run.
+_STEPS_BEFORE_LABELLING = 400
+_SHARE_BEFORE_LABELLING = 0.15
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -30,13 +34,17 @@ class StageOptions:
     Attributes:
         head_first_steps: Train the head alone for this many steps, on features that are computed once.
         feature_cache_gb: The most memory that those features take in each process. The rest go to the disk.
+        cutmix_views: Also train on CutMix views. `auto` does so with at most 50 masks, or with `unlabeled_data`.
     """
 
     head_first_steps: int = 0
     feature_cache_gb: float = 3.0
+    cutmix_views: bool | str = False
 
     def __post_init__(self) -> None:
         require_between(self, 0, math.inf, "head_first_steps", "feature_cache_gb")
+        if isinstance(self.cutmix_views, str):
+            require_choice("cutmix_views", self.cutmix_views, ("true", "false", "auto"))
 
 
 class Stages(TrainerCallback, ExportableState):  # checkpoints store its state under this name
@@ -62,20 +70,26 @@ class Stages(TrainerCallback, ExportableState):  # checkpoints store its state u
     def trains_head_alone(self, step: int) -> bool:
         return step < self.head_steps or not self.backbone_joins
 
-    def first_stage(self, args: TrainingArguments, state: TrainerState) -> Iterator[dict[str, Any]]:
-        """Yield the first stage's batches. When they end, the loader goes on with its own augmented photos."""
+    def batches(self, args: TrainingArguments, state: TrainerState) -> Iterator[dict[str, Any]]:
+        """Yield the training batches. When they end, the loader goes on with its own augmented photos."""
         while self.trains_head_alone(state.global_step):
-            step = state.global_step
-            self.cache.grow(step)
-            rng = np.random.default_rng([args.seed, args.process_index, step])
-            while state.global_step == step:  # with gradient accumulation, a step takes several batches
-                yield self.cache.draw_batch(rng)
+            self._start_labelling(state)
+            self.cache.grow(state.global_step)
+            yield from _for_one_step(self.cache.draw_batch, args, state)
         logger.info("The backbone now trains too.")
         self._drop_caches()
+        while isinstance(self.cache, CutMixCache):
+            self._start_labelling(state)
+            yield from _for_one_step(self.cache.draw_uncached_batch, args, state)
+
+    def _start_labelling(self, state: TrainerState) -> None:
+        if isinstance(self.cache, CutMixCache) and self.cache.unlabeled is not None:
+            first_step = min(_STEPS_BEFORE_LABELLING, _SHARE_BEFORE_LABELLING * expected_steps(state))
+            self.cache.labels_photos |= state.global_step >= first_step
 
     def _evaluate_from_cache(self, model: PreTrainedModel, args: tuple, kwargs: dict[str, Any]) -> tuple | None:
         """A forward pre-hook that runs the frozen backbone only once on each evaluation photo."""
-        if model.training:
+        if model.training or "feature_maps" in kwargs:
             return None
         pixel_values = kwargs["pixel_values"]
         key = hashlib.sha256(pixel_values.float().cpu().numpy().tobytes()).digest()
@@ -97,13 +111,11 @@ class Stages(TrainerCallback, ExportableState):  # checkpoints store its state u
         self._hook = self.cache.model.register_forward_pre_hook(self._evaluate_from_cache, with_kwargs=True)
         if state.global_step:
             self.backbone_joins = state.stateful_callbacks["Stages"]["attributes"]["backbone_joins"]
-        if not self.trains_head_alone(state.global_step):
-            self._drop_caches()
-            return
-        if 0 < state.global_step < expected_steps(state):
+        if self.trains_head_alone(state.global_step) and 0 < state.global_step < expected_steps(state):
             logger.info("Computing the cached features again, to resume.")
+            self._start_labelling(state)
             self.cache.grow(state.global_step - 1)
-        kwargs["train_dataloader"].ready_batches = self.first_stage(args, state)
+        kwargs["train_dataloader"].ready_batches = self.batches(args, state)
 
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -137,3 +149,13 @@ class Stages(TrainerCallback, ExportableState):  # checkpoints store its state u
         if self.trains_head_alone(state.global_step - 1):
             return self.cache.num_photos_at(state.global_step - 1)
         return len(self.cache.rows)
+
+
+def _for_one_step(
+    draw_batch: Callable[[np.random.Generator], dict[str, Any]], args: TrainingArguments, state: TrainerState
+) -> Iterator[dict[str, Any]]:
+    """Yield the batches of the current step. With gradient accumulation, there are several."""
+    step = state.global_step
+    rng = np.random.default_rng([args.seed, args.process_index, step])
+    while state.global_step == step:
+        yield draw_batch(rng)

@@ -33,6 +33,7 @@ from ..building import build_model
 from ..settings import Settings
 from ..task import PredictionOptions, Setup, SupervisedTask
 from .collator import SegmentationCollator
+from .cutmix_views import FEW_PHOTOS, CutMixCache
 from .feature_cache import FeatureCache
 from .loss import BalancedLoss, LossOptions, class_weights
 from .predictions import MaskPrediction, predict_masks, write_masks
@@ -103,7 +104,14 @@ class SegmentationTask(SupervisedTask):
         options = settings.task
         if options.stages.head_first_steps and (settings.data.streaming or will_shard(args)):
             raise UserError("A stream or a sharded model cannot cache features. Give `--head_first_steps 0`.")
-        data = load_labelled(settings.data, options.masks, unlabeled_data=options.unlabeled.unlabeled_data)
+        unlabeled_data = options.unlabeled.unlabeled_data
+        needs_views = unlabeled_data or options.stages.cutmix_views is True
+        if needs_views and not (options.stages.head_first_steps and options.stages.cutmix_views):
+            raise UserError(
+                "`unlabeled_data` is used through `cutmix_views`, and those need `head_first_steps` above 0. "
+                "The recipe `segmentation/fast` has both."
+            )
+        data = load_labelled(settings.data, options.masks, unlabeled_data=unlabeled_data)
         assert data.mask_format is not None
         ignore_index = _config_ignore_index(data.mask_format, options.masks.ignore_index)
         model, inherited = build_model(settings, self.head, data.class_names, semantic_loss_ignore_index=ignore_index)
@@ -129,9 +137,7 @@ class SegmentationTask(SupervisedTask):
             collator.training_flags = {"upsample_logits": False}
         if options.stages.head_first_steps:
             args.ddp_find_unused_parameters = True  # the first stage skips the backbone
-            rows = cast(ImageRows, data.rows["train"])
-            cache = FeatureCache(model, rows, collator, args, options.stages.feature_cache_gb * 2**30)
-            stages = Stages(cache, options.stages.head_first_steps)
+            stages = Stages(_feature_cache(setup, collator, options.stages, args), options.stages.head_first_steps)
             setup.callbacks.append(stages)
             setup.count_used_images = stages.count_used_photos
         return setup
@@ -179,6 +185,22 @@ class SegmentationTask(SupervisedTask):
         self, predictions: Iterable[MaskPrediction], config: PreTrainedConfig, output: OutputFolder
     ) -> Path:
         return write_masks(predictions, label_names(config), output)
+
+
+def _feature_cache(
+    setup: Setup, collator: SegmentationCollator, options: StageOptions, args: TrainingArguments
+) -> FeatureCache:
+    rows = cast(ImageRows, setup.data.rows["train"])
+    unlabeled = setup.data.unlabeled
+    max_bytes = options.feature_cache_gb * 2**30
+    wants_views = options.cutmix_views
+    if wants_views == "auto":
+        wants_views = len(rows) <= FEW_PHOTOS or unlabeled is not None
+    if not wants_views:
+        return FeatureCache(setup.model, rows, collator, args, max_bytes)
+    and_unlabeled = "" if unlabeled is None else f" and of {len(unlabeled)} unlabelled ones"
+    logger.info(f"Also training on CutMix views of the {len(rows)} labelled photos{and_unlabeled}.")
+    return CutMixCache(setup.model, rows, collator, args, max_bytes, unlabeled)
 
 
 def _at_scale(processor: LocalityImageProcessor, size: int | Sequence[int] | None) -> LocalityImageProcessor:

@@ -19,7 +19,7 @@ from tests.support.files import load_masks, mask_folders, noise, read_json
 from tests.support.models import SEGMENTER, assert_same_weights, save, tiny
 from tests.support.processes import ROOT, at_step, launch_two, send
 
-pytestmark = pytest.mark.usefixtures("blank_plots")
+pytestmark = pytest.mark.usefixtures("blank_plots", "empty_cache")
 
 
 @pytest.fixture
@@ -51,7 +51,8 @@ def test_the_head_learns_alone_and_then_the_last_blocks_join(cli, command, tmp_p
         (3, ()),
         (5, ()),
         (6, ("--head_first_steps", 8)),
-        (3, ("--dataloader_num_workers", 1)),
+        (3, ("--dataloader_num_workers", 1, "--cutmix_views", "false")),
+        (6, ("--cutmix_views", "false")),
         (6, ("--trainable", "lora", "--lora_rank", 2)),
     ],
 )
@@ -93,17 +94,19 @@ def test_a_crop_of_the_kept_features_lies_on_its_pixels_and_its_mask(tmp_path, i
 
 
 def test_features_beyond_the_memory_go_to_the_disk(tmp_path):
-    rows = [{"image": noise(), "mask": np.zeros((16, 16), np.uint8)}] * 50
+    rows = [{"image": noise(seed), "mask": np.zeros((16, 16), np.uint8)} for seed in range(50)]
     model = tiny(SEGMENTER)
     model.head_inputs = Mock(wraps=model.head_inputs)
     view_bytes = 16 * 16 * (3 + 2) + 4 * 4 * 16 * 2
     collator = ml.SegmentationCollator(3, crop_size=16)
-    cache = FeatureCache(model, rows, collator, TrainingArguments(tmp_path), 5 * view_bytes)
+    folder = tmp_path / "run"
+    folder.mkdir()
+    cache = FeatureCache(model, rows, collator, TrainingArguments(folder), 5 * view_bytes)
     cache.grow(1000)
     assert model.head_inputs.call_count == 50
-    assert len(list(tmp_path.rglob("*.safetensors"))) == 45
+    assert len(list(folder.rglob("*.safetensors"))) == 45
     cache.clear()
-    assert list(tmp_path.iterdir()) == []
+    assert list(folder.iterdir()) == []
 
 
 def test_a_small_cache_trains_the_same_head_on_every_photo(cli, command, tmp_path):
@@ -120,21 +123,18 @@ def test_a_run_too_short_for_every_photo_records_how_many_it_used(cli, command, 
     drawn = set()
     original = FeatureCache._compute_view
     monkeypatch.setattr(FeatureCache, "_compute_view", lambda self, index: drawn.add(index) or original(self, index))
-    printed = cli("train", *command, tmp_path / "run", "--max_steps", 7)
+    printed = cli("train", *command, tmp_path / "run", "--max_steps", 7, "--cutmix_views", "false")
     assert read_json(tmp_path / "run/all_results.json")["train_samples"] == len(drawn) == 7
     assert "used 7 of the 14 training images" in printed
 
 
-def test_the_first_stage_scores_a_labelled_subset_from_cached_features(cli, command, tmp_path, monkeypatch):
-    passes = []
-    original = ml.LocalityViTModel.forward
-    monkeypatch.setattr(ml.LocalityViTModel, "forward", lambda *a, **k: passes.append(1) or original(*a, **k))
+def test_the_first_stage_scores_a_labelled_subset_from_cached_features(cli, command, tmp_path, backbone_passes):
     counts = []
-    for interval in (8, 2):
-        passes.clear()
+    for interval in (4, 8, 2):  # the first run fills the disk cache
+        backbone_passes.clear()
         printed = cli("train", *command, tmp_path / str(interval), "--max_steps", 8, "--eval_steps", interval)
-        counts.append(len(passes))
-    assert counts[0] == counts[1]
+        counts.append(len(backbone_passes))
+    assert counts[1] == counts[2]
     assert printed.count("evaluation on a subset, 2 of 5 images") == 4
     logged = [entry for entry in read_json(tmp_path / "2/trainer_state.json")["log_history"] if "eval_loss" in entry]
     uncached = ml.evaluate(tmp_path / "2", tmp_path / "data", max_eval_samples=2)

@@ -1,0 +1,127 @@
+"""Makes the most of a few masks, with CutMix views of labelled photos and of photos that the model labels itself.
+
+A view is a crop of one photo with a box of another pasted in, and its mask is pasted in the same way. It passes through
+the backbone after the pasting, so the head meets each class in surroundings that no photo has.
+"""
+
+import zlib
+from collections import deque
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel, TrainingArguments
+
+from ...core.devices import to_model
+from ...data.rows import ImageRows, Row
+from ...models import IGNORE
+from ...transforms.cutmix import cutmix_box
+from ...transforms.processors import normalize, scaling_processor
+from .collator import SegmentationCollator
+from .feature_cache import FeatureCache, View, as_batch
+
+FEW_PHOTOS = 50  # with more than these, `cutmix_views: auto` spends the time on the photos themselves
+_STEPS_PER_VIEW = 3
+_VIEWS_PER_UNLABELED_PHOTO = 6
+_KEPT_VIEWS = 256
+_KEPT_PHOTOS = 64
+_CUTMIX_SHARE = 0.75  # of a batch; the rest are crops of whole photos' features
+_UNLABELED_SHARE = 0.5  # of the crops in the views
+_MIN_CONFIDENCE = 0.8
+_FEATURE_DROPOUT = 0.3
+
+
+class CutMixCache(FeatureCache):
+    """A feature cache that also holds the latest CutMix views. It adds a new one every few steps."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        rows: ImageRows,
+        collator: SegmentationCollator,
+        args: TrainingArguments,
+        max_bytes: float,
+        unlabeled: ImageRows | None = None,
+    ) -> None:
+        super().__init__(model, rows, collator, args, max_bytes)
+        self.unlabeled = unlabeled
+        self.labels_photos = False  # `Stages` turns it on once the head has learned enough
+        unscaled = scaling_processor(None, collator.processor)  # the photos that it gets are at the model's scale
+        self._augment = replace(collator, image_processor=unscaled, crop_size=self.crop_size)
+        self._labelled_photo = lru_cache(_KEPT_PHOTOS)(lambda index: self.whole_photo(rows[index], index))
+        self._model_labelled: deque[Row] = deque(maxlen=_KEPT_PHOTOS)
+        self._mixed: deque[View] = deque(maxlen=_KEPT_VIEWS)
+        self._num_mixed = 0
+        if unlabeled is not None:
+            # An order that depends only on the names lets the next round find the same photos in the disk cache.
+            hashes = [zlib.crc32(ascii(record.name).encode()) for record in unlabeled.records]
+            self._unlabeled_order = np.argsort(hashes, kind="stable")
+
+    def grow(self, step: int) -> None:
+        super().grow(step)
+        due = step // _STEPS_PER_VIEW + 1
+        for number in range(max(self._num_mixed, due - _KEPT_VIEWS), due):
+            view = self._mix(number)
+            self._mixed.append(view._replace(features=self.compute_features(view.image[None])))
+        self._num_mixed = due
+
+    def draw_batch(self, rng: np.random.Generator) -> dict[str, Any]:
+        views = []
+        for _ in range(self.args.train_batch_size):
+            if rng.random() < _CUTMIX_SHARE:
+                views.append(self._mixed[rng.integers(len(self._mixed))])
+            else:
+                views.append(self.draw_crop(rng.integers(len(self._views)), rng))
+        batch = as_batch(views, self.model.dtype)
+        for maps in batch["feature_maps"]:
+            is_kept = rng.random((*maps.shape[:2], 1, 1)) >= _FEATURE_DROPOUT
+            maps *= torch.from_numpy(is_kept) / (1 - _FEATURE_DROPOUT)
+        return batch
+
+    def draw_uncached_batch(self, rng: np.random.Generator) -> dict[str, Any]:
+        """Return a batch of new views without features, for when the backbone trains too."""
+        views = [
+            self._mix(int(number), is_frozen=False) for number in rng.integers(2**31, size=self.args.train_batch_size)
+        ]
+        return as_batch(views, self.model.dtype)
+
+    def _mix(self, number: int, is_frozen: bool = True) -> View:
+        """Return the CutMix view with this number, without features."""
+        rng = np.random.default_rng([self.args.seed, self.args.process_index, number, 1])
+        if self.labels_photos and (number % _VIEWS_PER_UNLABELED_PHOTO == 0 or not self._model_labelled):
+            self._label_photo(number // _VIEWS_PER_UNLABELED_PHOTO, is_frozen)
+        photos = []
+        for _ in range(2):
+            if self._model_labelled and rng.random() < _UNLABELED_SHARE:
+                photo = self._model_labelled[rng.integers(len(self._model_labelled))]
+            else:
+                photo = self._labelled_photo(int(rng.integers(len(self.rows))))
+            photos.append(photo | {"sample_seed": rng.integers(2**62)})
+        crops = self._augment(photos)
+        rows, columns, _ = cutmix_box(self.crop_size, rng.random(), rng.integers(self.crop_size).tolist())
+        for pair in crops.values():
+            pair[0, ..., rows, columns] = pair[1, ..., rows, columns]
+        return View(crops["pixel_values"][0].clone(), crops["labels"][0].short(), [])
+
+    def _label_photo(self, number: int, is_frozen: bool) -> None:
+        """Segment the next unlabelled photo, and keep its mask where the model is sure."""
+        assert self.unlabeled is not None
+        place = (number * self.args.world_size + self.args.process_index) % len(self.unlabeled)
+        index = int(self._unlabeled_order[place])
+        image = self.unlabeled[index]["image"]
+        photo = self.whole_photo({"image": image, "mask": torch.zeros(image.shape[1:], dtype=torch.uint8)}, index)
+        pixel_values = normalize(photo["image"], self.collator.processor)[None]
+        features = self.disk_cache(pixel_values) if is_frozen else self.compute_features(pixel_values)
+        inputs = as_batch([View(pixel_values[0], photo["mask"], features)], self.model.dtype)
+        with self.predicting():
+            maps = [to_model(each, self.model) for each in inputs["feature_maps"]]
+            logits = self.model(to_model(pixel_values, self.model), feature_maps=maps).logits[0]
+        confidence, ids = logits.float().softmax(0).cpu().max(0)
+        is_unknown = (confidence < _MIN_CONFIDENCE) | (photo["mask"] == IGNORE)
+        self._model_labelled.append(photo | {"mask": ids.short().masked_fill(is_unknown, IGNORE)})
+
+    def clear(self) -> None:
+        super().clear()
+        self._mixed.clear()
