@@ -223,3 +223,9 @@ def test_a_run_on_a_folder_that_is_being_clicked_is_scored_on_its_own_holdout(tm
     assert scored["mean_iou"] == pytest.approx(run.results["eval_mean_iou"])
     with pytest.raises(UserError, match="unlabeled_data"):
         ml.evaluate(run.folder, root, unlabeled_data=root)
+
+
+def test_class_names_may_list_classes_that_are_not_drawn_yet(tmp_path):
+    data = load_masks(clicks(tmp_path, "moss", "rock"), ALL | {"class_names": ["rock", "sand", "moss"]}, **SPARSE)
+    assert data.class_names == ["rock", "sand", "moss"]
+    assert data.rows["train"][0]["mask"][8, [5, 15, 30]].tolist() == [2, 0, IGNORE]

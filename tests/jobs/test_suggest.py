@@ -130,9 +130,7 @@ def test_the_files_used_longest_ago_are_deleted(empty_cache, monkeypatch):
 
 
 @pytest.mark.parametrize("is_nearly_full", [False, True])
-def test_a_cache_that_cannot_be_written_only_warns(
-    cli, model, photos, tmp_path, empty_cache, monkeypatch, is_nearly_full
-):
+def test_an_unwritable_cache_only_warns(cli, model, photos, tmp_path, empty_cache, monkeypatch, is_nearly_full):
     if is_nearly_full:
         monkeypatch.setattr(disk_cache, "_SPARE_BYTES", 2**60)
     else:

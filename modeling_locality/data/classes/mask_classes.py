@@ -181,17 +181,19 @@ class MaskClassFinder:
         return MaskClasses(replace(mask_format, by_color=mask_format.by_color or self.survey.by_color), names)
 
     def _layout_classes(self) -> MaskClasses:
-        """Return the classes that the layout defines. The user's names reorder them, or else rename them."""
+        """Return the classes that the layout defines. The user's names reorder or extend them, or else rename them."""
         names = list(self.source.class_names or ())
         values = list(self.source.mask_values or ())
         given = list(self.given or names)
-        if len(given) == len(names) - 1 and is_background(names[0]) and not any(map(is_background, given)):
+        lacks_background = is_background(names[0]) and not any(map(is_background, given))
+        if lacks_background and (len(given) == len(names) - 1 or set(names[1:]) < set(given)):
             given.insert(0, names[0])
-        if len(given) != len(names):
+        if set(names) <= set(given):  # a few labelled photos may not show every class yet
+            value_of = dict(zip(names, values, strict=True))
+            values = [value_of.get(name, _ABSENT - index) for index, name in enumerate(given)]
+        elif len(given) != len(names):
             raise UserError(f"The data has {len(names)} classes ({some(names)}), but {len(given)} names were given.")
-        if set(given) == set(names):
-            values = [values[names.index(name)] for name in given]
-        mask_format = MaskFormat(num_labels=len(names), ignored=list(self.source.ignored_values))
+        mask_format = MaskFormat(num_labels=len(given), ignored=list(self.source.ignored_values))
         if values != list(range(len(values))):
             mask_format = replace(mask_format, values=values)
         return MaskClasses(mask_format.also_ignoring(self.options.ignore_index), given)
