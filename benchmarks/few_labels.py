@@ -14,7 +14,6 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -22,7 +21,7 @@ from PIL import Image
 
 import modeling_locality as ml
 from benchmarks.measure import print_hardware
-from benchmarks.race import MODEL, load
+from benchmarks.race import MODEL, empty_disk_cache, load
 from modeling_locality.core.devices import evaluating, keep_freed_memory
 from modeling_locality.data.loading import Data
 from modeling_locality.data.rows import ImageRows
@@ -134,7 +133,7 @@ def run(splits: dict[str, Data], name: str, masks: int, seed: int, minutes: floa
         write_masks(rows, labelled, scratch / "data")
         keys["ignore_index"] = 255
     keys |= {"data": scratch / "data", "holdout_fraction": 0, "max_minutes": minutes, "seed": seed}
-    with patch("huggingface_hub.constants.HF_ASSETS_CACHE", scratch):  # no run gains from another's cached features
+    with empty_disk_cache():
         trained = ml.train("segmentation/fast", model=MODEL, output_dir=scratch / "run", locality_images=0, **keys)
     scores = {key: mean_iou(trained.folder, split) for key, split in splits.items()}
     return scores | {"steps": trained.results["step"]}

@@ -10,11 +10,13 @@ import json
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -36,6 +38,13 @@ def load(keys: dict[str, Any]) -> Data:
     return load_labelled(*parse_options({name: keys[name] for name in keys if name in names}, DataOptions, MaskOptions))
 
 
+@contextmanager
+def empty_disk_cache() -> Iterator[None]:
+    """Keep a timed run from gaining by the features that earlier runs have cached."""
+    with tempfile.TemporaryDirectory() as folder, patch("huggingface_hub.constants.HF_ASSETS_CACHE", folder):
+        yield
+
+
 def race_unet(keys: dict[str, Any], minutes: float, learning_rate: float) -> dict[str, Any]:
     deadline = time.monotonic() + 60 * minutes
     torch.manual_seed(0)
@@ -45,7 +54,8 @@ def race_unet(keys: dict[str, Any], minutes: float, learning_rate: float) -> dic
 
 
 def race_ours(keys: dict[str, Any], minutes: float, folder: Path) -> dict[str, Any]:
-    results = ml.train("segmentation/fast", model=MODEL, max_minutes=minutes, output_dir=folder, **keys).results
+    with empty_disk_cache():
+        results = ml.train("segmentation/fast", model=MODEL, max_minutes=minutes, output_dir=folder, **keys).results
     return {name: results[f"eval_{name}"] for name in ("mean_iou", "mean_iou_interval")} | {"steps": results["step"]}
 
 

@@ -51,6 +51,7 @@ def test_every_flag_in_the_manual_exists(page):
     known |= {*re.findall(r'flag\(\s*"(\w+)"', source), "seeds", "help"}
     # These are flags of accelerate and of the benchmarks.
     others = {"config_file", "num_processes", "cpu", "sizes", "also", "minutes", "sides", "registers"}
+    others |= {"results", "methods", "masks", "validation_split", "noise"}
     assert set(re.findall(r"(?<![-\w])--([a-z]\w+)", page.read_text())) - known - others == set()
 
 
@@ -59,9 +60,11 @@ def test_the_tutorials_notebook_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(tutorial_script(tmp_path), names)
-    assert names["checked"]["splits"] == {"train": 8, "val": 5}
-    assert names["run"].report.exists()
-    assert len(read_json(tmp_path / "exported/export.json")["class_names"]) == 3
+    assert names["checked"]["splits"] == {"train": 5}
+    assert "eval_mean_iou" not in names["first"].results
+    assert len(list((tmp_path / "labelled").glob("*.json"))) == 10
+    assert names["second"].results["eval_samples"] == 2
+    assert read_json(tmp_path / "exported/export.json")["class_names"] == ["background", "lamp"]
 
 
 def test_transfer_scores_count_only_runs_that_have_both(tmp_path):
