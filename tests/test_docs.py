@@ -51,7 +51,7 @@ def test_every_flag_in_the_manual_exists(page):
     known |= {*re.findall(r'flag\(\s*"(\w+)"', source), "seeds", "help"}
     # These are flags of accelerate and of the benchmarks.
     others = {"config_file", "num_processes", "cpu", "sizes", "also", "minutes", "sides", "registers"}
-    others |= {"results", "methods", "masks", "validation_split", "noise"}
+    others |= {"results", "methods", "masks", "validation_split", "widths"}
     assert set(re.findall(r"(?<![-\w])--([a-z]\w+)", page.read_text())) - known - others == set()
 
 

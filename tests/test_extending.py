@@ -151,7 +151,7 @@ class RednessTask(SupervisedTask):
     def predict(self, model, processor, rows, options):
         return (model(**processor(row["image"], return_tensors="pt")).logits.item() for row in rows)
 
-    def write_predictions(self, predictions, config, output):
+    def write_predictions(self, predictions, config, output, options):
         with output.writing("the predictions") as stage:
             write_csv(stage / "redness.csv", ["redness"], ([value] for value in predictions))
         return output.path

@@ -49,7 +49,7 @@ def _patterns(folder: Path) -> Iterator[str]:
         yield from files.REVIEW_FILES
     if _first_bytes(folder / files.SUMMARY_CSV_FILE).startswith(b"condition,"):
         yield from files.STUDY_FILES
-    if _first_bytes(folder / files.LABELS_FILE).startswith(b"file,label,score"):
+    if _first_bytes(folder / files.LABELS_FILE).startswith((b"file,label,score", b"file,mean_confidence,pixels_")):
         yield files.LABELS_FILE
     if _first_bytes(folder / files.SAMPLES_FILE).startswith(b"\xff\xd8") and len(list(folder.iterdir())) == 1:
         yield files.SAMPLES_FILE

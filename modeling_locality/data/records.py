@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import datasets
 
 MAX_CLASSES = 10_000
+CLASSES_KEY = "locality_classes"  # in the JSON that `predict` writes, it lists the model's classes in id order
 _SPLIT_WORDS = {
     "train": ("train", "training"),
     "validation": ("validation", "val", "valid", "validate", "dev", "eval", "evaluation"),
@@ -179,6 +180,10 @@ def distinct_names(names: Iterable[str]) -> list[str]:
 
 def is_background(name: str) -> bool:
     return name.strip("_").casefold() == "background"
+
+
+def background_id(names: Iterable[str]) -> int | None:
+    return next((index for index, name in enumerate(names) if is_background(name)), None)
 
 
 def with_background(names: Iterable[str]) -> list[str]:

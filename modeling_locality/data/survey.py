@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 from ..core.devices import usable_cores
 from ..core.errors import UserError, some
 from ..core.progress import batched
+from ..extensions.image_files import turn
 from ..extensions.image_modes import Pixels, is_deep
 from .decoding.masks import NO_MASK, count_values, mask_name, no_data_values, palette_entries, record_mask
 from .decoding.photos import open_pixels, upright_size
@@ -157,6 +158,7 @@ class Surveyor:
             is_rotated = orientation > 1 and not self.options.ignore_exif
             size = upright_size(pixels, orientation, self.options.ignore_exif)
             if self.target is not None:
+                pixels = turn(pixels, orientation) if is_rotated else pixels  # `predict` writes upright copies
                 survey.fingerprints[fingerprint_pixels(pixels)] = record.name
             del pixels  # frees the photo's memory before the mask is decoded
         if self.target == "mask":

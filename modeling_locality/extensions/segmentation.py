@@ -1,4 +1,4 @@
-"""Computes a segmenter's loss and class map without holding all its logits at full size."""
+"""Computes a segmenter's loss, class map and confidence without holding all its logits at full size."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,6 +10,7 @@ from ..models import IGNORE, cross_entropy, resize
 
 LOGITS_AT_ONCE = 2**26
 SCORES_AT_ONCE = 2**25
+SOFTMAX_ROWS = 8
 
 
 def lean_segmentation_loss(
@@ -44,3 +45,8 @@ def resized_argmax(logits: Tensor, size: Sequence[int]) -> Tensor:
         torch.where(scores > best, indices.add_(start), ids, out=ids)
         torch.maximum(scores, best, out=best)
     return ids
+
+
+def top_probability(logits: Tensor) -> Tensor:
+    """Return the likeliest class's probability at each place of (classes, rows, columns) logits, a few rows at once."""
+    return torch.cat([rows.float().softmax(0).amax(0) for rows in logits.split(SOFTMAX_ROWS, dim=1)])

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,12 @@ from . import NOT_FOR_PREDICTING
 class Predictions(Iterator[Any]):
     """An iterator that computes one prediction per image on demand. It can be consumed, or saved, only once."""
 
-    def __init__(self, task: SupervisedTask, config: PreTrainedConfig, predictions: Iterator[Any]) -> None:
+    def __init__(
+        self, task: SupervisedTask, config: PreTrainedConfig, options: PredictionOptions, predictions: Iterator[Any]
+    ) -> None:
         self._task = task
         self._config = config
+        self._options = options
         self._predictions = predictions
 
     def __next__(self) -> Any:
@@ -34,9 +38,21 @@ class Predictions(Iterator[Any]):
     def __repr__(self) -> str:
         return "<lazy predictions: iterate over them, make a list of them, or call save(output_dir)>"
 
-    def save(self, output_dir: str | os.PathLike) -> Path:
-        """Write the remaining predictions, as `locality predict` does, and return the file or folder to look at."""
-        return self._task.write_predictions(self, self._config, OutputFolder(output_dir))
+    def save(self, output_dir: str | os.PathLike, *, format: str | None = None, save_confidence: bool = False) -> Path:
+        """Write the remaining predictions, as `locality predict` does, and return the file or folder to look at.
+
+        Args:
+            output_dir: Where the files go.
+            format: Also write a segmenter's masks as polygons to correct: `labelme` or `coco`.
+            save_confidence: Also write a segmenter's confidence in each pixel, as a grey picture.
+        """
+        options = replace(
+            self._options,
+            format=format or self._options.format,
+            save_confidence=save_confidence or self._options.save_confidence,
+        )
+        self._task.check_outputs(options)
+        return self._task.write_predictions(self, self._config, OutputFolder(output_dir), options)
 
 
 def predict(model: ModelSource, images: ImageInput, **options: Any) -> Predictions:
@@ -50,7 +66,8 @@ def predict(model: ModelSource, images: ImageInput, **options: Any) -> Predictio
 
     Returns:
         An iterator, whose `save(output_dir)` writes the command's files. A classifier's predictions have `labels` and
-        `scores`. A segmenter's have `mask`, an array of class ids at the photo's size, and `overlay()`.
+        `scores`. A segmenter's have `mask`, an array of class ids at the photo's size, `confidence`, the winning
+        class's probability at that size, and `overlay()`.
     """
     if "output_dir" in options:
         raise UserError("To write the files, call `predict(model, images).save(output_dir)`.")
@@ -58,8 +75,9 @@ def predict(model: ModelSource, images: ImageInput, **options: Any) -> Predictio
         raise UserError("`images` is None.")
     settings, data_options = parse_options(options, PredictionOptions, DataOptions, omit=NOT_FOR_PREDICTING)
     task, loaded, processor = open_task_model(model, settings.device)
+    task.check_outputs(settings)
     announce(loaded, bf16=settings.bf16)
     found = find_images(images, part="all", trained=Intensity.of(processor), options=data_options)
     found = found.for_model(processor, choose_window=False)
     rows = progress(found, "Predicting", found.count)
-    return Predictions(task, loaded.config, task.predict(loaded, processor, rows, settings))
+    return Predictions(task, loaded.config, settings, task.predict(loaded, processor, rows, settings))

@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, TrainerCallback, TrainerState, TrainingArguments
 
 from ..backbones.conversion import Head
+from ..core.errors import UserError
 from ..core.output_folder import OutputFolder
 from ..core.validation import checked_size, require_between
 from ..data.loading import Data
@@ -49,6 +50,8 @@ class PredictionOptions:
         tile_size: Segment in tiles of this size. Very large photos always are.
         input_size: Feed photos at this shorter side, or height and width. Smaller is faster.
         average_flips: Also segment each photo's mirror image, and average the two. It takes twice as long.
+        format: Also write a segmenter's masks as polygons to correct: labelme or coco.
+        save_confidence: Also write a segmenter's confidence in each pixel, as a grey picture.
         device: By default the accelerator, if there is one.
         bf16: Run under bfloat16 autocast.
     """
@@ -58,6 +61,8 @@ class PredictionOptions:
     tile_size: int | Sequence[int] | None = None
     input_size: int | Sequence[int] | None = None
     average_flips: bool = False
+    format: str | None = None
+    save_confidence: bool = False
     device: str | None = None
     bf16: bool = False
 
@@ -113,6 +118,11 @@ class SupervisedTask(Task):
     ) -> Scored:
         """Score a trained model on labelled data."""
 
+    def check_outputs(self, options: PredictionOptions) -> None:
+        """Refuse options that ask for files that this task cannot write."""
+        if options.format or options.save_confidence:
+            raise UserError("`format` and `save_confidence` apply to segmenters. Leave them out for this model.")
+
     @abstractmethod
     def predict(
         self, model: PreTrainedModel, processor: LocalityImageProcessor, rows: Iterable[Row], options: PredictionOptions
@@ -120,5 +130,7 @@ class SupervisedTask(Task):
         """Yield one prediction per row, in order."""
 
     @abstractmethod
-    def write_predictions(self, predictions: Iterable[Any], config: PreTrainedConfig, output: OutputFolder) -> Path:
+    def write_predictions(
+        self, predictions: Iterable[Any], config: PreTrainedConfig, output: OutputFolder, options: PredictionOptions
+    ) -> Path:
         """Write what `predict` yields, and return the file or folder to look at. Check `output` before predicting."""

@@ -215,6 +215,7 @@ def test_a_run_on_a_folder_that_is_being_clicked_is_scored_on_its_own_holdout(tm
     root = clicks(tmp_path / "photos", "road", "sky", count=4)
     write(root, {f"later{index}.png": noise(9 + index, (32, 32)) for index in range(12)})
     keys = {"task": "segmentation", "data": root, "unlabeled_data": root, "max_steps": 2, **SPARSE}
+    keys |= {"head_first_steps": 2, "cutmix_views": "auto"}
     run = ml.train(write_recipe(tmp_path), **keys, output_dir=tmp_path / "run")
     assert read_json(run.folder / "run.json")["conditions"]["unlabelled images"] == 12
     assert str(tmp_path) not in (run.folder / "README.md").read_text()

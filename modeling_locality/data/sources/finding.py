@@ -11,7 +11,7 @@ from ...core.errors import UserError, some
 from ...core.locations import is_hub_id
 from ..decoding.photos import UNREAD_SUFFIXES
 from ..options import DataOptions
-from ..records import LazyRecords, Record, RecordStream, Source, SplitChooser
+from ..records import CLASSES_KEY, LazyRecords, Record, RecordStream, Source, SplitChooser
 from .class_folders import read_class_folders
 from .coco import read_coco
 from .data_yaml import YAML_SUFFIXES, DataYaml, read_data_yaml, read_semantic_masks
@@ -168,6 +168,8 @@ def _read_image_files(listing: Listing, options: DataOptions, wanted: Wanted) ->
     if source is not None and not needs_labels:
         left_out = num_images - sum(map(len, source.splits.values()))  # type: ignore[arg-type]
         source.notices.append(f"{left_out} images are taken for masks, and left out.")
+    if source is not None and needs_labels:
+        source.bad_files += _unread_polygons(listing)
     if source is None and wanted in ("masks", "either"):
         source = _read_shapes(listing, described, options)
     notices = described.notices if described else []
@@ -203,6 +205,17 @@ def _read_mask_files(listing: Listing, described: DataYaml | None, options: Data
         if options.follow_descriptions and not source.class_names:
             source.legend = find_legend(listing, source.notices)
     return source
+
+
+def _unread_polygons(listing: Listing) -> list[str]:
+    """Return a message for each LabelMe file of `predict` among mask images, since its corrections would be lost."""
+    cure = "Give a folder with only one of the two, or correct the files in `predict`'s `masks/` instead"
+    messages = []
+    for parts in listing.with_suffix(".json"):
+        path = listing.path(parts)
+        if path.is_file() and path.with_suffix(".png").exists() and CLASSES_KEY.encode() in path.read_bytes():
+            messages.append(f"{shown(parts)} has polygons, which cannot be read together with mask images. {cure}")
+    return messages
 
 
 def _read_shapes(listing: Listing, described: DataYaml | None, options: DataOptions) -> Source | None:

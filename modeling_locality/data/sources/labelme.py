@@ -16,7 +16,7 @@ from ..classes.class_files import read_class_names, require_one_spelling
 from ..decoding.masks import read_mask
 from ..decoding.shapes import Canvas, checked_points, require_few_shapes, require_pixel_coordinates
 from ..options import DataOptions
-from ..records import Source, class_name, find_split_name, sort_names
+from ..records import CLASSES_KEY, Source, class_name, find_split_name, sort_names
 from .drawn_masks import FORMAT_ERRORS, DrawnMasks
 from .listing import FileFinder, Listing, Parts, folded, not_found, shown, stem
 
@@ -91,7 +91,8 @@ def read_labelme(listing: Listing, options: DataOptions) -> Source | None:
                 continue
             with blaming_input(f"{shown(parts)} is not in LabelMe's format", *FORMAT_ERRORS):
                 labels.update(class_name(shape["label"], shown(parts)) for shape in content["shapes"])
-                is_stroke.update(shape.get("shape_type") in _STROKES for shape in content["shapes"])
+                if CLASSES_KEY not in content:  # predicted polygons would outnumber the clicks in other files
+                    is_stroke.update(shape.get("shape_type") in _STROKES for shape in content["shapes"])
                 written = str(content.get("imagePath") or "")
                 # The photo beside the file comes first, since renaming both leaves `imagePath` out of date.
                 found = by_stem.get(folded((*parts[:-1], stem(parts))), [])
@@ -106,6 +107,7 @@ def read_labelme(listing: Listing, options: DataOptions) -> Source | None:
             if found[0] in drawn.photos:
                 raise UserError(f"{shown(parts)} is a second label file for {shown(found[0])}")
             paint = partial(_paint, listing.path(parts), options.is_sparse)
+            drawn.declare(found[0], content, shown(parts))
             drawn.add(found[0], shown(parts), paint, size=size if all(size) else None)
         except UserError as error:
             drawn.bad_files.append(str(error))
@@ -116,6 +118,6 @@ def read_labelme(listing: Listing, options: DataOptions) -> Source | None:
     lists = listing.named("labels.txt", "class_names.txt", "classes.txt")
     listed = read_class_names(listing.path(lists[0])) if lists else []
     source = drawn.source("LabelMe", [name for name in listed + sort_names(labels) if name != IGNORED_LABEL])
-    drawn.values[IGNORED_LABEL] = source.ignored_values[0]
+    drawn.values[IGNORED_LABEL] = drawn.ignored
     source.has_mostly_strokes = is_stroke[True] > is_stroke[False] and len(labels) > 1
     return source

@@ -9,6 +9,7 @@ from .listing import Listing, Parts
 _PLOTS = r"mad_and_entropy|planes?|self_and_prefix|outliers|outlier_places|gaussians|history|score|min_mad"
 _PLOT_FILE = re.compile(rf"({_PLOTS}|samples_\d+|curves_\d+)\.png")
 _BESIDE_A_REPORT = {files.METRICS_FILE, files.SUMMARY_CSV_FILE, files.SCORES_FILE, "curves_1.png"}
+_BESIDE_MASKS = {files.LEGEND_FILE, files.LABELS_FILE, files.OVERLAYS_FOLDER, files.CONFIDENCE_FOLDER}
 
 
 def own_outputs(listing: Listing) -> list[Parts]:
@@ -27,9 +28,11 @@ def own_outputs(listing: Listing) -> list[Parts]:
         if files.CHECK_FILE in names or names == {files.SAMPLES_FILE}:
             own.add(files.SAMPLES_FILE)
         if {files.LEGEND_FILE, files.OVERLAYS_FOLDER} <= names:
-            own.add(files.OVERLAYS_FOLDER)
+            own.update((files.OVERLAYS_FOLDER, files.CONFIDENCE_FOLDER))
             # Predicted masks are kept if they lie beside photos or at the top, where they are labels to train on.
-            if folder and names <= {files.LEGEND_FILE, files.OVERLAYS_FOLDER, files.MASKS_FOLDER}:
+            # Polygons take their place, since those are what the user corrects.
+            has_polygons = names & {files.LABELME_FOLDER, files.COCO_FOLDER}
+            if has_polygons or (folder and names <= {files.MASKS_FOLDER, *_BESIDE_MASKS}):
                 own.add(files.MASKS_FOLDER)
         if {files.FEATURES_FOLDER, files.PCA_FOLDER} <= names and listing.path((*folder, files.RECORD_FILE)).exists():
             own.add(files.PCA_FOLDER)

@@ -108,6 +108,10 @@ class ClassificationTask(SupervisedTask):
         return predict_labels(model, processor, rows, options)
 
     def write_predictions(
-        self, predictions: Iterable[LabelPrediction], config: PreTrainedConfig, output: OutputFolder
+        self,
+        predictions: Iterable[LabelPrediction],
+        config: PreTrainedConfig,
+        output: OutputFolder,
+        options: PredictionOptions,
     ) -> Path:
         return write_labels(predictions, output)

@@ -11,16 +11,20 @@ from transformers import PreTrainedModel
 from ...backbones.spec import label_names
 from ...core.devices import evaluating, precision, to_model
 from ...core.errors import some
-from ...core.files import LEGEND_FILE, MASKS_FOLDER, OVERLAYS_FOLDER
+from ...core.files import CONFIDENCE_FOLDER, LABELS_FILE, LEGEND_FILE, MASKS_FOLDER, OVERLAYS_FOLDER
 from ...core.locations import take_stem
 from ...core.output_folder import OutputFolder
 from ...core.storage import write_csv
+from ...data.decoding.masks import count_values
+from ...data.records import clean_name, distinct_names
 from ...data.rows import Row
+from ...extensions.segmentation import top_probability
 from ...models import LocalityImageProcessor, as_pair
 from ...reports.overlays import PALETTE, class_color, overlay, with_legend
 from ...transforms.processors import as_photo
 from ..framing import require_patches
 from ..task import PredictionOptions
+from .polygons import POLYGON_WRITERS
 from .tiling import segment
 
 
@@ -33,12 +37,14 @@ class MaskPrediction:
         mask: (height, width) class ids at the photo's own size: uint8, or uint16 above 256 classes.
         class_names: The classes' names, by id.
         photo: The photo as a (height, width, 3) uint8 array.
+        confidence: The winning class's probability, as a (height, width) float32 array. `predict` always gives it.
     """
 
     name: str
     mask: np.ndarray
     class_names: list[str]
     photo: np.ndarray
+    confidence: np.ndarray | None = None
 
     def overlay(self, legend: bool = True) -> Image.Image:
         """Return the photo with each class's colour laid over it, and a legend along its foot if there is room."""
@@ -71,32 +77,75 @@ def predict_masks(
     for row in rows:
         with evaluating(model), precision(model, options.bf16):
             if "image" in row:
-                mask, _ = segment(model, processor, row["image"], tile_size, options.average_flips)
+                mask, confidence, logits = segment(
+                    model, processor, row["image"], tile_size, options.average_flips, with_confidence=True
+                )
                 photo = row["image"].permute(1, 2, 0).numpy()
             else:
                 pixel_values = row["pixel_values"][None]
                 require_patches(pixel_values, model.config)
-                mask = model(pixel_values=to_model(pixel_values, model)).logits[0].argmax(0).cpu()
+                logits = model(pixel_values=to_model(pixel_values, model)).logits[0]
+                mask = logits.argmax(0).cpu()
+                confidence = top_probability(logits).cpu()
                 photo = as_photo(pixel_values[0], processor)
+        del logits  # they would stay in memory while the next photo's are computed
         ids = mask.numpy().astype(np.uint8 if len(names) <= 256 else np.uint16)
-        yield MaskPrediction(row["name"], ids, names, photo)
+        yield MaskPrediction(row["name"], ids, names, photo, np.asarray(confidence))
 
 
-def write_masks(predictions: Iterable[MaskPrediction], class_names: Sequence[str], output: OutputFolder) -> Path:
-    """Write `masks/NAME.png` of class ids and `overlays/NAME.jpg`, at each photo's own size, with `legend.csv`."""
-    output.require_free(LEGEND_FILE, f"{MASKS_FOLDER}/**/*.png", f"{OVERLAYS_FOLDER}/**/*.jpg")
+def _write_pictures(prediction: MaskPrediction, stage: Path, stem: str, save_confidence: bool) -> None:
+    def path(folder: str, suffix: str) -> Path:
+        (stage / folder / stem).parent.mkdir(parents=True)
+        return stage / folder / f"{stem}{suffix}"
+
+    mask = Image.fromarray(prediction.mask)
+    if prediction.mask.dtype == np.uint8:
+        mask.putpalette(PALETTE.tobytes())  # viewers show it in colour, and the values stay class ids
+    mask.save(path(MASKS_FOLDER, ".png"))
+    prediction.overlay().save(path(OVERLAYS_FOLDER, ".jpg"), quality=90)
+    if save_confidence:
+        assert prediction.confidence is not None
+        Image.fromarray(np.rint(255 * prediction.confidence).astype(np.uint8)).save(path(CONFIDENCE_FOLDER, ".png"))
+
+
+def _table_row(prediction: MaskPrediction) -> list[object]:
+    assert prediction.confidence is not None
+    row: list[object] = [prediction.name, round(float(prediction.confidence.mean()), 6)]
+    counts = count_values(prediction.mask)
+    for class_id in range(len(prediction.class_names)):
+        pixels = counts.get(class_id, 0)
+        row += [pixels, round(pixels / prediction.mask.size, 6)]
+    return row
+
+
+def write_masks(
+    predictions: Iterable[MaskPrediction], class_names: Sequence[str], output: OutputFolder, options: PredictionOptions
+) -> Path:
+    """Write each photo's mask and overlay, `legend.csv`, `predictions.csv`, and what the options add."""
+    output.require_free(LEGEND_FILE, LABELS_FILE, f"{MASKS_FOLDER}/**/*.png", f"{OVERLAYS_FOLDER}/**/*.jpg")
+    if options.save_confidence:
+        output.require_free(f"{CONFIDENCE_FOLDER}/**/*.png")
+    names = distinct_names(map(clean_name, class_names))
+    polygons = POLYGON_WRITERS[options.format](names, output) if options.format else None
     legend = [(index, name, class_color(index)) for index, name in enumerate(class_names)]
     with output.writing("the legend") as stage:
         write_csv(stage / LEGEND_FILE, ("id", "label", "color"), legend)
+
+    table = []
     taken: set[str] = set()
     for prediction in predictions:
+        table.append(_table_row(prediction))
         stem = take_stem(prediction.name, taken)
         with output.writing(f"the mask of {prediction.name}") as stage:
-            (stage / MASKS_FOLDER / stem).parent.mkdir(parents=True)
-            (stage / OVERLAYS_FOLDER / stem).parent.mkdir(parents=True)
-            mask = Image.fromarray(prediction.mask)
-            if prediction.mask.dtype == np.uint8:
-                mask.putpalette(PALETTE.tobytes())  # viewers show it in colour, and the values stay class ids
-            mask.save(stage / MASKS_FOLDER / f"{stem}.png")
-            prediction.overlay().save(stage / OVERLAYS_FOLDER / f"{stem}.jpg", quality=90)
+            _write_pictures(prediction, stage, stem, options.save_confidence)
+            if polygons:
+                polygons.add(stage, stem, prediction.photo, prediction.mask)
+
+    header = ["file", "mean_confidence"]
+    for name in names:
+        header += [f"pixels_{name}", f"share_{name}"]
+    with output.writing("the predictions") as stage:
+        write_csv(stage / LABELS_FILE, header, table)
+        if polygons:
+            polygons.finish(stage)
     return output.path

@@ -48,7 +48,7 @@ class SegmentationScorer(Scorer):
         for row in batch:
             mask = row["mask"]
             if "image" in row:
-                prediction, logits = segment(model, self.processor, row["image"], self.tile_size, self.average_flips)
+                prediction, _, logits = segment(model, self.processor, row["image"], self.tile_size, self.average_flips)
             else:
                 logits = model(pixel_values=to_model(row["pixel_values"][None], model)).logits[0].float()
                 prediction = resized_argmax(logits, mask.shape)

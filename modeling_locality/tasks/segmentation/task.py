@@ -16,7 +16,7 @@ from ...core.devices import evaluating, precision
 from ...core.errors import UserError
 from ...core.output_folder import OutputFolder
 from ...core.progress import progress
-from ...core.validation import checked_size
+from ...core.validation import checked_size, require_choice
 from ...data.decoding.masks import MaskFormat
 from ...data.decoding.photos import Intensity
 from ...data.loading import Trained, load_labelled
@@ -36,6 +36,7 @@ from .collator import SegmentationCollator
 from .cutmix_views import FEW_PHOTOS, CutMixCache
 from .feature_cache import FeatureCache
 from .loss import BalancedLoss, LossOptions, class_weights
+from .polygons import POLYGON_WRITERS
 from .predictions import MaskPrediction, predict_masks, write_masks
 from .scorer import SegmentationScorer
 from .stages import StageOptions, Stages
@@ -176,15 +177,23 @@ class SegmentationTask(SupervisedTask):
         }
         return Scored(results, self.main_score, scorer.log.counts, review=scorer.review(model.config, results))
 
+    def check_outputs(self, options: PredictionOptions) -> None:
+        if options.format is not None:
+            require_choice("format", options.format, POLYGON_WRITERS)
+
     def predict(
         self, model: PreTrainedModel, processor: LocalityImageProcessor, rows: Iterable[Row], options: PredictionOptions
     ) -> Iterator[MaskPrediction]:
         return predict_masks(model, _at_scale(processor, options.input_size), rows, options)
 
     def write_predictions(
-        self, predictions: Iterable[MaskPrediction], config: PreTrainedConfig, output: OutputFolder
+        self,
+        predictions: Iterable[MaskPrediction],
+        config: PreTrainedConfig,
+        output: OutputFolder,
+        options: PredictionOptions,
     ) -> Path:
-        return write_masks(predictions, label_names(config), output)
+        return write_masks(predictions, label_names(config), output, options)
 
 
 def _feature_cache(

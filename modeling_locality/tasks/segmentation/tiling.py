@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,14 +12,22 @@ from transformers import PreTrainedModel
 from ...core.devices import to_model
 from ...core.errors import UserError
 from ...extensions.image_files import MAX_PIXELS
-from ...extensions.segmentation import resized_argmax
+from ...extensions.segmentation import resized_argmax, top_probability
 from ...features.frames import MAX_WHOLE_PATCHES
-from ...models import LocalityImageProcessor
+from ...models import LocalityImageProcessor, resize
 from ...transforms.crops import resize_mask
 
 MAX_WHOLE_PIXELS = 2**20 + 2**18
 DEFAULT_TILE = (512, 512)
 TILE_OVERLAP = 0.25
+
+
+class Segmentation(NamedTuple):
+    """A photo's class map and, if asked for, the winning class's probability. A tiled photo has no `logits`."""
+
+    mask: Tensor
+    confidence: Tensor | None = None
+    logits: Tensor | None = None
 
 
 def tile_starts(length: int, tile: int) -> list[int]:
@@ -33,6 +42,14 @@ def _blend_weights(length: int) -> Tensor:
     return torch.minimum(ramp, ramp.flip(0)) / length
 
 
+def _total_weights(length: int, tile: int) -> Tensor:
+    """Return the sum of all the tiles' weights at each position along one side."""
+    total = torch.zeros(length)
+    for start in tile_starts(length, tile):
+        total[start : start + tile] += _blend_weights(tile)
+    return total
+
+
 def _overlap_add(logits: Tensor, overlap: Tensor | None, step: int, dim: int) -> tuple[Tensor, Tensor]:
     """Add the previous tile's `overlap` to `logits`. Return the first `step` positions, and the next overlap."""
     if overlap is not None:
@@ -41,13 +58,18 @@ def _overlap_add(logits: Tensor, overlap: Tensor | None, step: int, dim: int) ->
     return finished, rest.clone()
 
 
-def tiled_argmax(logits_of: Callable[[Tensor], Tensor], image: Tensor, tile: Sequence[int]) -> Tensor:
+def segment_tiles(
+    logits_of: Callable[[Tensor], Tensor], image: Tensor, tile: Sequence[int], with_confidence: bool = False
+) -> Segmentation:
     """Return the class map from the blended logits of overlapping tiles. Only unfinished overlaps stay in memory."""
     height, width = image.shape[-2:]
     rows = min(tile[0], height)
     columns = min(tile[1], width)
     weights = torch.outer(_blend_weights(rows), _blend_weights(columns))
     mask = torch.empty(height, width, dtype=torch.int16)
+    confidence = torch.empty(height, width) if with_confidence else None
+    row_totals = _total_weights(height, rows)
+    column_totals = _total_weights(width, columns)
     from_above: dict[int, Tensor] = {}
     for top, bottom in pairwise([*tile_starts(height, rows), height]):
         from_left = None
@@ -56,7 +78,10 @@ def tiled_argmax(logits_of: Callable[[Tensor], Tensor], image: Tensor, tile: Seq
             logits, from_left = _overlap_add(logits.mul_(weights.to(logits.device)), from_left, right - left, dim=2)
             logits, from_above[left] = _overlap_add(logits, from_above.get(left), bottom - top, dim=1)
             mask[top:bottom, left:right] = logits.max(0).indices
-    return mask
+            if confidence is not None:
+                totals = torch.outer(row_totals[top:bottom], column_totals[left:right])
+                confidence[top:bottom, left:right] = top_probability(logits.div_(totals.to(logits.device)))
+    return Segmentation(mask, confidence)
 
 
 def require_resizable(size: Sequence[int], shorter_side: float) -> None:
@@ -74,10 +99,12 @@ def segment(
     image: Tensor,
     tile_size: Sequence[int] | None = None,
     average_flips: bool = False,
-) -> tuple[Tensor, Tensor | None]:
-    """Return the class map of a (3, height, width) uint8 photo at its own size, and the logits unless tiles were used.
+    with_confidence: bool = False,
+) -> Segmentation:
+    """Segment a (3, height, width) uint8 photo. The class map and the confidence have the photo's own size.
 
     A photo that is too large for one forward pass is cut into tiles of the training size. `tile_size` forces tiles.
+    The confidence is computed at the size that the model sees, and then resized.
     """
     size = tuple(image.shape[-2:])
     if processor.do_resize:
@@ -94,10 +121,16 @@ def segment(
 
     area = image.shape[-2] * image.shape[-1]
     stride = getattr(model.base_model, "stride", 16)
+    logits: Tensor | None
     if tile_size is None and area <= min(MAX_WHOLE_PIXELS, MAX_WHOLE_PATCHES * stride**2):
         logits = logits_of(image)
-        return resized_argmax(logits, size).cpu(), logits
-    mask = tiled_argmax(logits_of, image, tile_size or getattr(processor, "tile_size", None) or DEFAULT_TILE)
+        mask = resized_argmax(logits, size).cpu()
+        confidence = top_probability(logits).cpu() if with_confidence else None
+    else:
+        tile_size = tile_size or getattr(processor, "tile_size", None) or DEFAULT_TILE
+        mask, confidence, logits = segment_tiles(logits_of, image, tile_size, with_confidence)
     if mask.shape != size:
         mask = resize_mask(mask, size)
-    return mask, None
+    if confidence is not None:
+        confidence = resize(confidence[None, None], size)[0, 0].clamp_(max=1)
+    return Segmentation(mask, confidence, logits)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from modeling_locality import LocalityImageProcessor, LocalityViTForSemanticSegmentation
 from modeling_locality.tasks.segmentation import tiling
 from modeling_locality.tasks.segmentation.scorer import SegmentationScorer
-from modeling_locality.tasks.segmentation.tiling import segment, tile_starts, tiled_argmax
+from modeling_locality.tasks.segmentation.tiling import segment, segment_tiles, tile_starts
 from tests.support.models import tiny
 
 
@@ -20,11 +20,16 @@ def test_streamed_tiles_equal_a_whole_canvas(size, tile):
     rows, columns = min(tile[0], size[0]), min(tile[1], size[1])
     tent = torch.tensor([[min(y + 1, rows - y) * min(x + 1, columns - x) for x in range(columns)] for y in range(rows)])
     canvas = torch.zeros_like(image)
+    total = torch.zeros_like(image)
     for top in tile_starts(size[0], rows):
         for left in tile_starts(size[1], columns):
             window = (slice(None), slice(top, top + rows), slice(left, left + columns))
             canvas[window] += logits_of(image[window]) * tent
-    assert torch.equal(tiled_argmax(logits_of, image, tile).long(), canvas.argmax(0))
+            total[window] += tent
+    mask, confidence, _ = segment_tiles(logits_of, image, tile, with_confidence=True)
+    assert torch.equal(mask.long(), canvas.argmax(0))
+    torch.testing.assert_close(confidence, (canvas / total).softmax(0).amax(0).float())
+    assert segment_tiles(logits_of, image, tile).confidence is None
 
 
 def test_tiles_cover_the_photo_and_overlap():
@@ -39,8 +44,10 @@ def test_a_large_photo_is_tiled_at_the_training_size(monkeypatch, size):
     model.register_forward_pre_hook(lambda _, __, kwargs: seen.add(kwargs["pixel_values"].shape[2:]), with_kwargs=True)
     processor = LocalityImageProcessor(do_resize=bool(size), size=size, tile_size=[16, 12])
     with torch.no_grad():
-        mask, _ = segment(model, processor, torch.randint(256, (3, 41, 50), dtype=torch.uint8))
-    assert mask.shape == (41, 50) and seen == {(16, 12)}
+        mask, confidence, _ = segment(
+            model, processor, torch.randint(256, (3, 41, 50), dtype=torch.uint8), with_confidence=True
+        )
+    assert mask.shape == confidence.shape == (41, 50) and seen == {(16, 12)}
 
 
 def test_scores_count_the_original_masks_pixels_and_keep_only_a_few_small_pictures():

@@ -1,0 +1,259 @@
+"""Writes masks as LabelMe's or COCO's polygons, with few vertices where the photo's size allows it."""
+
+import base64
+import io
+import json
+import logging
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import shapely
+from contourpy import contour_generator
+from PIL import Image, ImageDraw
+from pycocotools import mask as coco_masks
+from scipy.ndimage import find_objects
+from scipy.spatial import KDTree
+
+from ...core.errors import UserError
+from ...core.files import COCO_FILE, COCO_FOLDER, LABELME_FOLDER
+from ...core.output_folder import OutputFolder
+from ...core.storage import write_text
+from ...data.decoding.shapes import checked_points, require_few_shapes, require_pixel_coordinates
+from ...data.records import CLASSES_KEY, background_id
+
+logger = logging.getLogger(__name__)
+
+# At this level, an outline runs just inside the edges of a region's outermost pixels. That suits both pycocotools,
+# which fills the pixels whose centres are inside, and LabelMe, which also fills those that the outline passes through.
+_CONTOUR_LEVEL = 0.51
+_TOLERANCE = 1 / 400  # of the photo's longer side, is the most that an outline may move
+_MAX_EXACT_BORDER = 32  # a border of up to this many pixels is not simplified
+_MIN_AGREEMENT = 0.995  # the share of pixels that simplified outlines must give their own class
+_LABELME_VERSION = "5.4.0"
+_UNREADABLE = "{} gets one mask per class instead of polygons, which `train` would refuse: {}."
+
+Polygon = tuple[int, np.ndarray]  # a class id, and (vertices, 2) of x and y
+
+
+class Region(NamedTuple):
+    """Connected pixels of one class. Its outline and each of its holes are (vertices, 2) arrays of x and y."""
+
+    class_id: int
+    outline: np.ndarray
+    holes: list[np.ndarray]
+
+
+def _class_boxes(mask: np.ndarray) -> Iterator[tuple[int, slice, slice]]:
+    """Yield the id of each class in the mask, with the rows and the columns that it spans."""
+    for class_id, box in enumerate(find_objects(mask.astype(np.int32) + 1)):
+        if box is not None:
+            yield class_id, *box
+
+
+def _corners(ring: np.ndarray) -> np.ndarray:
+    """Return the vertices at which a closed contour turns."""
+    steps = np.roll(ring, -1, axis=0) - ring
+    before = np.roll(steps, 1, axis=0)
+    turns = ~np.isclose(before[:, 0] * steps[:, 1], before[:, 1] * steps[:, 0])
+    return ring[turns]
+
+
+def _trace(mask: np.ndarray) -> list[Region]:
+    """Return the regions, largest first, with a vertex at every pixel's edge."""
+    regions: list[Region] = []
+    for class_id, rows, columns in _class_boxes(mask):
+        inside = np.pad(mask[rows, columns] == class_id, 1)
+        x = np.arange(columns.start - 1, columns.stop + 1) + 0.5
+        y = np.arange(rows.start - 1, rows.stop + 1) + 0.5
+        contours: Any = contour_generator(x, y, inside, fill_type="OuterOffset").filled(_CONTOUR_LEVEL, 2)
+        require_few_shapes(len(regions) + len(contours[0]))
+        for points, offsets in zip(*contours, strict=True):
+            outline, *holes = [ring[:-1].round(2) for ring in np.split(points, offsets[1:-1])]
+            regions.append(Region(class_id, outline, holes))
+    return sorted(regions, key=lambda region: -np.ptp(region.outline, axis=0).prod())
+
+
+def _simplify(ring: np.ndarray, class_id: int, padded_mask: np.ndarray, tolerance: float) -> np.ndarray:
+    """Apply Douglas-Peucker to the border with each neighbour. Both sides keep the same vertices, and so still meet."""
+    border = ring.round(1)
+    x, y = (2 * border - ring + 1).astype(int).T
+    neighbours = padded_mask[y, x]
+    starts = np.flatnonzero(neighbours != np.roll(neighbours, 1)).tolist() or [np.lexsort(border.T)[0]]
+    is_kept = np.ones(len(ring), bool)
+    for start, end in pairwise([*starts, starts[0] + len(ring)]):
+        if end - start > _MAX_EXACT_BORDER:
+            indices = np.arange(start, end) % len(ring)
+            direction = 1 if class_id < neighbours[start] else -1
+            line = shapely.LineString(np.column_stack([border[indices], indices])[::direction])  # z is the index
+            line = line.simplify(min(tolerance, len(indices) ** 0.5 / 8), preserve_topology=False)
+            is_kept[indices] = np.isin(indices, np.array(line.coords)[:, 2])
+    area = shapely.Polygon(ring[is_kept]).area if is_kept.sum() > 2 else 0
+    keeps_area = np.isclose(area, shapely.Polygon(ring).area, rtol=0.1)  # a thin region may not
+    return _corners(ring[is_kept] if keeps_area else ring)
+
+
+def _regions(mask: np.ndarray) -> list[Region]:
+    """Return the regions with the simplest outlines that still agree with the mask, or else with exact ones."""
+    exact = _trace(mask)
+    padded_mask = np.pad(mask.astype(np.int16), 1, constant_values=[(-1, -2), (-3, -4)])  # each side is a neighbour
+    tolerance = _TOLERANCE * max(mask.shape)
+    while tolerance >= 1:  # a finer one saves few vertices
+        regions = []
+        drawn = Image.new("I", mask.shape[::-1], -1)
+        for class_id, outline, holes in exact:
+            outline, *holes = [_simplify(ring, class_id, padded_mask, tolerance) for ring in (outline, *holes)]
+            ImageDraw.Draw(drawn).polygon(outline.ravel().tolist(), class_id)
+            regions.append(Region(class_id, outline, holes))
+        if np.mean(np.asarray(drawn) == mask) >= _MIN_AGREEMENT:
+            return regions
+        tolerance /= 1.5
+    return [Region(class_id, _corners(outline), list(map(_corners, holes))) for class_id, outline, holes in exact]
+
+
+def _stacked(mask: np.ndarray, background: int | None) -> list[Polygon]:
+    """Return outlines in an order in which each hole is painted over. The background is drawn only in holes."""
+    covered = Image.new("1", mask.shape[::-1])
+    polygons = []
+    for class_id, outline, _ in _regions(mask):
+        x, y = outline[0].astype(int).tolist()
+        if class_id != background or covered.getpixel((x, y)):
+            ImageDraw.Draw(covered).polygon(outline.ravel().tolist(), int(class_id != background))
+            polygons.append((class_id, outline))
+    return polygons
+
+
+def _cut_open(mask: np.ndarray, background: int | None) -> list[Polygon]:
+    """Return polygons that do not overlap. Each leaves its holes out, and reaches them by cuts of no width."""
+    polygons = []
+    for class_id, outline, holes in _regions(mask):
+        if class_id == background:
+            continue
+        detours = [[vertex] for vertex in outline]
+        tree = KDTree(outline)
+        for hole in holes:
+            _, nearest = tree.query(hole[0])
+            detours[nearest] += [*hole, hole[0], outline[nearest]]
+        polygons.append((class_id, np.concatenate(detours)))
+    return polygons
+
+
+def _require_readable(polygons: list[Polygon]) -> list[Polygon]:
+    require_pixel_coordinates([checked_points(points) for _, points in polygons])
+    return polygons
+
+
+def labelme_shapes(mask: np.ndarray, names: Sequence[str], photo: str) -> list[dict[str, Any]]:
+    """Return a mask as LabelMe's shapes, of which the later wins an overlap."""
+    background = background_id(names)
+    shapes: list[dict[str, Any]] = []
+    try:
+        for class_id, points in _require_readable(_stacked(mask, background)):
+            shapes.append({"label": names[class_id], "shape_type": "polygon", "points": points.tolist()})
+    except UserError as error:
+        logger.warning(_UNREADABLE.format(photo, error))
+        for class_id, rows, columns in _class_boxes(mask):
+            if class_id != background:
+                png = io.BytesIO()
+                Image.fromarray(np.uint8(mask[rows, columns] == class_id)).save(png, "PNG")
+                box = [[columns.start, rows.start], [columns.stop - 1, rows.stop - 1]]
+                encoded = base64.b64encode(png.getvalue()).decode()
+                shapes.append({"label": names[class_id], "shape_type": "mask", "points": box, "mask": encoded})
+    return [shape | {"group_id": None, "flags": {}} for shape in shapes]
+
+
+def coco_annotations(mask: np.ndarray, names: Sequence[str], photo: str) -> list[dict[str, Any]]:
+    """Return a mask as COCO's annotations, without their ids. Categories count from 1, since CVAT drops a 0."""
+    background = background_id(names)
+    objects = []  # each object's class id, its `segmentation` field, and its run lengths
+    try:
+        for class_id, points in _require_readable(_cut_open(mask, background)):
+            outlines = [points.ravel().tolist()]
+            objects.append((class_id, outlines, coco_masks.frPyObjects(outlines, *mask.shape)[0]))
+    except UserError as error:
+        logger.warning(_UNREADABLE.format(photo, error))
+        for class_id, _, _ in _class_boxes(mask):
+            if class_id != background:
+                runs = coco_masks.encode(np.asfortranarray(mask == class_id, np.uint8))
+                objects.append((class_id, runs | {"counts": runs["counts"].decode()}, runs))
+    return [
+        {
+            "category_id": class_id + 1,
+            "segmentation": segmentation,
+            "area": int(coco_masks.area(runs)),
+            "bbox": coco_masks.toBbox(runs).tolist(),
+            "iscrowd": int(isinstance(segmentation, dict)),
+        }
+        for class_id, segmentation, runs in objects
+    ]
+
+
+def _write_photo(path: Path, photo: np.ndarray) -> None:
+    """Write the photo as the model saw it, upright and in 8 bits, so that it fits its polygons in every program."""
+    path.parent.mkdir(parents=True)
+    Image.fromarray(photo).save(path, compress_level=1)
+
+
+class LabelMeWriter:
+    """Writes `labelme/NAME.json`, with the photo beside it."""
+
+    def __init__(self, names: list[str], output: OutputFolder) -> None:
+        output.require_free(f"{LABELME_FOLDER}/**/*.json", f"{LABELME_FOLDER}/**/*.png")
+        self._names = names
+
+    def add(self, stage: Path, stem: str, photo: np.ndarray, mask: np.ndarray) -> None:
+        path = stage / LABELME_FOLDER / f"{stem}.png"
+        _write_photo(path, photo)
+        content = {
+            "version": _LABELME_VERSION,
+            CLASSES_KEY: self._names,  # LabelMe keeps keys that it does not know
+            "flags": {},
+            "shapes": labelme_shapes(mask, self._names, stem),
+            "imagePath": path.name,
+            "imageData": None,
+            "imageHeight": mask.shape[0],
+            "imageWidth": mask.shape[1],
+        }
+        write_text(path.with_suffix(".json"), json.dumps(content))
+
+    def finish(self, stage: Path) -> None:
+        """Do nothing, since each photo's file is complete."""
+
+
+class CocoWriter:
+    """Writes `annotations.json`, with the photos in `coco/`. Until then, the annotations wait in a temporary file."""
+
+    def __init__(self, names: list[str], output: OutputFolder) -> None:
+        output.require_free(COCO_FILE, f"{COCO_FOLDER}/**/*.png")
+        self._names = names
+        self._images: list[dict[str, Any]] = []
+        self._num_annotations = 0
+        self._annotations = tempfile.TemporaryFile("w+")  # noqa: SIM115 (it closes with this object)
+        weakref.finalize(self, self._annotations.close)
+
+    def add(self, stage: Path, stem: str, photo: np.ndarray, mask: np.ndarray) -> None:
+        name = f"{COCO_FOLDER}/{stem}.png"
+        _write_photo(stage / name, photo)
+        image_id = len(self._images) + 1
+        self._images.append({"id": image_id, "file_name": name, "height": mask.shape[0], "width": mask.shape[1]})
+        for annotation in coco_annotations(mask, self._names, stem):
+            self._annotations.write(",\n" if self._num_annotations else "\n")
+            self._num_annotations += 1
+            self._annotations.write(json.dumps({"id": self._num_annotations, "image_id": image_id, **annotation}))
+
+    def finish(self, stage: Path) -> None:
+        categories = [{"id": index, "name": name} for index, name in enumerate(self._names, 1)]
+        header = {"info": {}, CLASSES_KEY: self._names, "categories": categories, "images": self._images}
+        self._annotations.seek(0)
+        with (stage / COCO_FILE).open("w") as file:
+            file.write(json.dumps(header).removesuffix("}") + ', "annotations": [')
+            shutil.copyfileobj(self._annotations, file)
+            file.write("]}\n")
+
+
+POLYGON_WRITERS: dict[str, type[LabelMeWriter | CocoWriter]] = {"labelme": LabelMeWriter, "coco": CocoWriter}
