@@ -17,7 +17,7 @@ from ..core.errors import RunError, UserError, some
 from ..core.files import FEATURES_FOLDER, PCA_FOLDER, REPORT_FILE, SAMPLES_FILE, SCORES_FILE, SUGGESTED_FILE
 from ..core.parsing import coerce
 from ..data.options import DataOptions, MaskOptions, UnlabeledOptions
-from ..jobs import NOT_FOR_ANALYSING, NOT_FOR_CHECKING, NOT_FOR_PREDICTING
+from ..jobs import NOT_FOR_ANALYSING, NOT_FOR_CHECKING, NOT_FOR_PREDICTING, NOT_FOR_SUGGESTING
 from ..models import MODEL_TYPES
 from ..recipes.files import shipped_names
 from ..reports.formatting import cell_text, single_figures
@@ -174,7 +174,7 @@ def _suggest(parser: Parser) -> None:
     parser.add_flag("data", str, "What is labelled so far. Those photos are skipped, and others are covered.")
     parser.add_flag("output_dir", str, f"Where {SUGGESTED_FILE} and a sheet of the photos go.", "reports/suggest")
     parser.add_options(SuggestOptions)
-    parser.add_options(DataOptions, omit=NOT_FOR_PREDICTING)
+    parser.add_options(DataOptions, omit=NOT_FOR_SUGGESTING)
     args, options = parser.parse()
 
     _print_table(("Rank", "Photo"), list(enumerate(suggest(**vars(args), **options), 1)))

@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..core.errors import UserError
+from ..core.errors import UserError, blaming_input
 from ..core.progress import batched
 from ..extensions.image_modes import is_deep
 from ..models import LocalityImageProcessor
@@ -128,7 +128,8 @@ class Spooled(Generic[T]):
         weakref.finalize(self, self._file.close)
         self._count = 0
         for row in rows:
-            pickle.dump(row, self._file)
+            with blaming_input(f"Cannot write a temporary file in {tempfile.gettempdir()} (TMPDIR moves it)", OSError):
+                pickle.dump(row, self._file)
             self._count += 1
 
     def __len__(self) -> int:

@@ -168,7 +168,7 @@ def choose_splits(source: Source, options: DataOptions, with_train: bool) -> Cho
         raise UserError(f"The split {unlabelled.pop()!r} has no labels. Choose another with `--eval_split`.")
     others = [name for name in source.splits if name not in (trained, scored, *source.unlabelled)]
     unused = [name for name in others if split_role(name) != "test"]
-    if with_train and unused and not options.eval_split and options.holdout_fraction is None:
+    if with_train and unused and not options.eval_split and options.holdout_fraction != 0:
         source.notices.append(f"These splits are neither trained on nor scored: {some(unused)}.")
 
     if options.holdout_fraction == 0 and trained:

@@ -1,7 +1,9 @@
 """Finds the photos of `unlabeled_data`, and tells them from those that are labelled or scored."""
 
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +14,13 @@ from .records import LazyRecords, Record, Records, Source, split_role
 from .sources.finding import find_source
 from .splitting import joined, select
 from .survey import Surveyor
+
+MAX_UNLABELED = 500  # checking more would use up a short run's time, in which the model labels only a few hundred
+
+
+def mask_files(records: Iterable[Record]) -> set[Path]:
+    """Return the files of the records' masks. Where only a few photos have masks, those pass for photos too."""
+    return {Path(record.mask).resolve() for record in records if isinstance(record.mask, str)}
 
 
 def _fingerprints(splits: Iterable[Records], surveyor: Surveyor) -> set[bytes]:
@@ -30,15 +39,22 @@ def list_unlabeled(location: str, options: DataOptions) -> tuple[Sequence[Record
 def usable_unlabeled(
     photos: Sequence[Record], source: Source, trained: Records, scored: Records, surveyor: Surveyor
 ) -> LazyRecords:
-    """Return the `photos` that are neither trained on nor scored, each once, and add notices to the labelled source.
+    """Return the `photos` that are neither trained on nor scored, shuffled, and add notices to the labelled source.
 
     The labelled validation and test splits count as scored, since `evaluate` may score any of them later.
     """
     labelled = {name: records for name, records in source.splits.items() if name not in source.unlabelled}
     held_out = [records for name, records in labelled.items() if split_role(name) in ("validation", "test")]
-    masks = {record.mask for record in joined(labelled.values()) if isinstance(record.mask, str)}
-    mask_keys = {Record(path, path).photo_key for path in masks}
-    photos = select(photos, np.flatnonzero([record.photo_key not in mask_keys for record in photos]))
+    masks = mask_files(joined(labelled.values()))
+    # An order that depends only on the names lets the next round find the same photos in the disk cache.
+    order = []
+    for index, record in enumerate(photos):
+        if not (isinstance(record.image, str) and Path(record.image).resolve() in masks):
+            order.append((zlib.crc32(ascii(record.name).encode()), index))
+    limit = MAX_UNLABELED + len(joined(labelled.values()))  # the labelled photos may be among them
+    if len(order) > limit:
+        source.notices.append(f"Of the {len(order)} photos of `unlabeled_data`, a fixed sample of {limit} is read.")
+    photos = select(photos, np.array([index for _, index in sorted(order)[:limit]], dtype=int))
 
     surveyor = replace(surveyor, options=replace(surveyor.options, check_data=True), target="fingerprint")
     survey = surveyor(photos, "unlabelled photos")

@@ -61,7 +61,8 @@ class DiskCache:
         path = self.folder / f"{digest(self._model_digest, pixel_values)}.safetensors"
         with suppress(OSError, SafetensorError):  # a missing or damaged file is computed again
             stored = load(path.read_bytes())
-            path.touch()
+            with suppress(OSError):  # a read-only cache still serves
+                path.touch()
             return [stored[str(index)] for index in range(len(stored))]
         features = [each.bfloat16().contiguous().cpu() for each in self.compute(pixel_values)]
         if self._is_writable:
@@ -87,7 +88,10 @@ class DiskCache:
             partial.unlink(missing_ok=True)
 
     def _make_room(self) -> int:
-        """Delete the least recently used files until a tenth of the cache is free, and return the free bytes."""
+        """Delete the least recently used files until a tenth of the cache is free, and return how much to write.
+
+        That is only a little, so that several processes notice each other's files.
+        """
         files = []
         for path in self.folder.iterdir():
             with suppress(FileNotFoundError):  # another process has deleted it
@@ -98,4 +102,4 @@ class DiskCache:
                 break
             path.unlink(missing_ok=True)
             used -= size
-        return MAX_BYTES - used
+        return MAX_BYTES // 100

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,13 +23,13 @@ from ..data.decoding.photos import Intensity
 from ..data.inputs import ImageInput, Images, Spooled, find_images
 from ..data.options import DataOptions
 from ..data.rows import Decoder, ImageRows
-from ..data.unlabeled import labelled_records
+from ..data.unlabeled import labelled_records, mask_files
 from ..features.coverage import choose, coverage, sample_patches
 from ..features.disk_cache import DiskCache, digest
 from ..features.frames import WholePhotos
 from ..features.patches import PatchHook
 from ..reports.contact_sheet import CELL, draw_sheet
-from . import NOT_FOR_PREDICTING
+from . import NOT_FOR_SUGGESTING
 from .in_memory import data_location
 
 _MAX_ON_SHEET = 100
@@ -118,23 +118,32 @@ def suggest(
         raise UserError(f"`count` must be at least 1; got {count}.")
     if images is None:
         raise UserError("`images` is None.")
-    settings, data_options = parse_options(options, SuggestOptions, DataOptions, omit=NOT_FOR_PREDICTING)
+    settings, data_options = parse_options(options, SuggestOptions, DataOptions, omit=NOT_FOR_SUGGESTING)
     output = None if output_dir is None else OutputFolder(output_dir)
     if output:
         output.require_free(SUGGESTED_FILE, SUGGESTED_SHEET_FILE)
     read = _PhotoReader(model, settings)
-    found = find_images(images, part="all", trained=Intensity.of(read.processor), options=data_options)
+    reading = replace(data_options, label_column=None)  # that column is in `data`
+    found = find_images(images, part="all", trained=Intensity.of(read.processor), options=reading)
     found = found.for_model(read.processor)
     if found.count is not None:
         _require_enough(count, found.count, "photos")
 
     labelled: Iterable[_Photo] = []
+    masks: set[Path] = set()
     if data is not None:
-        records = labelled_records(DataOptions(data=coerce("data", data_location(data), str)))
+        location = coerce("data", data_location(data), str)
+        records = labelled_records(replace(data_options, data=location, eval_split=None, streaming=False))
         rows = ImageRows(records, Decoder(ignore_exif=data_options.ignore_exif, intensity=found.intensity))
         labelled = Spooled(read(Images(rows)))
+        masks = mask_files(records)
     skipped = {photo.digest for photo in labelled}
-    photos = Spooled(photo for photo in read(found) if photo.digest not in skipped)
+
+    def is_unlabelled(photo: _Photo) -> bool:
+        is_a_mask = isinstance(photo.place, Path) and photo.place.resolve() in masks
+        return photo.digest not in skipped and not is_a_mask
+
+    photos = Spooled(filter(is_unlabelled, read(found)))
     _require_enough(count, len(photos), "unlabelled photos" if skipped else "photos")
 
     picks = _choose(photos, labelled, count)

@@ -33,7 +33,7 @@ def attention_sums(logits: Tensor, layout: TokenLayout, start: int = 0, renormal
     Args:
         logits: (images, windows, heads, queries, keys) float32, for the query patches from `start` on. They are
             overwritten, which saves memory.
-        renormalize: With False, distance and entropy use A in place of P, as the probing-vits project does.
+        renormalize: With False, distance and entropy use the raw attention, as the probing-vits project does.
     """
     queries = slice(start, start + logits.shape[-2])
     distances = layout.distances[:, None, queries].to(logits.device)

@@ -33,7 +33,7 @@ class _Usage:
     setup: float = 0.0  # the part of `used` before the first step
     progress: float = 0.0  # the share of the run that is done, from 0 to 1
     evaluating: float = 0.0  # the part of `used` that evaluations took
-    last_evaluation: float = 0.0  # the time of the latest evaluation, which predicts that of the next
+    last_evaluation: float = 0.0  # how long the latest evaluation took, which predicts that of the next
     eval_batches: int | None = None  # how many batches each evaluation scores, if there is no time for all
 
 

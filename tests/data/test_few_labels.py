@@ -230,3 +230,11 @@ def test_class_names_may_list_classes_that_are_not_drawn_yet(tmp_path):
     data = load_masks(clicks(tmp_path, "moss", "rock"), ALL | {"class_names": ["rock", "sand", "moss"]}, **SPARSE)
     assert data.class_names == ["rock", "sand", "moss"]
     assert data.rows["train"][0]["mask"][8, [5, 15, 30]].tolist() == [2, 0, IGNORE]
+
+
+def test_only_a_sample_of_very_many_unlabelled_photos_is_read(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("modeling_locality.data.unlabeled.MAX_UNLABELED", 3)
+    photos = write_images(tmp_path / "photos", *(f"{index}.png" for index in range(20)))
+    options = DataOptions(data=str(clicks(tmp_path / "set", "moss", "rock")), holdout_fraction=0)
+    assert len(load_labelled(options, MaskOptions(), unlabeled_data=str(photos)).unlabeled) == 5
+    assert "Of the 20 photos of `unlabeled_data`, a fixed sample of 5 is read" in caplog.text

@@ -84,6 +84,12 @@ def test_labelled_photos_are_skipped_and_count_as_covered(model, photos, tmp_pat
         ml.suggest(model, photos, count=9, data=tmp_path / "data", input_size=16)
 
 
+def test_a_mask_beside_its_photo_is_not_suggested(model, photos):
+    write_image(photos / "red-0_mask.png", np.eye(16, dtype=np.uint8))
+    picks = ml.suggest(model, photos, count=9, data=photos, input_size=16)
+    assert {path.name for path in photos.iterdir()} - {path.name for path in picks} == {"red-0.png", "red-0_mask.png"}
+
+
 def test_a_count_or_a_folder_that_cannot_work_is_refused(cli, model, photos, tmp_path):
     output = ("--output_dir", tmp_path / "out")
     assert "only 10 photos" in cli("suggest", model, photos, "--count", 11, *output, status=2)

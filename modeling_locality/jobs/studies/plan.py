@@ -21,7 +21,7 @@ class Condition:
     """One variant of the base recipe, which is trained once for each seed."""
 
     name: str
-    levels: dict[str, str]  # its level of each factor, such as {"pooling": "prr"}; main effects compare levels
+    levels: dict[str, str]  # such as {"pooling": "prr"}; a main effect pairs conditions that differ in one factor
     keys: dict[str, Any]  # the recipe keys that it sets, still as text
     seeds: list[int] = field(default_factory=list)
     published: str = ""  # a figure from a paper, to show beside ours

@@ -4,7 +4,6 @@ A view is a crop of one photo with a box of another pasted in, and its mask is p
 the backbone after the pasting, so the head meets each class in surroundings that no photo has.
 """
 
-import zlib
 from collections import deque
 from dataclasses import replace
 from functools import lru_cache
@@ -50,14 +49,10 @@ class CutMixCache(FeatureCache):
         self.labels_photos = False  # `Stages` turns it on once the head has learned enough
         unscaled = scaling_processor(None, collator.processor)  # the photos that it gets are at the model's scale
         self._augment = replace(collator, image_processor=unscaled, crop_size=self.crop_size)
-        self._labelled_photo = lru_cache(_KEPT_PHOTOS)(lambda index: self.whole_photo(rows[index], index))
+        self._labelled_photo = lru_cache(_KEPT_PHOTOS)(lambda index: self.rescale(rows[index]))
         self._model_labelled: deque[Row] = deque(maxlen=_KEPT_PHOTOS)
         self._mixed: deque[View] = deque(maxlen=_KEPT_VIEWS)
         self._num_mixed = 0
-        if unlabeled is not None:
-            # An order that depends only on the names lets the next round find the same photos in the disk cache.
-            hashes = [zlib.crc32(ascii(record.name).encode()) for record in unlabeled.records]
-            self._unlabeled_order = np.argsort(hashes, kind="stable")
 
     def grow(self, step: int) -> None:
         super().grow(step)
@@ -82,9 +77,8 @@ class CutMixCache(FeatureCache):
 
     def draw_uncached_batch(self, rng: np.random.Generator) -> dict[str, Any]:
         """Return a batch of new views without features, for when the backbone trains too."""
-        views = [
-            self._mix(int(number), is_frozen=False) for number in rng.integers(2**31, size=self.args.train_batch_size)
-        ]
+        numbers = rng.integers(2**31, size=self.args.train_batch_size).tolist()
+        views = [self._mix(number, is_frozen=False) for number in numbers]
         return as_batch(views, self.model.dtype)
 
     def _mix(self, number: int, is_frozen: bool = True) -> View:
@@ -97,7 +91,8 @@ class CutMixCache(FeatureCache):
             if self._model_labelled and rng.random() < _UNLABELED_SHARE:
                 photo = self._model_labelled[rng.integers(len(self._model_labelled))]
             else:
-                photo = self._labelled_photo(int(rng.integers(len(self.rows))))
+                image, mask = self._labelled_photo(int(rng.integers(len(self.rows))))
+                photo = self.fit_to_patches(image, mask, seed=number)
             photos.append(photo | {"sample_seed": rng.integers(2**62)})
         crops = self._augment(photos)
         rows, columns, _ = cutmix_box(self.crop_size, rng.random(), rng.integers(self.crop_size).tolist())
@@ -108,19 +103,19 @@ class CutMixCache(FeatureCache):
     def _label_photo(self, number: int, is_frozen: bool) -> None:
         """Segment the next unlabelled photo, and keep its mask where the model is sure."""
         assert self.unlabeled is not None
-        place = (number * self.args.world_size + self.args.process_index) % len(self.unlabeled)
-        index = int(self._unlabeled_order[place])
+        index = (number * self.args.world_size + self.args.process_index) % len(self.unlabeled)
         image = self.unlabeled[index]["image"]
-        photo = self.whole_photo({"image": image, "mask": torch.zeros(image.shape[1:], dtype=torch.uint8)}, index)
+        row = {"image": image, "mask": torch.zeros(image.shape[1:], dtype=torch.uint8)}
+        photo = self.fit_to_patches(*self.rescale(row), seed=index)
         pixel_values = normalize(photo["image"], self.collator.processor)[None]
         features = self.disk_cache(pixel_values) if is_frozen else self.compute_features(pixel_values)
         inputs = as_batch([View(pixel_values[0], photo["mask"], features)], self.model.dtype)
         with self.predicting():
             maps = [to_model(each, self.model) for each in inputs["feature_maps"]]
             logits = self.model(to_model(pixel_values, self.model), feature_maps=maps).logits[0]
-        confidence, ids = logits.float().softmax(0).cpu().max(0)
-        is_unknown = (confidence < _MIN_CONFIDENCE) | (photo["mask"] == IGNORE)
-        self._model_labelled.append(photo | {"mask": ids.short().masked_fill(is_unknown, IGNORE)})
+        confidence, ids = logits.float().softmax(0).max(0)
+        is_unknown = (confidence.cpu() < _MIN_CONFIDENCE) | (photo["mask"] == IGNORE)
+        self._model_labelled.append(photo | {"mask": ids.short().cpu().masked_fill(is_unknown, IGNORE)})
 
     def clear(self) -> None:
         super().clear()

@@ -105,20 +105,24 @@ class FeatureCache:
 
     def _compute_view(self, number: int) -> View:
         row = self.rows[int(self._photos[number % len(self._photos)])]
-        photo = self.whole_photo(row, number, is_second=number >= len(self._photos))
+        photo = self.fit_to_patches(*self.rescale(row, is_second=number >= len(self._photos)), seed=number)
         features = self.disk_cache(normalize(photo["image"], self.collator.processor)[None])
         return View(photo["image"], photo["mask"], features)
 
-    def whole_photo(self, row: Row, number: int, is_second: bool = False) -> Row:
-        """Return a row's `image` and `mask` at the model's scale. `number` seeds the crop of a very large photo."""
+    def rescale(self, row: Row, is_second: bool = False) -> tuple[Tensor, Tensor]:
+        """Return a row's photo and mask at the model's scale, or as their second view."""
         [pair] = self.collator.scoring_batch([row])
         image, mask = self.collator.rescaled(pair["image"], pair["mask"], _SECOND_VIEW_SCALE if is_second else 1.0)
         if is_second and self.collator.flip_prob:
             image = image.flip(-1)
             mask = mask.flip(-1)
+        return image, mask.short()
+
+    def fit_to_patches(self, image: Tensor, mask: Tensor, seed: int) -> Row:
+        """Return the `image` and `mask` in whole patches. `seed` places the crop of a very large photo."""
         if mask.numel() > _MAX_PATCHES * self.stride**2:
             height, width = (max(side, math.isqrt(_MAX_PATCHES) * self.stride) for side in self.crop_size)
-            rng = np.random.default_rng([self.args.seed, number])
+            rng = np.random.default_rng([self.args.seed, seed])
             top, left = self.collator.draw_corner(mask, (height, width), rng)
             image = image[:, top : top + height, left : left + width]
             mask = mask[top : top + height, left : left + width]
@@ -126,7 +130,7 @@ class FeatureCache:
         # Pad to at least one crop, and to whole patches. The mean colour becomes 0, like the model's own padding.
         bottom = max(self.crop_size[0] - mask.shape[0], 0)
         right = max(self.crop_size[1] - mask.shape[1], 0)
-        mask = self.model.pad(F.pad(mask.short(), (0, right, 0, bottom), value=IGNORE), IGNORE)
+        mask = self.model.pad(F.pad(mask, (0, right, 0, bottom), value=IGNORE), IGNORE)
         mean, _ = mean_and_std(self.collator.processor)
         padded = mean.round().byte().expand(3, *mask.shape).clone()
         padded[:, : image.shape[1], : image.shape[2]] = image
@@ -147,7 +151,8 @@ class FeatureCache:
 
     @cached_property
     def disk_cache(self) -> DiskCache:
-        return DiskCache(self.model.base_model, self.compute_features, ("head", self.args.fp16, self.args.bf16))
+        variant = ("head", self.args.fp16, self.args.bf16, self.args.tf32)
+        return DiskCache(self.model.base_model, self.compute_features, variant)
 
     def _spill(self, view: View) -> Path:
         folder = Path(self.args.output_dir)  # the system's temporary folder may itself be in memory

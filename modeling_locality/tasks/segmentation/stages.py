@@ -71,7 +71,7 @@ class Stages(TrainerCallback, ExportableState):  # checkpoints store its state u
         return step < self.head_steps or not self.backbone_joins
 
     def batches(self, args: TrainingArguments, state: TrainerState) -> Iterator[dict[str, Any]]:
-        """Yield the training batches. When they end, the loader goes on with its own augmented photos."""
+        """Yield the first stage's batches. The second stage has CutMix views, or else the loader's own batches."""
         while self.trains_head_alone(state.global_step):
             self._start_labelling(state)
             self.cache.grow(state.global_step)

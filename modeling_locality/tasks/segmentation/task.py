@@ -109,8 +109,8 @@ class SegmentationTask(SupervisedTask):
         needs_views = unlabeled_data or options.stages.cutmix_views is True
         if needs_views and not (options.stages.head_first_steps and options.stages.cutmix_views):
             raise UserError(
-                "`unlabeled_data` is used through `cutmix_views`, and those need `head_first_steps` above 0. "
-                "The recipe `segmentation/fast` has both."
+                "`cutmix_views` needs `head_first_steps` above 0, and `unlabeled_data` needs both of those. "
+                "The recipe `segmentation/fast` sets them."
             )
         data = load_labelled(settings.data, options.masks, unlabeled_data=unlabeled_data)
         assert data.mask_format is not None
@@ -207,7 +207,7 @@ def _feature_cache(
         wants_views = len(rows) <= FEW_PHOTOS or unlabeled is not None
     if not wants_views:
         return FeatureCache(setup.model, rows, collator, args, max_bytes)
-    and_unlabeled = "" if unlabeled is None else f" and of {len(unlabeled)} unlabelled ones"
+    and_unlabeled = "" if unlabeled is None else f" and of up to {len(unlabeled)} unlabelled ones"
     logger.info(f"Also training on CutMix views of the {len(rows)} labelled photos{and_unlabeled}.")
     return CutMixCache(setup.model, rows, collator, args, max_bytes, unlabeled)
 

@@ -108,7 +108,7 @@ def test_unlabelled_photos_train_in_both_stages_and_a_cut_run_resumes(cli, comma
     write_image(photos / "large.png", noise(size=(300, 200)))
     flags = ("--max_steps", 50, "--head_first_steps", 45, "--unlabeled_data", photos)
     at_step(monkeypatch, 30, send(signal.SIGTERM))
-    assert "and of 3 unlabelled ones" in cli(*command, tmp_path / "run", *flags, status=143)
+    assert "and of up to 3 unlabelled ones" in cli(*command, tmp_path / "run", *flags, status=143)
     assert "The backbone now trains too" in cli(*command, tmp_path / "run", *flags)
     assert read_json(tmp_path / "run/all_results.json")["eval_mean_iou"] > 0.7
 
