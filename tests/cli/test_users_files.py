@@ -24,6 +24,7 @@ USES = {
     "convert": ["classifier --use_gaussian_bias"],
     "evaluate": ["classifier --data photos", "segmenter --data masks"],
     "predict": ["classifier photos/test", "segmenter masks/images/val"],
+    "suggest": ["classifier photos/test --count 2 --input_size 16"],
     "export": ["classifier"],
     "features": ["classifier photos/test"],
     "check": ["masks"],
@@ -79,7 +80,7 @@ def test_a_users_files_under_our_names_are_untouched(cli, tmp_path, command):
 
 
 @pytest.mark.parametrize("has_record", [True, False], ids=["recorded", "format-1"])
-@pytest.mark.parametrize("command", [name for name in COMMANDS if name not in ("convert", "features")])
+@pytest.mark.parametrize("command", [name for name in COMMANDS if name not in ("convert", "features", "suggest")])
 def test_a_command_replaces_its_own_files_and_no_others(cli, tmp_path, command, has_record):
     for index, use in enumerate(USES[command]):
         folder = tmp_path / f"out-{index}"
