@@ -29,7 +29,7 @@ from ..data.loading import Data
 from ..data.rows import ImageRows, Rows, sample_of
 from ..hub.upload import require_license
 from ..metrics.review import NO_SCORE, Curves
-from ..recipes.arguments import require_optimizer, training_arguments
+from ..recipes.arguments import require_main_guard, require_optimizer, training_arguments
 from ..recipes.recipe import Recipe
 from ..reports.analysis_page import analysis_sections, write_report
 from ..reports.card import stage_card
@@ -94,10 +94,7 @@ def train(recipe: str | os.PathLike, **keys: Any) -> Run:
         The run, with its `folder` and its `results`.
     """
     if is_worker_importing_script():
-        raise UserError(
-            "A worker process has imported your script, which would start the training again. Put the call to "
-            '`train` under `if __name__ == "__main__":`, or give `dataloader_num_workers=0`.'
-        )
+        raise SystemExit(1)  # the script has no guard, which the parent process explains
     loaded = Recipe.load(coerce("recipe", recipe, str), with_locations(keys))
     results = run_recipe(loaded)
     shown = [f"eval_{name}" for name in loaded.task.card.scores]
@@ -149,6 +146,7 @@ def run_recipe(recipe: Recipe, deadline: float = math.inf) -> Results:
 
 def _run(task: Task, folder: RunFolder, args: TrainingArguments, deadline: float) -> None:
     """Load the data, build the model, train, save, score and report."""
+    require_main_guard(args)
     started = time.monotonic()
     settings = folder.settings
     announce_device(args.device, _precision(args), max(args.world_size, args.n_gpu))

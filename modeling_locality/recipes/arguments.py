@@ -102,12 +102,34 @@ def resolve_auto(given: dict[str, Any], device: torch.device) -> dict[str, Any]:
     return fields
 
 
+def _workers_import_script(start_method: str | None) -> bool:
+    """Say whether each worker would import the user's script, which trains again unless it has a guard."""
+    is_users_script = hasattr(sys.modules["__main__"], "__file__") and "locality_command" not in sys.modules
+    return is_users_script and (start_method or multiprocessing.get_start_method()) != "fork"
+
+
+def require_main_guard(args: TrainingArguments) -> None:
+    """Start one idle worker, to see whether it survives the import of the user's script.
+
+    A real worker that died there would leave this process waiting for ever to send it the data set.
+    """
+    if not args.dataloader_num_workers or not _workers_import_script(args.dataloader_multiprocessing_context):
+        return
+    context: Any = multiprocessing.get_context(args.dataloader_multiprocessing_context)
+    worker = context.Process()
+    worker.start()
+    worker.join()
+    if worker.exitcode:
+        raise UserError(
+            "A worker process has imported your script, which would start the training again. Put the call to "
+            '`train` under `if __name__ == "__main__":`, or give `dataloader_num_workers=0`.'
+        )
+
+
 def _auto_workers(device: torch.device, start_method: str | None) -> int:
     if device.type == "cpu":
         return 0  # they would only take cores from the model
-    # A worker that is not forked imports the main script, which would train again unless it has a guard.
-    is_users_script = hasattr(sys.modules["__main__"], "__file__") and "locality_command" not in sys.modules
-    if is_users_script and (start_method or multiprocessing.get_start_method()) != "fork":
+    if _workers_import_script(start_method):
         logger.warning(
             "The data is loaded without workers, because here each worker would import your script again. For more "
             'speed, train under `if __name__ == "__main__":` and give `dataloader_num_workers` a number.'
