@@ -1,6 +1,6 @@
 """Write the generated parts of the manual: `python -m docs.rebuild`.
 
-Those are the text between each `<!-- NAME -->` and its `<!-- end -->`, the tutorial's notebook, and the studies' plots.
+Those are the text between each `<!-- NAME -->` and its `<!-- end -->`, the tutorial's notebook, and the plots.
 """
 
 import json
@@ -13,6 +13,7 @@ from modeling_locality.core.storage import read_text, write_text
 from modeling_locality.jobs.studies.page import write_study_report
 from modeling_locality.jobs.studies.tables import read_outcomes, write_tables
 
+from .few_labels import draw_curve, few_label_tables
 from .result_tables import result_tables, studies
 from .signatures import signatures
 
@@ -34,7 +35,7 @@ def notebook(markdown: str) -> str:
 
 
 def generated_files(scratch: Path) -> dict[Path, str]:
-    blocks = result_tables(scratch) | {"signatures": signatures()}
+    blocks = result_tables(scratch) | few_label_tables() | {"signatures": signatures()}
     files = {DOCS / "tutorial.ipynb": notebook(read_text(DOCS / "tutorial.md"))}
     for page in DOCS.glob("*.md"):
         files[page] = _BLOCK.sub(lambda found: f"<!-- {found[1]} -->\n{blocks[found[1]]}<!-- end -->", read_text(page))
@@ -55,3 +56,4 @@ if __name__ == "__main__":
         for path, text in generated_files(Path(folder)).items():
             write_text(path, text)
         redraw_plots(Path(folder))
+    draw_curve(DOCS / "images/few-labels.png")

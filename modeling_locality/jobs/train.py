@@ -174,7 +174,8 @@ def _run(task: Task, folder: RunFolder, args: TrainingArguments, deadline: float
             folder.begin(record)
 
     num_trained = sum(parameter.numel() for parameter in setup.model.parameters() if parameter.requires_grad)
-    logger.info(f"Training {num_trained:,} parameters in {folder.path}; scoring on {setup.data.eval_name}.")
+    scoring = f"scoring on {setup.data.eval_name}" if "eval" in setup.data.rows else "without a score"
+    logger.info(f"Training {num_trained:,} parameters in {folder.path}; {scoring}.")
     results = dict(trainer.train(resume_from_checkpoint=True).metrics)
     write_staged(args, folder.path, "the final model", lambda stage: trainer.save_model(stage, _internal_call=True))
 

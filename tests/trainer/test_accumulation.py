@@ -16,5 +16,5 @@ def test_accumulated_gradients_are_the_whole_batchs(tmp_path, batch, steps):
 @pytest.mark.slow
 def test_also_across_two_processes(tmp_path):
     printed = launch_two("-m", "tests.support.accumulation", tmp_path)
-    errors = [float(error) for error in re.findall(r"error=(\S+);", printed)]
+    errors = [float(error) for error in re.findall(r"error=([^;]+);", printed)]
     assert len(errors) == 4 and max(errors) < 1e-5
