@@ -47,7 +47,9 @@ def resized(mask: np.ndarray, width: int) -> np.ndarray:
     result = np.zeros(size[::-1], np.uint8)
     best = np.zeros(size[::-1], np.float32)
     for class_id in np.unique(mask):
-        score = np.asarray(Image.fromarray(np.float32(mask == class_id)).reduce(4).resize(size, Image.BILINEAR))
+        score = np.asarray(
+            Image.fromarray(np.float32(mask == class_id)).reduce(4).resize(size, Image.Resampling.BILINEAR)
+        )
         result[score > best] = class_id
         best = np.maximum(best, score)
     return result

@@ -53,8 +53,9 @@ def few_label_tables() -> dict[str, str]:
     curve = [["Data", "Masks", *CURVES.values(), "3 clicks per class"]]
     for data, name in (SETS | {"potholes": "Potholes"}).items():
         for masks, count in MASKS.items():
-            runs = {"data": data, "masks": masks, "minutes": CURVE_MINUTES}
-            cells = [cell(scores(method=method, **runs)) for method in (*CURVES, "clicks")]
+            cells = []
+            for method in (*CURVES, "clicks"):
+                cells.append(cell(scores(data=data, method=method, masks=masks, minutes=CURVE_MINUTES)))
             if any(cells):
                 curve.append([name, count, *cells])
     tables = {"five masks": five, "few-label ingredients": ingredients, "few-label curve": curve}

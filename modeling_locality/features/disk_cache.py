@@ -7,12 +7,13 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import constants
 from safetensors import SafetensorError
 from safetensors.torch import load, save
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import __version__
 
@@ -30,7 +31,7 @@ def digest(*parts: object) -> str:
     for part in parts:
         if isinstance(part, Tensor):
             hashed.update(repr((part.shape, part.dtype)).encode())
-            hashed.update(part.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+            hashed.update(part.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         else:
             hashed.update(repr(part).encode())
     return hashed.hexdigest()[:32]
@@ -48,7 +49,7 @@ class DiskCache:
         variant: Whatever else decides the result, such as the precision.
     """
 
-    def __init__(self, encoder: nn.Module, compute: Callable[[Tensor], list[Tensor]], variant: object) -> None:
+    def __init__(self, encoder: Any, compute: Callable[[Tensor], list[Tensor]], variant: object) -> None:
         self.compute = compute
         self.folder = Path(constants.HF_ASSETS_CACHE, "modeling-locality", "features")
         config = encoder.config.to_dict() if hasattr(encoder, "config") else {}

@@ -68,7 +68,7 @@ class CutMixCache(FeatureCache):
             if rng.random() < _CUTMIX_SHARE:
                 views.append(self._mixed[rng.integers(len(self._mixed))])
             else:
-                views.append(self.draw_crop(rng.integers(len(self._views)), rng))
+                views.append(self.draw_crop(int(rng.integers(len(self._views))), rng))
         batch = as_batch(views, self.model.dtype)
         for maps in batch["feature_maps"]:
             is_kept = rng.random((*maps.shape[:2], 1, 1)) >= _FEATURE_DROPOUT

@@ -53,7 +53,8 @@ def _class_boxes(mask: np.ndarray) -> Iterator[tuple[int, slice, slice]]:
     """Yield the id of each class in the mask, with the rows and the columns that it spans."""
     for class_id, box in enumerate(find_objects(mask.astype(np.int32) + 1)):
         if box is not None:
-            yield class_id, *box
+            rows, columns = box
+            yield class_id, rows, columns
 
 
 def _corners(ring: np.ndarray) -> np.ndarray:
