@@ -117,7 +117,8 @@ class GaussianBias(nn.Module):
             raw = self._project(at_least_float32(query.transpose(1, 2))).permute(0, 2, 3, 1).contiguous()
         raw_variance, raw_strength = raw.split([2, 1], dim=2)
         area = self.longer_side**2
-        max_variance: Any = area * torch.sym_min(*grid) / self.shorter_side  # grows with the input's grid
+        shorter: Any = min(grid) if isinstance(sum(grid), int) else torch.sym_min(*grid)  # An export has symbols here.
+        max_variance = area * shorter / self.shorter_side  # grows with the input's grid
         variance = max_variance * torch.sigmoid(raw_variance - math.log(max(area - 1, 1))) + self.eps  # starts near 1
         strength = F.softplus(raw_strength)
         if self.gate is not None:
