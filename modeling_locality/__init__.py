@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from .jobs.convert import add_test_time_registers, convert
     from .jobs.evaluate import evaluate
     from .jobs.export import export
-    from .jobs.features import attention_maps, extract_features
+    from .jobs.features import attention_maps, extract_features, gaussian_parameters
     from .jobs.predict import predict
     from .jobs.push import push
     from .jobs.study import study
@@ -78,6 +78,7 @@ __all__ = [
     "evaluate",
     "export",
     "extract_features",
+    "gaussian_parameters",
     "metric_path",
     "predict",
     "push",
@@ -100,6 +101,7 @@ _LAZY_MODULES = {
     "export": ".jobs.export",
     "attention_maps": ".jobs.features",
     "extract_features": ".jobs.features",
+    "gaussian_parameters": ".jobs.features",
     "metric_path": ".metrics",
     "predict": ".jobs.predict",
     "push": ".jobs.push",

@@ -1,14 +1,11 @@
 """The hooks that collect an analysis's metrics and sample maps. They keep only a few numbers per image."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..backbones.hooks import AttentionCall, Hook
 from ..data.inputs import Batch
@@ -16,7 +13,7 @@ from ..features.attention import locate_patch, to_grid
 from ..metrics.layout import TokenLayout
 from ..metrics.locality_accumulator import LocalityAccumulator
 from ..metrics.tokens import token_norms
-from ..models import Gaussian, LocalityImageProcessor
+from ..models import LocalityImageProcessor
 from ..transforms.processors import as_photo, seen_share
 
 NORM_EDGES = np.logspace(-3, 6, 9 * 24 + 1)
@@ -91,26 +88,15 @@ class SampleHook(Hook):
             sample.norms[layer] = token_norms(states[layout.num_prefix :]).view(layout.grid).cpu().numpy()
 
 
-class GaussianHook:
+class GaussianHook(Hook):
     """Averages each head's Gaussian bias over the images: its standard deviation in patches, and its strength."""
 
     def __init__(self) -> None:
         self._sums: dict[int, np.ndarray] = {}  # (heads, 2) by layer
         self._counts: dict[int, int] = defaultdict(int)
 
-    @contextmanager
-    def attached(self, encoder: nn.Module) -> Iterator[None]:
-        # The class is matched by name, because a model that was loaded as remote code has its own copy of it.
-        modules = [module for module in encoder.modules() if type(module).__name__ == "GaussianBias"]
-        with ExitStack() as stack:
-            for layer, module in enumerate(modules):
-                stack.enter_context(module.register_forward_hook(partial(self._add, layer)))
-            yield
-
-    def _add(self, layer: int, module: nn.Module, inputs: tuple, gaussian: Gaussian) -> None:
-        patches = len(gaussian.row_offsets) * len(gaussian.column_offsets)
-        width = ((-0.5 / gaussian.row_rate).sqrt() + (-0.5 / gaussian.column_rate).sqrt()) / 2
-        values = torch.cat([width, gaussian.strength], dim=2)[..., -patches:]
+    def on_gaussians(self, layer: int, variances: Tensor, strengths: Tensor) -> None:
+        values = torch.stack([variances.sqrt().mean(-1), strengths], dim=2)
         self._sums[layer] = values.mean(-1).sum(0).cpu().double().numpy() + self._sums.get(layer, 0)
         self._counts[layer] += len(values)
 

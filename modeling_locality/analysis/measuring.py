@@ -45,10 +45,10 @@ def measure_locality(pretrained: Pretrained, backbone: Backbone, images: Images,
     samples = SampleHook()
     gaussians = GaussianHook()
     explorer = SnapshotHook(backbone, options.explorer_bytes)
-    model = HookedModel(backbone, [metrics, samples, explorer])
+    model = HookedModel(backbone, [metrics, samples, gaussians, explorer])
     sizes: set[tuple[int, ...]] = set()
     bar = tqdm(desc="Analysing", total=images.count, unit="image", leave=False, delay=2, disable=None)
-    with gaussians.attached(backbone.encoder), bar:
+    with bar:
         for batch in images.batches(processor, options.batch_size):
             sizes.add(tuple(batch.pixel_values.shape[2:]))
             if len(sizes) > 1:

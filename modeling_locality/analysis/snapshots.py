@@ -8,6 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -52,9 +53,11 @@ def _keeps_probabilities(call: AttentionCall) -> bool:
     return call.mask is not None or call.layout.window is not None or call.key.shape[2] <= 2 * call.key.shape[3]
 
 
-def _bytes_per_photo(call: AttentionCall) -> int:
+def _bytes_per_photo(call: AttentionCall, has_gaussians: bool) -> int:
     _, heads, tokens, width = call.key.shape
     per_token = tokens + 4 if _keeps_probabilities(call) else 2 * width + 8
+    if has_gaussians:
+        per_token += 12
     return len(call.layout.members) * tokens * (heads * per_token + _SIMILARITY_RANK + 11)
 
 
@@ -82,16 +85,24 @@ class SnapshotHook(Hook):
         self._blocks: dict[int, BlockSnapshot] = {}
         self._features: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         self._num_photos: int | None = None
+        self._gaussians: Tensor | None = None  # the current block's two variances and strength for each patch
+
+    def on_gaussians(self, layer: int, variances: Tensor, strengths: Tensor) -> None:
+        self._gaussians = torch.cat([variances, strengths.unsqueeze(-1)], dim=-1)
 
     def on_attention(self, layer: int, call: AttentionCall) -> None:
         if self._num_photos is None:  # The first block sets the budget, as no later block is larger.
-            room = self.budget // _bytes_per_photo(call)
+            room = self.budget // _bytes_per_photo(call, self._gaussians is not None)
             self._num_photos = MAX_PHOTOS if room >= MAX_PHOTOS * len(self._order) else MIN_PHOTOS
             self._order = self._order[: room // self._num_photos]
         if layer in self._order:
             block = self._blocks.setdefault(layer, BlockSnapshot(layer, call.layout, call.query.shape[1]))
             wanted = min(call.num_images, self._num_photos - len(block.photos))
-            block.photos += [_packed_attention(call, image) for image in range(wanted)]
+            for image in range(wanted):
+                arrays = _packed_attention(call, image)
+                if self._gaussians is not None:
+                    arrays["gaussians"] = self._gaussians.chunk(call.num_images)[image].float().cpu().numpy()
+                block.photos.append(arrays)
 
     def on_block(self, layer: int, hidden_states: Tensor, layout: TokenLayout) -> None:
         if layer not in self._blocks:

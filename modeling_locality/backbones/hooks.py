@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from ..core.devices import evaluating, to_model
 from ..core.errors import UserError
 from ..metrics.layout import TokenLayout
+from ..models import Gaussian
 from .backbone import Backbone
 
 MAX_TOKENS = 20_000  # The table of distances between this many tokens takes 1.6 GB.
@@ -76,11 +77,22 @@ class Hook:
     def on_patches(self, embeddings: Tensor) -> None:
         """Receive the (images, width, rows, columns) patch embeddings, before positions are added."""
 
+    def on_gaussians(self, layer: int, variances: Tensor, strengths: Tensor) -> None:
+        """Receive the Gaussian bias of each patch, before that block's attention.
+
+        `strengths` is (images * windows, heads, patches). `variances` has a last axis of 2, for rows and columns.
+        """
+
     def on_attention(self, layer: int, call: AttentionCall) -> None:
         """Receive a block's queries and keys."""
 
     def on_block(self, layer: int, hidden_states: Tensor, layout: TokenLayout) -> None:
         """Receive a block's (images, tokens, width) output, before any final LayerNorm."""
+
+
+def gaussian_modules(module: nn.Module) -> list[nn.Module]:
+    # The class is matched by name, because a model that was loaded as remote code has its own copy of it.
+    return [part for part in module.modules() if type(part).__name__ == "GaussianBias"]
 
 
 class HookedModel:
@@ -104,6 +116,8 @@ class HookedModel:
             for layer, block in enumerate(backbone.blocks):
                 stack.enter_context(block.register_forward_pre_hook(partial(self._before_block, layer)))
                 stack.enter_context(block.register_forward_hook(partial(self._after_block, layer)))
+                for module in gaussian_modules(block):
+                    stack.enter_context(module.register_forward_hook(partial(self._after_gaussian, layer)))
             if self._needs_attention:
                 stack.enter_context(backbone.using_sdpa())
                 stack.enter_context(SdpaHook(self._on_attention))
@@ -137,6 +151,12 @@ class HookedModel:
         self.layouts[layer] = self._make_layout(
             grid=grid, patch_size=(height, width), num_prefix=backbone.num_prefix, has_cls=backbone.has_cls, **windows
         )
+
+    def _after_gaussian(self, layer: int, module: nn.Module, inputs: tuple, gaussian: Gaussian) -> None:
+        num_patches = len(gaussian.row_offsets) * len(gaussian.column_offsets)
+        variances = -0.5 / torch.cat([gaussian.row_rate, gaussian.column_rate], dim=2).mT
+        for hook in self.hooks:
+            hook.on_gaussians(layer, variances[:, :, -num_patches:], gaussian.strength[:, :, 0, -num_patches:])
 
     def _on_attention(self, query: Tensor, key: Tensor, mask: Tensor | None, scaling: float) -> None:
         if self._layer is None:  # Attention outside the blocks belongs to a pooling head.

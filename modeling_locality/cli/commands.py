@@ -263,7 +263,7 @@ def _study(parser: Parser) -> None:
     keep_freed_memory()
     name = vars(args).pop("study")
     result = study(name, **vars(args), **overrides)
-    for table in result.tables:
+    for table in (*result.tables, result.differences):
         if table:
             _print_table(table[0], table[1:])
     if result.report:

@@ -23,6 +23,7 @@ from ..data.options import DataOptions, MaskOptions
 from ..data.records import split_role
 from ..data.unlabeled import list_unlabeled
 from ..metrics.review import Curves, Review
+from ..protocols.collage import score_collage
 from ..protocols.hummingbird import score_hummingbird, with_equal_norms
 from ..protocols.lost import score_lost
 from ..protocols.options import EvaluationOptions
@@ -38,7 +39,13 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-PROTOCOLS = {"knn": score_knn, "linear": score_linear, "hummingbird": score_hummingbird, "lost": score_lost}
+PROTOCOLS = {
+    "knn": score_knn,
+    "linear": score_linear,
+    "collage": score_collage,
+    "hummingbird": score_hummingbird,
+    "lost": score_lost,
+}
 
 
 def evaluate(
@@ -54,7 +61,7 @@ def evaluate(
     Args:
         model: A Hub id, a folder or a model, or a list of them.
         data: A Hub id, a folder, a zip, or a `Dataset` or `DatasetDict`, with labels or masks.
-        protocol: `knn`, `linear`, `hummingbird` or `lost`. By default, the model's own accuracy or mIoU.
+        protocol: `knn`, `linear`, `collage`, `hummingbird` or `lost`. By default, the model's own accuracy or mIoU.
         output_dir: Also write `results.json` here, and for a model's own head or a list of models `report.html`.
         options: The command's other flags, such as `eval_split`, `ignore_index`, `input_size` or `device`.
 

@@ -1,4 +1,4 @@
-"""Extracts patch features and attention maps from whole, uncropped images."""
+"""Extracts patch features, attention maps and Gaussian biases from whole, uncropped images."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -19,6 +19,7 @@ from ..data.inputs import ImageInput, find_images
 from ..data.options import DataOptions
 from ..features.attention import AttentionMapHook
 from ..features.frames import FeatureOptions, Frame, PhotoBatcher
+from ..features.gaussians import GaussianParameters, collect_gaussians
 from ..features.patches import patch_batches
 from ..reports.features_result import Features, require_free_for_features, write_features
 from ..reports.maps import Maps
@@ -101,6 +102,21 @@ def attention_maps(
     where = "the pooling head" if read.reads_pooling_head else f"block {read.layer + 1}"
     points = {} if query is None else dict.fromkeys(range(len(frames)), query)
     return Maps(torch.cat(maps), frames, f"{'Rollout to' if rollout else 'Attention in'} {where}", points)
+
+
+def gaussian_parameters(model: ModelSource, images: ImageInput, **options: Any) -> GaussianParameters:
+    """Return the Gaussian bias that every patch predicts, in every block and head.
+
+    Args:
+        model: A ViT with the Gaussian bias: a Hub id, a folder or a model.
+        images: As for `extract_features`.
+        options: As for `extract_features`.
+
+    Returns:
+        A result whose `variances` are (images, blocks, heads, rows, columns, 2), in patches squared, with the vertical
+        one first. Its `strengths` lack the last axis.
+    """
+    return collect_gaussians(*_prepare(model, images, options, one_grid=True))
 
 
 def features_to_folder(model: str, images: ImageInput, output_dir: str, mask_background: bool, **options: Any) -> Path:

@@ -16,8 +16,8 @@ from ..core.output_folder import OutputFolder
 from .in_memory import with_locations
 from .studies.page import write_study_report
 from .studies.plan import Study
-from .studies.running import run_all, run_in_parallel
-from .studies.tables import Table, read_outcomes, write_tables
+from .studies.running import evaluate_all, run_all, run_in_parallel, scores_file
+from .studies.tables import Table, differences, read_outcomes, write_tables
 from .train import is_finished
 
 logger = logging.getLogger(__name__)
@@ -31,6 +31,7 @@ class StudyResult:
     num_unfinished: int = 0
     tables: Sequence[Table] = ()
     report: Path | None = None
+    differences: Table = field(default_factory=list)
 
 
 def study(
@@ -56,7 +57,8 @@ def study(
         keys: Recipe keys that override the base recipe, and `seeds`.
 
     Returns:
-        The `tables` as rows of text, the path of the `report`, the runs' `failures`, and `num_unfinished`.
+        The `tables` and each condition's `differences` from the first as rows of text, the path of the `report`, the
+        runs' `failures`, and `num_unfinished`.
     """
     if parallel < 1 or (pause_after_minutes is not None and not pause_after_minutes > 0):
         raise UserError("`parallel` and `pause_after_minutes` must be above 0.")
@@ -80,6 +82,9 @@ def study(
         result.num_unfinished = sum(not (recipe.output_dir / RUN_RESULTS_FILE).exists() for recipe in recipes)
     if os.environ.get("RANK", "0") != "0":
         return result
+    if plan.evaluation and not report_only and result.num_unfinished <= len(result.failures):
+        result.failures += evaluate_all(recipes, plan.evaluation, deadline)
+        result.num_unfinished = sum(not scores_file(each.output_dir, plan.evaluation).exists() for each in recipes)
     with output.locked(wait=True):  # two shards that share the folder may finish at the same time
         outcomes = read_outcomes(plan, root)
         if not any(outcome.results for outcome in outcomes):
@@ -90,5 +95,6 @@ def study(
             tables = write_tables(outcomes, stage)
             write_study_report(plan, outcomes, tables, stage)
     result.tables = tables
+    result.differences = differences(outcomes)
     result.report = root / REPORT_FILE
     return result

@@ -190,7 +190,7 @@ def _run(task: Task, folder: RunFolder, args: TrainingArguments, deadline: float
         results["train_samples"] = _count_used_images(setup, trainer)
         results["world_size"] = args.world_size
         if trainer.is_world_process_zero():
-            _write_results(task, trainer, locality, results, folder)
+            _write_results(task, trainer, setup, locality, results, folder)
     except (RunError, UserError) as error:
         raise type(error)(
             f"{error}\nThe trained model is saved in {folder.path}. To get its report too, fix that and run the same "
@@ -303,7 +303,7 @@ def _count_used_images(setup: Setup, trainer: LocalityTrainer) -> int | None:
 
 
 def _write_results(
-    task: Task, trainer: LocalityTrainer, locality: LocalityCallback, results: Results, folder: RunFolder
+    task: Task, trainer: LocalityTrainer, setup: Setup, locality: LocalityCallback, results: Results, folder: RunFolder
 ) -> None:
     """Write the report, the model card and the scores."""
     name = folder.path.resolve().name
@@ -318,6 +318,8 @@ def _write_results(
             write_unscored(stage, name, curves.training_loss, analysis_sections([analysis], stage) if analysis else [])
         elif review := trainer.last_scorer.review(config, scores):
             review.curves = curves
+            # The saved model is read again, because the trained one may be sharded among the processes.
+            task.add_pictures(review, folder.path, setup.collator.processor, setup.data.rows["eval"])
             write_reviews(stage, [(name, review)], analysis_sections([analysis], stage) if analysis else [])
         elif analysis is not None:
             write_report([analysis], stage, task.report_sections(results, config))

@@ -52,6 +52,26 @@ function attention(block, arrays, patch, heads) {
   return map;
 }
 
+// Returns the bias that one patch adds to its attention logits, averaged over `heads`.
+function gaussian(block, arrays, patch, heads) {
+  const members = values(block.members);
+  const place = members.indexOf(patch);
+  const window = Math.floor(place / block.windowSize);
+  const columns = block.grid[1];
+  const map = new Array(block.grid[0] * columns).fill(0);
+  for (const head of heads) {
+    const start = 3 * ((window * block.heads + head) * block.windowSize + (place % block.windowSize));
+    const [rowVariance, columnVariance, strength] = values(arrays.gaussians).subarray(start, start + 3);
+    for (const member of members.subarray(window * block.windowSize, (window + 1) * block.windowSize)) {
+      if (member < 0) continue;
+      const dy = Math.floor(member / columns) - Math.floor(patch / columns);
+      const dx = (member % columns) - (patch % columns);
+      map[member] += (strength * Math.exp(-(dy ** 2 / rowVariance + dx ** 2 / columnVariance) / 2)) / heads.length;
+    }
+  }
+  return map;
+}
+
 // Returns the block, patch and maps that one model shows for the current controls.
 function view(model) {
   const photo = model.photos[control("photo").value];
@@ -73,6 +93,7 @@ function view(model) {
     similarity: norms.map((_, other) => (other === patch ? 1 : dot(arrays, "features", patch, "features", other))),
     norm: norms.map((norm) => norm / median),
   };
+  if (model.hasGaussians) maps.gaussian = gaussian(block, arrays, patch, heads);
   return { photo, block, arrays, cell, patch, heads, maps };
 }
 
@@ -103,6 +124,10 @@ function draw() {
       similarity: "cosine, 0 to 1",
       norm: `0 to ${tops.norm.toFixed(1)} times the median; here ${maps.norm[patch].toFixed(1)}`,
     };
+    if (maps.gaussian) {
+      tops.gaussian = maps.gaussian[patch] || 1; // a gate can make the bias 0 or negative
+      notes.gaussian = `adds ${maps.gaussian[patch].toPrecision(2)} to the logit at its centre`;
+    }
     for (const [name, map] of Object.entries(maps)) {
       const power = name === "attention" ? 0.5 : 1; // so that one strong patch does not black out all the others
       const level = (other) => 3 * Math.round(255 * Math.min(Math.max(map[other] / tops[name], 0), 1) ** power);

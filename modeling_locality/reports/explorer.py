@@ -54,6 +54,7 @@ def explorer_data(results: Sequence[Analysis]) -> dict[str, Any] | None:
         size = result.settings["image_size"]
         blocks = sorted(result.snapshots[: min(block_limits, default=None)], key=lambda block: block.layer)
         model: dict[str, object] = {"name": result.name, "depth": len(result.layouts), "size": size}
+        model["hasGaussians"] = bool(result.gaussians)
         model["photos"] = [_photo(sample) for sample in result.samples[:num_photos]]
         model["blocks"] = [_block(block, size, num_photos) for block in blocks]
         models.append(model)

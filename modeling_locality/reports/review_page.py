@@ -86,17 +86,35 @@ def _confusion(review: Review) -> Section:
     return Section("Confusion matrix", text, table=table, shades=shades)
 
 
+def _panels(photo: np.ndarray, masks: Sequence[np.ndarray]) -> Image.Image:
+    """Return the photo, and beside it a copy under each mask."""
+    step = photo.shape[1] + 6  # leaves a gap between the panels
+    row = Image.new("RGB", (max(step * (1 + len(masks)), THUMBNAIL_SIDE), len(photo)), "white")
+    row.paste(Image.fromarray(photo))
+    for place, mask in enumerate(masks, 1):
+        row.paste(overlay(photo, mask), (place * step, 0))
+    return row
+
+
 def _examples(title: str, examples: Sequence[Example], review: Review) -> Section:
     pictures = []
     for name, _, (caption, photo, masks) in examples:
-        step = photo.shape[1] + 6  # leaves a gap between the panels
-        row = Image.new("RGB", (max(step * (1 + len(masks)), THUMBNAIL_SIDE), len(photo)), "white")
-        row.paste(Image.fromarray(photo))
-        for place, mask in enumerate(masks, 1):
-            row.paste(overlay(photo, mask), (place * step, 0))
-        row = with_legend(row, review.class_names, np.unique(masks).tolist())
+        row = with_legend(_panels(photo, masks), review.class_names, np.unique(masks).tolist())
         pictures.append((f"{name}: {caption}", data_url(row)))
     return Section(title, review.thumbnail_text, pictures)
+
+
+def _collages(review: Review) -> Section:
+    pictures = []
+    for photo, masks, names, share_right in review.collages:
+        row = with_legend(_panels(photo, masks), names, range(len(names)))
+        pictures.append((f"{share_right:.0%} of this collage gets its own class", data_url(row)))
+    text = (
+        "Each row shows four images side by side, their classes, and the class that the classifier's head gives each "
+        "patch token. A dark patch gets a class that is not in the collage. The head was trained on the pooled vector, "
+        "so for a fair score of the patch tokens, run `locality evaluate --protocol collage`."
+    )
+    return Section("The class of each patch", text, pictures)
 
 
 def _sections(review: Review, folder: Path, curves_name: str) -> list[Section]:
@@ -118,6 +136,7 @@ def _sections(review: Review, folder: Path, curves_name: str) -> list[Section]:
         _confusion(review),
         _examples("The worst images", review.log.worst, review),
         _examples("Typical images", review.log.typical, review),
+        _collages(review),
     ]
 
 

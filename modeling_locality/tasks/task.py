@@ -10,12 +10,14 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, TrainerCallback, TrainerState, TrainingArguments
 
 from ..backbones.conversion import Head
+from ..backbones.loading import ModelSource
 from ..core.errors import UserError
 from ..core.output_folder import OutputFolder
 from ..core.validation import checked_size, require_between
 from ..data.loading import Data
 from ..data.options import DataOptions, MaskOptions
-from ..data.rows import Row
+from ..data.rows import Row, Rows
+from ..metrics.review import Review
 from ..models import LocalityImageProcessor
 from ..protocols.options import EvaluationOptions
 from ..protocols.scored import Scored
@@ -92,6 +94,10 @@ class Task(ABC):
     @abstractmethod
     def set_up(self, settings: Settings, args: TrainingArguments) -> Setup:
         """Load the data, and build the model and the collator."""
+
+    def add_pictures(self, review: Review, model: ModelSource, processor: LocalityImageProcessor, rows: Rows) -> None:
+        """Add to a review the pictures that need further forward passes on some of the scored `rows`."""
+        return
 
     def report_sections(self, results: dict[str, Any], config: PreTrainedConfig) -> list[Section]:
         """Return the sections that open a run's report if the task's scorer gives no `Review`."""

@@ -11,7 +11,7 @@ from modeling_locality.reports.features_result import Features
 from modeling_locality.transforms.processors import cropping_processor
 from tests.support.families import EXAMPLES, TIMM, WIDE
 from tests.support.files import noise, write_image
-from tests.support.models import SIZES, save, scramble, tiny
+from tests.support.models import SIZES, build, save, scramble, tiny
 
 
 def close(actual, expected):
@@ -169,3 +169,26 @@ def test_the_command_writes_each_photo_at_its_own_shape(cli, tmp_path):
         stored = load_file(tmp_path / f"photos/out/features/{name}.safetensors")
         close(stored["patches"], ml.extract_features(model, noise(size=size)).patches[0])
         assert Image.open(tmp_path / f"photos/out/pca/{name}.png").size == size[::-1]
+
+
+def test_gaussian_parameters_rebuild_the_models_attention():
+    """With keys of 0, the attention is the softmax of the bias alone."""
+    model = tiny(use_gaussian_bias=True, gaussian_bias_gate=True, num_register_tokens=2)
+    for layer in model.vit.layers:
+        torch.nn.init.zeros_(layer.attention.k_proj.weight)
+    pixels = torch.randn(3, 3, 12, 16)
+    found = ml.gaussian_parameters(model, pixels, batch_size=2)
+    assert (found.variances.shape, found.strengths.shape) == ((3, 2, 2, 3, 4, 2), (3, 2, 2, 3, 4))
+    places = torch.cartesian_prod(torch.arange(3), torch.arange(4))
+    squares = (places[:, None] - places) ** 2
+    exponents = (squares / found.variances.flatten(3, 4)[..., None, :]).sum(-1) / -2
+    bias = found.strengths.flatten(3)[..., None] * exponents.exp()
+    logs = torch.stack(model(pixels, output_attentions=True).attentions, dim=1).log()
+    close(bias, logs[..., 3:, 3:] - logs[..., 3:, :1])
+
+
+def test_gaussian_parameters_need_a_vit_with_the_bias():
+    with pytest.raises(ml.UserError, match="no Gaussian bias"):
+        ml.gaussian_parameters(tiny(), noise(0))
+    with pytest.raises(ml.UserError, match="Swin"):
+        ml.gaussian_parameters(build("swin"), noise(0))

@@ -60,6 +60,11 @@ def test_pointing_at_a_patch_draws_what_attention_maps_gives(browser, tmp_path):
     page.select_option("[name=block]", label="1")
     stage.press("ArrowDown")
     check((38, 14), 0, 1)
+    found = ml.gaussian_parameters(models[1], pixels)
+    squares = (torch.cartesian_prod(torch.arange(8), torch.arange(12)) - torch.tensor([3, 9])) ** 2
+    bias = found.strengths[1, 0, 1, 3, 9] * ((squares / found.variances[1, 0, 1, 3, 9]).sum(1) / -2).exp()
+    np.testing.assert_allclose(drawn(page, "gaussian")[0], bias, atol=1e-5)
+    assert page.locator(".model").first.locator(".gaussian").count() == 0
     assert "block 1, head 2, row 4, column 10" in page.locator("output").first.text_content()
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
     assert trouble == []

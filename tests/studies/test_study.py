@@ -10,9 +10,11 @@ from pathlib import Path
 
 import datasets
 import pytest
+from scipy.stats import ttest_ind
 
 from modeling_locality import LocalityTrainer
 from modeling_locality.jobs.studies.plan import Study
+from modeling_locality.jobs.studies.tables import Outcome, difference
 from tests.support import processes
 from tests.support.files import class_folders, noise, write_parquet, write_recipe
 from tests.support.models import assert_same_weights
@@ -242,3 +244,36 @@ def test_a_script_without_a_main_guard_is_told_so(tmp_path):
     printed = processes.run(sys.executable, "script.py", cwd=tmp_path, env={"PYTHONPATH": str(processes.ROOT)})
     assert printed.count('under `if __name__ == "__main__":`') == 1
     assert "Traceback" not in printed
+
+
+def test_a_study_scores_its_runs_features_once(blank_plots, study, tmp_path):
+    study("out")
+    text = GRID + "evaluate: {protocol: collage, max_eval_samples: 8}\n"
+    printed = study("out", text=text)
+    scores = [json.loads(path.read_text()) for path in (tmp_path / "out").glob("pooling=cls/*/collage/results.json")]
+    assert [each["samples"] for each in scores] == [8, 8]
+    row = table(tmp_path / "out/summary.csv")[0]
+    for name in ("mean_iou", "single_mean_iou"):
+        assert float(row[f"collage_{name}_mean"]) == pytest.approx((scores[0][name] + scores[1][name]) / 2)
+    assert printed.count("Scoring ") == 4
+    assert "Scoring " not in study("out", text=text)
+    assert "Minus pooling=cls (95% interval)" in (tmp_path / "out/summary.md").read_text()
+
+
+@pytest.mark.parametrize(("written", "message"), [("colage", "collage"), ("{protocol: knn, size: 3}", "`size`")])
+def test_a_wrong_evaluation_is_refused_before_training(study, tmp_path, written, message):
+    assert message in study("out", text=f"{GRID}evaluate: {written}\n", status=2)
+    assert not (tmp_path / "out/pooling=cls").exists()
+
+
+def test_a_differences_interval_is_students():
+    def outcome(*values):
+        return Outcome(None, {seed: {"eval_accuracy": value} for seed, value in enumerate(values)})
+
+    outcomes = [outcome(0.5, 0.52, 0.57), outcome(0.6, 0.61), outcome(0.7)]
+    change, margin = difference(outcomes, outcomes[1], "accuracy")
+    expected = ttest_ind([0.6, 0.61], [0.5, 0.52, 0.57]).confidence_interval()
+    assert (change - margin, change + margin) == pytest.approx(tuple(expected))
+    one_seed = (0.17, margin * (4 / 3) ** 0.5 / (5 / 6) ** 0.5)
+    assert difference(outcomes, outcomes[2], "accuracy") == pytest.approx(one_seed)
+    assert difference([outcome(0.5), outcomes[2]], outcomes[2], "accuracy") is None

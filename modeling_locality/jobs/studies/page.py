@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from ...reports import plots
 from ...reports.page import Section, write_page
 from .plan import Study
-from .tables import Outcome, Tables, main_scores, measured
+from .tables import Outcome, Tables, differences, main_scores, measured
 
 
 def _heads_of_all_seeds(outcome: Outcome, metric: str) -> list[list[float]]:
@@ -67,6 +67,7 @@ def write_study_report(study: Study, outcomes: Sequence[Outcome], tables: Tables
     scores = plots.picture(root, "score", lambda: _plot_min_mad(outcomes, score)) if score else []
     curves = plots.picture(root, "min_mad", lambda: _plot_min_mad(outcomes, None))
     summary_text = "Each figure is the mean over seeds, with the standard deviation. Scores are fractions."
+    differences_text = "The intervals cover the variation between seeds, which is pooled over all conditions."
     effects_text = "A main effect is the mean change between conditions that differ in only that factor."
     heads_text = (
         "The lowest MAD of any head is given with attention renormalised over the patches, and without. Beside each "
@@ -74,6 +75,7 @@ def write_study_report(study: Study, outcomes: Sequence[Outcome], tables: Tables
     )
     sections = [
         Section("Conditions", summary_text, table=tables.summary),
+        Section("Differences", differences_text, table=differences(outcomes)),
         Section("Main effects", effects_text, table=tables.effects),
         Section("The most local heads", heads_text, table=tables.lowest_heads),
         Section("The MAD-entropy plane", "Each dot is one head of one seed, at the end of training.", planes),

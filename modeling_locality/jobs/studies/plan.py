@@ -8,12 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import NewerFormat, UserError, suggest
-from ...core.parsing import coerce
+from ...core.parsing import coerce, parse_options
+from ...core.validation import require_choice
 from ...core.yaml_files import read_mapping
+from ...data.options import DataOptions, MaskOptions
+from ...protocols.options import EvaluationOptions
 from ...recipes.files import locate, overridden, read_recipe_file
 from ...recipes.recipe import Recipe
+from ..evaluate import PROTOCOLS
 
-_KEYS = ("study_version", "recipe", "set", "seeds", "grid", "conditions", "published")
+_KEYS = ("study_version", "recipe", "set", "seeds", "grid", "conditions", "evaluate", "published")
 
 
 @dataclass
@@ -34,6 +38,7 @@ class Study:
     recipe: str | None
     shared_keys: dict[str, Any]
     conditions: list[Condition]
+    evaluation: dict[str, Any]  # a `protocol` that scores each finished run, and further flags of `evaluate`
 
     @classmethod
     def load(cls, name: str, overrides: Mapping[str, Any] | None = None) -> "Study":
@@ -67,7 +72,8 @@ class Study:
             if reserved := {*condition.keys, *shared_keys} & {"seed", "output_dir", "push_to_hub"}:
                 advice = "For seeds, use `seeds`; to publish a run, `locality push`."
                 raise UserError(f"A study cannot set `{reserved.pop()}` for its runs. {advice}")
-        return cls(short_name, path, content.get("recipe"), shared_keys, conditions)
+        evaluation = _read_evaluation(content.get("evaluate", ""))
+        return cls(short_name, path, content.get("recipe"), shared_keys, conditions, evaluation)
 
     @property
     def seeds(self) -> list[int]:
@@ -109,6 +115,15 @@ def _mapping(value: object, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"In a study, `{what}` must be a mapping; got {value!r}.")
     return dict(value)
+
+
+def _read_evaluation(written: object) -> dict[str, Any]:
+    evaluation = {"protocol": written} if written and isinstance(written, str) else _mapping(written, "evaluate")
+    if evaluation:
+        flags = dict(evaluation)
+        require_choice("protocol", flags.pop("protocol", None), PROTOCOLS)
+        parse_options(flags, DataOptions, MaskOptions, EvaluationOptions)  # so that a mistake shows before training
+    return evaluation
 
 
 def _read_conditions(written: object) -> list[Condition]:

@@ -1,4 +1,4 @@
-"""Trains a study's runs, one after another or several at once."""
+"""Trains a study's runs, one after another or several at once, and scores their features."""
 
 import gc
 import logging
@@ -9,24 +9,31 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ...core.devices import keep_freed_memory, usable_cores
 from ...core.errors import Interrupted, Paused, RunError, UserError
+from ...core.files import RUN_RESULTS_FILE, SCORES_FILE
+from ...core.parsing import keys_of
 from ...core.progress import show_messages
 from ...core.storage import read_record, write_record
+from ...data.options import DataOptions, MaskOptions
 from ...recipes.recipe import Recipe
 from ...trainer.compat import is_worker_importing_script
 from ...trainer.stopping import handling_stop_signals
+from ..evaluate import evaluate
 from ..train import run_recipe
 
 logger = logging.getLogger(__name__)
+
+_DATA_KEYS = keys_of(DataOptions) | keys_of(MaskOptions)
 
 
 def run_all(recipes: Sequence[Recipe], deadline: float) -> list[str]:
@@ -49,6 +56,31 @@ def run_all(recipes: Sequence[Recipe], deadline: float) -> list[str]:
             failures.append(f"{recipe.output_dir}: {error}")
             logger.error(f"This run failed: {error}", exc_info=not is_expected)
         gc.collect()
+    return failures
+
+
+def scores_file(run: Path, evaluation: Mapping[str, Any]) -> Path:
+    return run / evaluation["protocol"] / SCORES_FILE
+
+
+def evaluate_all(recipes: Sequence[Recipe], evaluation: Mapping[str, Any], deadline: float) -> list[str]:
+    """Score each finished run that lacks this protocol's scores, and return a message for each that failed."""
+    failures = []
+    for recipe in recipes:
+        run = recipe.output_dir
+        output = scores_file(run, evaluation)
+        if not (run / RUN_RESULTS_FILE).exists() or (output.exists() and not recipe.overwrite):
+            continue
+        flags = dict(evaluation)
+        if "data" not in flags:  # Read the run's own data as the run did.
+            flags = {name: recipe.values[name] for name in recipe.values.keys() & _DATA_KEYS} | flags
+        logger.info(f"Scoring {run} with the {evaluation['protocol']} protocol.")
+        try:
+            evaluate(run, output_dir=output.parent, **flags)
+        except (UserError, RunError) as error:
+            failures.append(f"{run}: {error}")
+        if time.monotonic() >= deadline:
+            break
     return failures
 
 

@@ -1,5 +1,6 @@
 """Builds a study's tables. It needs only the small result files of the runs, and not their weights."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,8 +14,10 @@ from ...metrics.locality_accumulator import LOCALITY_TITLES, LOWEST_HEAD_FIGURES
 from ...reports.formatting import markdown_table
 from ...tasks.registry import TASKS
 from .plan import Condition, Study
+from .running import scores_file
 
 Table = list[list[str]]
+PROTOCOL_SCORES = ("accuracy", "mean_iou", "single_mean_iou", "corloc")
 
 
 class Tables(NamedTuple):
@@ -50,6 +53,13 @@ class Outcome:
     condition: Condition
     results: dict[int, dict[str, float]] = field(default_factory=dict)
     histories: dict[int, list[dict[str, Any]]] = field(default_factory=dict)
+    protocol_metrics: list[str] = field(default_factory=list)
+
+    def add_protocol_scores(self, seed: int, record: dict[str, Any]) -> None:
+        """Add the scores of a `results.json`, under names such as `collage_mean_iou`."""
+        scores = {f"{record['protocol']}_{name}": record[name] for name in PROTOCOL_SCORES if name in record}
+        self.results[seed] |= {f"eval_{name}": score for name, score in scores.items()}
+        self.protocol_metrics = list(scores)
 
     def values(self, metric: str) -> dict[int, float]:
         key = f"eval_{metric}"
@@ -66,6 +76,8 @@ def read_outcomes(study: Study, root: Path) -> list[Outcome]:
             folder = study.folder(root, outcome.condition, seed)
             if (folder / RUN_RESULTS_FILE).exists():
                 outcome.results[seed] = read_record(folder / RUN_RESULTS_FILE)
+                if study.evaluation and scores_file(folder, study.evaluation).exists():
+                    outcome.add_protocol_scores(seed, read_record(scores_file(folder, study.evaluation)))
                 if (folder / HISTORY_FILE).exists():
                     outcome.histories[seed] = read_record(folder / HISTORY_FILE)["evaluations"]
     return outcomes
@@ -78,6 +90,51 @@ def main_scores() -> list[str]:
 def measured(outcomes: Sequence[Outcome], metrics: Sequence[str]) -> list[str]:
     """Return those of `metrics` that at least one run has."""
     return [metric for metric in metrics if any(outcome.values(metric) for outcome in outcomes)]
+
+
+def _table_metrics(outcomes: Sequence[Outcome]) -> list[str]:
+    of_protocol = max((outcome.protocol_metrics for outcome in outcomes), key=len)
+    return measured(outcomes, [*main_scores(), *of_protocol, *LOCALITY_TITLES])
+
+
+def difference(outcomes: Sequence[Outcome], other: Outcome, metric: str) -> tuple[float, float] | None:
+    """Return the mean of `other` minus that of the first condition, and half the width of its 95% interval.
+
+    The interval is Student's, with the variance between seeds pooled over all conditions. So a condition with one
+    seed has one too, as long as some other condition has several.
+    """
+    from scipy.stats import t  # scipy is slow to import
+
+    squares = 0.0
+    degrees = 0
+    for outcome in outcomes:
+        values = outcome.values(metric).values()
+        if len(values) > 1:
+            squares += statistics.variance(values) * (len(values) - 1)
+            degrees += len(values) - 1
+    before = outcomes[0].values(metric).values()
+    after = other.values(metric).values()
+    if not (degrees and before and after):
+        return None
+    error = math.sqrt(squares / degrees * (1 / len(before) + 1 / len(after)))
+    return statistics.fmean(after) - statistics.fmean(before), float(t.ppf(0.975, degrees)) * error
+
+
+def differences(outcomes: Sequence[Outcome]) -> Table:
+    """Tabulate each condition's `difference` from the first. Without repeated seeds, the table is empty."""
+    metrics = _table_metrics(outcomes)
+    rows = []
+    for outcome in outcomes[1:]:
+        cells = []
+        for metric in metrics:
+            cell = ""
+            if found := difference(outcomes, outcome, metric):
+                change, margin = found
+                cell = f"{change:+.4f} ({change - margin:+.4f} to {change + margin:+.4f})"
+            cells.append(cell)
+        if any(cells):
+            rows.append([outcome.condition.name, *cells])
+    return [[f"Minus {outcomes[0].condition.name} (95% interval)", *metrics], *rows] if rows else []
 
 
 def _levels_by_factor(outcomes: Sequence[Outcome]) -> dict[str, list[str]]:
@@ -131,7 +188,7 @@ def _write_effects(outcomes: Sequence[Outcome], metrics: Sequence[str], root: Pa
 
 def write_tables(outcomes: Sequence[Outcome], root: Path) -> Tables:
     """Write `summary.csv`, `effects.csv` and `summary.md`, and return the tables as text."""
-    metrics = measured(outcomes, [*main_scores(), *LOCALITY_TITLES])
+    metrics = _table_metrics(outcomes)
     details = [name for name in measured(outcomes, LOWEST_HEAD_FIGURES) if name not in metrics]
     factors = list(_levels_by_factor(outcomes))
     summary = [["Condition", "Seeds", *metrics, "Published (not ours)"]]
@@ -148,5 +205,6 @@ def write_tables(outcomes: Sequence[Outcome], root: Path) -> Tables:
     write_csv(root / SUMMARY_CSV_FILE, header, csv_rows)
 
     tables = Tables(summary, _write_effects(outcomes, metrics, root), lowest_heads if details else [])
-    write_text(root / SUMMARY_MARKDOWN_FILE, "\n".join(markdown_table(table) for table in tables if table))
+    shown = [summary, differences(outcomes), tables.effects, tables.lowest_heads]
+    write_text(root / SUMMARY_MARKDOWN_FILE, "\n".join(markdown_table(table) for table in shown if table))
     return tables

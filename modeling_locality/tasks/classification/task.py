@@ -8,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 
 from ...backbones.conversion import Head
+from ...backbones.loading import ModelSource
 from ...backbones.spec import label_names
 from ...core.devices import evaluating, precision
 from ...core.errors import UserError
@@ -17,8 +18,8 @@ from ...core.validation import checked_size
 from ...data.decoding.photos import Intensity
 from ...data.loading import Trained, load_labelled
 from ...data.options import DataOptions, MaskOptions, require_no_mask_options
-from ...data.rows import Row
-from ...metrics.review import titles_of
+from ...data.rows import Row, Rows
+from ...metrics.review import Review, titles_of
 from ...models import LocalityImageProcessor
 from ...protocols.options import EvaluationOptions
 from ...protocols.scored import Scored
@@ -29,6 +30,7 @@ from ..framing import CropFraming, framing_processor, require_whole_patch
 from ..settings import Settings
 from ..task import PredictionOptions, Setup, SupervisedTask
 from .collator import CutMixCollator
+from .patch_classes import classify_patches
 from .predictions import LabelPrediction, predict_labels, write_labels
 from .scorer import ClassificationScorer
 
@@ -97,7 +99,12 @@ class ClassificationTask(SupervisedTask):
             for batch in batched(rows, options.batch_size):
                 scorer.add(model, collator.scoring_batch(batch))
         results = scorer.compute() | {"split": loaded.eval_name, "protocol": "accuracy"}
-        return Scored(results, self.main_score, scorer.log.counts, review=scorer.review(model.config, results))
+        review = scorer.review(model.config, results)
+        self.add_pictures(review, model, processor, loaded.rows["eval"])
+        return Scored(results, self.main_score, scorer.log.counts, review)
+
+    def add_pictures(self, review: Review, model: ModelSource, processor: LocalityImageProcessor, rows: Rows) -> None:
+        review.collages = classify_patches(model, processor, rows)
 
     def predict(
         self, model: PreTrainedModel, processor: LocalityImageProcessor, rows: Iterable[Row], options: PredictionOptions
