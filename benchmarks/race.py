@@ -10,6 +10,7 @@ import json
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -31,6 +32,8 @@ from .unet import UNet
 
 MODEL = "facebook/dinov2-small"
 TIMED_PHOTOS = 8
+MERGED = 0.5
+SCORED = ("default", "int8 and merged")
 
 
 def load(keys: dict[str, Any]) -> Data:
@@ -59,19 +62,33 @@ def race_ours(keys: dict[str, Any], minutes: float, folder: Path) -> dict[str, A
     return {name: results[f"eval_{name}"] for name in ("mean_iou", "mean_iou_interval")} | {"steps": results["step"]}
 
 
-def prediction_times(keys: dict[str, Any], folder: Path, smaller_side: int) -> dict[str, Any]:
-    """Milliseconds from a decoded photo to its mask, one photo at a time, in the precision that both trained in."""
+def race_prediction(keys: dict[str, Any], folder: Path) -> dict[str, dict[str, float]]:
+    """Return each path's mIoU, and its median milliseconds from a decoded photo to its mask, one photo at a time.
+
+    The paths in torch run in the precision that both models trained in.
+    """
     rival = UNet(load(keys | {"max_train_samples": 50}))
     photos = [row["image"] for row in islice(rival.data.rows["eval"], TIMED_PHOTOS)]
-    model = ml.LocalityViTForSemanticSegmentation.from_pretrained(folder)
-    ours = {
-        name: ml.predict(model, cycle(photos), bf16=rival.bf16, **options)
-        for name, options in (("ours", {}), (f"ours at {smaller_side}", {"input_size": smaller_side}))
+    paths: dict[str, tuple[Path, dict[str, Any]]] = {
+        "default": (folder, {"bf16": rival.bf16}),
+        "merged": (folder, {"bf16": rival.bf16, "merge_tokens": MERGED}),
+        "export": (ml.export(folder, folder / "float"), {}),
+        "int8": (ml.export(folder, folder / "int8", quantize="int8"), {}),
+        "int8 and merged": (ml.export(folder, folder / "fastest", quantize="int8", merge_tokens=MERGED), {}),
     }
-    work: dict[str, Callable[[], object]] = {name: partial(next, each) for name, each in ours.items()}
-    rival_photos = cycle(photos)
-    times = interleave(work | {"unet": lambda: rival.predict(next(rival_photos))}, 3 * TIMED_PHOTOS)
-    return {name: round(1000 * statistics.median(seconds)) for name, seconds in times.items()}
+    results: dict[str, dict[str, float]] = defaultdict(dict)
+    for name in SCORED:
+        model, options = paths[name]
+        results[name]["mean_iou"] = ml.evaluate(model, **keys, **options)["mean_iou"]
+
+    work: dict[str, Callable[[], object]] = {}
+    for name, (model, options) in paths.items():
+        work[name] = partial(next, ml.predict(model, cycle(photos), **options))
+    work["U-Net"] = partial(next, map(rival.predict, cycle(photos)))
+    work["U-Net in onnxruntime"] = partial(next, map(rival.exported(folder / "unet.onnx"), cycle(photos)))
+    for name, seconds in interleave(work, 2 * TIMED_PHOTOS).items():
+        results[name]["milliseconds"] = round(1000 * statistics.median(seconds))
+    return results
 
 
 def main() -> None:
@@ -80,7 +97,6 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, nargs="+", default=[2, 10])
     parser.add_argument("--sides", nargs="+", choices=["ours", "unet", "times"], default=["ours", "unet", "times"])
     parser.add_argument("--unet_rates", type=float, nargs="+", default=[1e-3])
-    parser.add_argument("--smaller_side", type=int, default=280, help="Our prediction is also timed at this size.")
     parser.add_argument("--output_dir", type=Path, help="Keep our runs here.")
     parser.add_argument("--ignore_index", type=int)
     parser.add_argument("--eval_split")
@@ -101,7 +117,7 @@ def main() -> None:
             for rate in args.unet_rates if "unet" in args.sides else ():
                 show("unet", minutes, race_unet(keys, minutes, rate))
         if "times" in args.sides:
-            show("milliseconds per photo", minutes, prediction_times(keys, folder, args.smaller_side))
+            show("prediction", minutes, race_prediction(keys, folder))
 
 
 if __name__ == "__main__":

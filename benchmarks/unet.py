@@ -5,12 +5,15 @@ Its photos are decoded once, and it runs channels last.
 """
 
 import time
+from collections.abc import Callable
+from pathlib import Path
 
 import segmentation_models_pytorch as smp
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from modeling_locality.backbones.exported import open_session
 from modeling_locality.core.devices import evaluating, has_fast_bf16, precision
 from modeling_locality.data.loading import Data
 from modeling_locality.metrics.iou import ConfusionMatrix
@@ -19,6 +22,10 @@ from modeling_locality.tasks.segmentation.collator import SegmentationCollator
 from modeling_locality.transforms.processors import normalize
 
 BATCH_SIZE, CROP_SIZE, WARMUP = 4, 224, 0.05
+
+
+def _class_map(logits: Tensor, image: Tensor) -> Tensor:
+    return logits[0, :, : image.shape[1], : image.shape[2]].max(0).indices
 
 
 class UNet:
@@ -52,11 +59,26 @@ class UNet:
                 optimizer.zero_grad()
                 steps += 1
 
-    def predict(self, image: Tensor) -> Tensor:
+    def _pixel_values(self, image: Tensor) -> Tensor:
         height, width = image.shape[1:]
-        pixel_values = F.pad(normalize(image, self.collator.processor), (0, -width % 32, 0, -height % 32))
+        return F.pad(normalize(image, self.collator.processor), (0, -width % 32, 0, -height % 32))[None]
+
+    def predict(self, image: Tensor) -> Tensor:
         with evaluating(self.model):
-            return self._logits(pixel_values[None])[0, :, :height, :width].max(0).indices
+            return _class_map(self._logits(self._pixel_values(image)), image)
+
+    def exported(self, graph: Path) -> Callable[[Tensor], Tensor]:
+        """Return what `predict` does, in onnxruntime with the settings that our exports get."""
+        shapes = ({2: 32 * torch.export.Dim("rows"), 3: 32 * torch.export.Dim("columns")},)
+        sample = (torch.zeros(1, 3, 96, 128),)
+        torch.onnx.export(self.model.eval(), sample, graph, input_names=["x"], dynamic_shapes=shapes, verbose=False)
+        session = open_session(graph)
+
+        def predict(image: Tensor) -> Tensor:
+            [logits] = session.run(None, {"x": self._pixel_values(image).contiguous().numpy()})
+            return _class_map(torch.from_numpy(logits), image)
+
+        return predict
 
     def mean_iou(self) -> float:
         matrix = ConfusionMatrix(len(self.data.class_names))

@@ -24,6 +24,7 @@ from ..data.decoding.photos import Intensity
 from ..models import LocalityImageProcessor
 from ..transforms.processors import at_size, cropping_processor, from_transformers_processor, with_fixed_size
 from .backbone import Backbone
+from .exported import ExportedModel, find_export
 from .reading import read_model, stored_processor
 from .registry import FAMILIES, find_family, require_family
 
@@ -102,6 +103,9 @@ def has_readout(source: ModelSource) -> bool:
 
 def announce(source: ModelSource, device: str | None = None, bf16: bool = False) -> None:
     """Log where, and in what precision, `source` will run. An object stays on its device unless one is named."""
+    if isinstance(source, ExportedModel) or find_export(source):
+        announce_device(torch.device("cpu"), "onnxruntime")
+        return
     parameter = next(source.parameters(), None) if isinstance(source, nn.Module) else None
     place = choose_device(device) if parameter is None or device else parameter.device
     dtype = getattr(parameter, "dtype", torch.float32)
@@ -148,6 +152,8 @@ def _location(source: object) -> str:
 
 
 def _read_config(location: str) -> dict[str, Any]:
+    if find_export(location):
+        raise UserError(f"{location} is an ONNX export, which can only predict and be scored. Give its checkpoint.")
     if not Path(location).is_dir() and not is_hub_id(location):
         raise UserError(f"There is no model folder {location!r}. Give a folder with a {CONFIG_FILE}, or a Hub id.")
     with blaming_input(f"Cannot load the model {location!r}", OSError):

@@ -1,9 +1,12 @@
 """Exports one of our models to ONNX with a free batch size, height and width, and checks the exported graph."""
 
+import ast
 import math
+import re
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +14,7 @@ from transformers import PreTrainedModel
 
 from ..core.errors import RunError, UserError
 from ..models import as_pair
+from .exported import open_session, output_name
 
 TOLERANCE = 1e-3
 
@@ -19,10 +23,6 @@ def require_onnx() -> None:
     missing = [name for name in ("onnx", "onnxruntime", "onnxscript") if find_spec(name) is None]
     if missing:
         raise UserError(f"Exporting needs more packages. Install them with `pip install {' '.join(missing)}`.")
-
-
-def output_name(model: PreTrainedModel) -> str:
-    return "last_hidden_state" if model.base_model is model else "logits"
 
 
 class _OneOutput(nn.Module):
@@ -42,11 +42,39 @@ def _random_pixels(model: PreTrainedModel, batch: int, rows: float, columns: flo
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
+def _fused_attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Translate SDPA to onnxruntime's own kernel. Without a mask, that never holds the scores of all token pairs."""
+    from onnx.defs import OpSchema
+    from onnxscript import opset18 as op
+    from onnxscript.values import Op, Opset
+
+    names = ("query", "key", "value", "bias", "key_padding_mask", "attention_bias")
+    optional = OpSchema.FormalParameterOption.Optional
+    schema = OpSchema(
+        "MultiHeadAttention",
+        "com.microsoft",
+        1,
+        inputs=[OpSchema.FormalParameter(name, "tensor(float)", param_option=optional) for name in names],
+        outputs=[OpSchema.FormalParameter("output", "tensor(float)")],
+        attributes=[
+            OpSchema.Attribute("num_heads", OpSchema.AttrType.INT),
+            OpSchema.Attribute("scale", OpSchema.AttrType.FLOAT),
+        ],
+    )
+    attention = Op(Opset(schema.domain, 1), schema.name, schema)
+    _, heads, _, width = query.shape
+    joined = [op.Reshape(op.Transpose(each, perm=[0, 2, 1, 3]), [0, 0, heads * width]) for each in (query, key, value)]
+    output = attention(*joined, None, None, attn_mask, num_heads=heads, scale=kwargs["scale"])
+    return op.Transpose(op.Reshape(output, [0, 0, heads, width]), perm=[0, 2, 1, 3])
+
+
 @torch.no_grad()
-def write_onnx(model: PreTrainedModel, path: Path) -> float:
+def write_onnx(model: PreTrainedModel, path: Path, has_close_calls: bool = False) -> float:
     """Write the graph, and return its largest difference from the model at sizes that it was not traced at.
 
+    Each node's name starts with its module's, as in `vit.layers.0.mlp.fc1/node_linear_4`.
     If the weights take over 1,536 MB, torch writes them beside the graph, with `.data` added to its file name.
+    A model that chooses among tokens `has_close_calls`. Rounding can tip one, so its graph may differ at one size.
     """
     wrapped = _OneOutput(model).eval()
     with warnings.catch_warnings():
@@ -57,19 +85,21 @@ def write_onnx(model: PreTrainedModel, path: Path) -> float:
             input_names=["pixel_values"],
             output_names=[output_name(model)],
             dynamic_shapes=({0: "batch", 2: "height", 3: "width"},),
+            custom_translation_table={torch.ops.aten.scaled_dot_product_attention.default: _fused_attention},
             verbose=False,
         )
     assert program is not None
     for node in program.model.graph.all_nodes():
+        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+        if len(scopes) > 2:  # The last scope is the operation, and the one before it the module.
+            node.name = re.sub(r"^(model\.)+", "", f"{scopes[-2]}/{node.name}")
         node.metadata_props.clear()  # The metadata holds stack traces with the paths of the user's files.
     program.save(path)
-    return _largest_difference(wrapped, path)
+    return _largest_difference(wrapped, path, excuses=int(has_close_calls))
 
 
-def _largest_difference(wrapped: _OneOutput, path: Path) -> float:
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+def _largest_difference(wrapped: _OneOutput, path: Path, excuses: int) -> float:
+    session = open_session(path)
     model = wrapped.model
     own_grid = [min(side // model.base_model.stride, 40) for side in as_pair(model.config.image_size)]
     largest = 0.0
@@ -78,8 +108,11 @@ def _largest_difference(wrapped: _OneOutput, path: Path) -> float:
         expected = wrapped(pixel_values)
         actual = torch.from_numpy(session.run(None, {"pixel_values": pixel_values.numpy()})[0])
         difference = float((actual - expected).abs().max()) if actual.shape == expected.shape else math.inf
-        if not difference <= TOLERANCE * max(1.0, float(expected.abs().max()) / 10):
+        if difference <= TOLERANCE * max(1.0, float(expected.abs().max()) / 10):
+            largest = max(largest, difference)
+        elif excuses and math.isfinite(difference):
+            excuses -= 1
+        else:
             size = "x".join(map(str, pixel_values.shape[2:]))
             raise RunError(f"At {size}, the ONNX graph differs from the model by {difference:.2g}. Nothing was kept.")
-        largest = max(largest, difference)
     return largest

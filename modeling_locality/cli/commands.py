@@ -145,7 +145,7 @@ def _evaluate(parser: Parser) -> None:
     from ..jobs.evaluate import PROTOCOLS, evaluate, report_path
     from ..protocols.options import EvaluationOptions
 
-    parser.add_argument("models", nargs="+", metavar="MODEL", help="A Hub id or a folder. Several are compared.")
+    parser.add_argument("models", nargs="+", metavar="MODEL", help="A Hub id, folder or export. Several are compared.")
     parser.add_flag("protocol", str, f"One of {', '.join(PROTOCOLS)}. By default, the model's own accuracy or mIoU.")
     parser.add_flag("output_dir", str, f"Where {SCORES_FILE} and the report go. Without it, nothing is written.")
     parser.add_options(DataOptions, required=["data"])
@@ -186,7 +186,7 @@ def _predict(parser: Parser) -> None:
     from ..jobs.predict import predict
     from ..tasks.task import PredictionOptions
 
-    parser.add_argument("model", help="A classifier or a segmenter: a Hub id or a folder.")
+    parser.add_argument("model", help="A classifier or a segmenter: a Hub id, a folder or an export.")
     parser.add_argument("images", nargs="+", help="Photos, folders, zips or Hub ids.")
     parser.add_flag("output_dir", str, "Where the predictions go.", required=True)
     parser.add_options(PredictionOptions)
@@ -201,8 +201,13 @@ def _export(parser: Parser) -> None:
 
     parser.add_argument("model", help="A Hub id or a folder.")
     parser.add_flag("output_dir", str, "Where model.onnx and export.json go.", required=True)
-    args, _ = parser.parse()
-    print(f"Exported: {export(args.model, args.output_dir)}")
+    parser.add_flag("quantize", str, "int8 makes the file four times smaller, and is faster on most processors.")
+    parser.add_flag("merge_tokens", float, "Merge this share of a segmenter's patch tokens, as predict does.", 0.0)
+    parser.add_flag("data", str, "Score and time the graph on this data, before and after quantising.")
+    parser.add_options(DataOptions, omit=["data"])
+    parser.add_options(MaskOptions)
+    args, options = parser.parse()
+    print(f"Exported: {export(**vars(args), **options)}")
 
 
 def _check(parser: Parser) -> None:

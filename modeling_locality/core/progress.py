@@ -1,9 +1,10 @@
-"""Showing progress on a terminal: log messages, and progress bars over rows and batches."""
+"""Going through rows in batches or ahead of their use, and showing progress: bars and log messages."""
 
 import io
 import logging
 import sys
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
@@ -17,6 +18,16 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(items)
     while batch := list(islice(iterator, size)):
         yield batch
+
+
+def read_ahead(items: Iterable[T]) -> Iterator[T]:
+    """Yield the items, while a thread produces the next one. Its error is raised in that item's turn."""
+    iterator = iter(items)
+    with ThreadPoolExecutor(1) as reader:
+        upcoming = reader.submit(list, islice(iterator, 1))
+        while current := upcoming.result():
+            upcoming = reader.submit(list, islice(iterator, 1))
+            yield current.pop()
 
 
 def progress(rows: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:

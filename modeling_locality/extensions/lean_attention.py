@@ -17,6 +17,7 @@ from ..models import Gaussian
 
 SCORES_PER_CHUNK = 2**20
 QUERIES_PER_CHUNK = 512
+LOG2_E = math.log2(math.e)  # The softmax works in base 2, because torch's `exp` takes twice as long on an EPYC.
 
 
 def is_short(query: Tensor) -> bool:
@@ -79,11 +80,12 @@ def _patch_keys(scores: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
 def _scores(
     query: Tensor, key: Tensor, gaussian: Gaussian, chunk: _Chunk, scaling: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return a chunk's scores with the bias added, and the bias's row and column factors."""
+    """Return a chunk's scores with the bias added and times `LOG2_E`, and the bias's row and column factors."""
     gaussian = chunk.of_gaussian(gaussian)
     rows, columns = gaussian.factors()
-    scores = _product(key[chunk.heads], chunk.of_rows(query).mT, scaling).to(rows.dtype)
-    _patch_keys(scores, rows, columns).addcmul_((gaussian.strength * rows).unsqueeze(2), columns.unsqueeze(1))
+    scores = _product(key[chunk.heads], chunk.of_rows(query).mT, scaling * LOG2_E).to(rows.dtype)
+    scaled_rows = LOG2_E * gaussian.strength * rows
+    _patch_keys(scores, rows, columns).addcmul_(scaled_rows.unsqueeze(2), columns.unsqueeze(1))
     return scores, rows, columns
 
 
@@ -109,9 +111,9 @@ class LeanGaussianAttention(torch.autograd.Function):
             scores, rows, columns = _scores(query, key, gaussian, chunk, scaling)
             # torch's softmax is several times slower than this along any axis but the last.
             peaks = scores.amax(1, keepdim=True)
-            sums = scores.sub_(peaks).exp_().sum(1, keepdim=True)
+            sums = scores.sub_(peaks).exp2_().sum(1, keepdim=True)
             probabilities = scores.mul_(sums.reciprocal())
-            chunk.of_columns(log_sums).copy_(sums.log_().add_(peaks))
+            chunk.of_columns(log_sums).copy_(sums.log2_().add_(peaks))
             attended = torch.bmm(probabilities.to(value.dtype).mT, value[chunk.heads])
             chunk.of_rows(output.transpose(1, 2)).copy_(attended)
             if is_short(query) and any(ctx.needs_input_grad):
@@ -142,7 +144,7 @@ class LeanGaussianAttention(torch.autograd.Function):
                 probabilities, rows, columns = kept[3 * index : 3 * index + 3]
             else:
                 scores, rows, columns = _scores(query, key, gaussian, chunk, ctx.scaling)
-                probabilities = scores.sub_(chunk.of_columns(log_sums)).exp_()
+                probabilities = scores.sub_(chunk.of_columns(log_sums)).exp2_()
             incoming = chunk.of_rows(grad_output)
             _accumulate(grad_value, chunk, torch.bmm(probabilities.to(value.dtype), incoming))
             grad_scores = torch.bmm(value[chunk.heads], incoming.mT).to(dtype)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from ..backbones.exported import find_export, run_behind
 from ..backbones.loading import ModelSource, announce, as_sources, source_name
 from ..core import files
 from ..core.errors import UserError
@@ -59,7 +60,7 @@ def evaluate(
     """Score a model with its own head, or score its frozen features, as `locality evaluate` does.
 
     Args:
-        model: A Hub id, a folder or a model, or a list of them.
+        model: A Hub id, a folder or a model, or a list of them. Without `protocol`, an exported folder works too.
         data: A Hub id, a folder, a zip, or a `Dataset` or `DatasetDict`, with labels or masks.
         protocol: `knn`, `linear`, `collage`, `hummingbird` or `lost`. By default, the model's own accuracy or mIoU.
         output_dir: Also write `results.json` here, and for a model's own head or a list of models `report.html`.
@@ -76,8 +77,8 @@ def evaluate(
     data_options, masks, settings = parse_options(options, DataOptions, MaskOptions, EvaluationOptions)
     if data_options.holdout_fraction == 0:
         raise UserError("`--holdout_fraction 0` leaves nothing to score. Leave it out, or give `--eval_split`.")
-    if protocol is not None and settings.average_flips:
-        raise UserError("`average_flips` applies to a segmenter's own head, not to a `protocol`.")
+    if protocol is not None and (settings.average_flips or settings.merge_tokens):
+        raise UserError("`average_flips` and `merge_tokens` apply to a segmenter's own head, not to a `protocol`.")
 
     is_comparison = isinstance(model, list | tuple)
     output = None if output_dir is None else OutputFolder(output_dir)
@@ -131,12 +132,18 @@ def _with_curves(review: Review, source: ModelSource) -> Review:
     return review
 
 
-def _run_of(model: ModelSource) -> RunRecord | None:
-    """Return the `run.json` of the run that trained a model, if the model is still in that run's folder."""
-    folder = Path(source_name(model)).expanduser()
-    if folder.name.startswith(files.CHECKPOINT_PREFIX):
+def run_folder_of(model: ModelSource) -> Path | None:
+    """Return the folder of the run that trained a model, if the model is still in it, or its export can find it."""
+    export = find_export(model)
+    folder = run_behind(export) if export else Path(source_name(model)).expanduser()
+    if folder and folder.name.startswith(files.CHECKPOINT_PREFIX):
         folder = folder.parent
-    return read_record(folder / files.RUN_FILE) if is_local_path(str(folder / files.RUN_FILE)) else None
+    return folder if folder and is_local_path(str(folder / files.RUN_FILE)) else None
+
+
+def _run_of(model: ModelSource) -> RunRecord | None:
+    folder = run_folder_of(model)
+    return read_record(folder / files.RUN_FILE) if folder else None
 
 
 def _data_trained_on_whole(model: ModelSource) -> str | None:
@@ -181,7 +188,7 @@ def _score(
     if protocol is not None:
         return PROTOCOLS[protocol](source, data, masks, options)
 
-    task, model, processor = open_task_model(source, options.device)
+    task, model, processor = open_task_model(source, options)
     # A model that was copied out of its run's folder is of format 1 if its processor has no `intensity`.
     if data.holdout_fraction and not runs and getattr(processor, "intensity", None) is None:
         data = dataclasses.replace(data, data_version=1)

@@ -12,7 +12,7 @@ from ..backbones.loading import ModelSource, announce
 from ..core.errors import UserError
 from ..core.output_folder import OutputFolder
 from ..core.parsing import parse_options
-from ..core.progress import progress
+from ..core.progress import progress, read_ahead
 from ..data.decoding.photos import Intensity
 from ..data.inputs import ImageInput, find_images
 from ..data.options import DataOptions
@@ -59,7 +59,7 @@ def predict(model: ModelSource, images: ImageInput, **options: Any) -> Predictio
     """Yield one prediction per image, in order, as `locality predict` does.
 
     Args:
-        model: A classifier or a segmenter: a Hub id, a folder or a model.
+        model: A classifier or a segmenter: a Hub id, a folder, a model, or a folder that `export` wrote.
         images: A Hub id, folder or zip; one image or a list of them (PIL, path, or a height x width x channels array);
             a Dataset; or ready `pixel_values`.
         options: The command's flags, such as `top_k`, `tile_size`, `batch_size`, `device` or `bf16`.
@@ -74,10 +74,11 @@ def predict(model: ModelSource, images: ImageInput, **options: Any) -> Predictio
     if images is None:
         raise UserError("`images` is None.")
     settings, data_options = parse_options(options, PredictionOptions, DataOptions, omit=NOT_FOR_PREDICTING)
-    task, loaded, processor = open_task_model(model, settings.device)
+    task, loaded, processor = open_task_model(model, settings)
     task.check_outputs(settings)
     announce(loaded, bf16=settings.bf16)
     found = find_images(images, part="all", trained=Intensity.of(processor), options=data_options)
     found = found.for_model(processor, choose_window=False)
-    rows = progress(found, "Predicting", found.count)
+    # A generator is not read ahead, since it may be a camera that reuses its buffer or waits for the last prediction.
+    rows = progress(found if found.count is None else read_ahead(found), "Predicting", found.count)
     return Predictions(task, loaded.config, settings, task.predict(loaded, processor, rows, settings))

@@ -37,8 +37,10 @@ JUMBO_EPS = 1e-5
 JOINING_POOLINGS = ("cls_mean", "distilled")  # Their pooled vector is twice as wide as a token.
 
 
-def antialiased_bicubic_weights(old: int, new: int, like: Tensor) -> Tensor:
-    """Return the (new, old) matrix of that resizing: Keys' kernel with a = -0.5, widened when it shrinks."""
+def bicubic_weights(old: int, new: int, like: Tensor, antialias: bool) -> Tensor:
+    """Return the (new, old) matrix of that resizing. Antialiasing widens Keys' kernel with a = -0.5 when it shrinks."""
+    if not antialias:
+        return F.interpolate(torch.eye(old, device=like.device)[None, None], (new, old), mode="bicubic")[0, 0].to(like)
     targets = torch.arange(new, device=like.device).to(like) + 0.5
     scale = old / torch.ones_like(targets).sum()  # a tensor, so that `new` stays dynamic in an export
     distance = (torch.arange(old, device=like.device) + 0.5 - targets[:, None] * scale).abs() / scale.clamp_min(1)
@@ -54,10 +56,10 @@ def resize_position_table(table: Tensor, old: Grid, new: Grid, antialias: bool) 
         return table
     num_prefix = table.shape[1] - old[0] * old[1]
     patches = at_least_float32(table[:, num_prefix:].unflatten(1, old).permute(0, 3, 1, 2))
-    # ONNX antialiases in another way, and before torch 2.14 MPS has no backward pass for it.
-    if antialias and (torch.compiler.is_exporting() or table.is_mps):
-        patches = antialiased_bicubic_weights(old[0], new[0], patches) @ patches
-        patches = patches @ antialiased_bicubic_weights(old[1], new[1], patches).T
+    # onnxruntime resizes slowly and antialiases differently, and before torch 2.14 MPS cannot train through that.
+    if torch.compiler.is_exporting() or (antialias and table.is_mps):
+        patches = bicubic_weights(old[0], new[0], patches, antialias) @ patches
+        patches = patches @ bicubic_weights(old[1], new[1], patches, antialias).T
     else:
         patches = F.interpolate(patches, size=new, mode="bicubic", align_corners=False, antialias=antialias)
     return torch.cat([table[:, :num_prefix], patches.flatten(2).transpose(1, 2).to(table.dtype)], dim=1)
@@ -136,8 +138,7 @@ def axial_rope(query: Tensor, key: Tensor, grid: Grid, base: float) -> list[Tens
 def rotate(query: Tensor, key: Tensor, angles: Tensor, pair_axis: int) -> list[Tensor]:
     """Rotate the patches' channel pairs: (2j, 2j + 1) if `pair_axis` is -1, and (j, j + d/2) if it is -2."""
     angles = F.pad(angles, (0, 0, query.shape[2] - angles.shape[-2], 0))
-    cos = angles.cos()
-    sin = angles.sin()
+    cos, sin = angles.cos(), angles.sin()
     rotated = []
     for states in (query, key):
         x, y = states.unflatten(-1, (-1, 2) if pair_axis == -1 else (2, -1)).unbind(pair_axis)
@@ -359,8 +360,7 @@ class LocalityViTModel(LocalityViTPreTrainedModel):
     def normalize(self, tokens: Tensor) -> Tensor:
         if self.jumbo_layernorm is None:
             return self.layernorm(tokens)
-        jumbo = tokens[:, : self.config.num_jumbo_tokens]
-        others = tokens[:, self.config.num_jumbo_tokens :]
+        jumbo, others = tokens.tensor_split([self.config.num_jumbo_tokens], dim=1)
         return torch.cat([self.jumbo_layernorm(jumbo.flatten(1)).view_as(jumbo), self.layernorm(others)], dim=1)
 
     def pool(self, tokens: Tensor) -> Tensor:

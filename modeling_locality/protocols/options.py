@@ -17,6 +17,7 @@ class EvaluationOptions:
         input_size: Feed photos at this shorter side, or height and width.
         tile_size: Segment in tiles of this size, even where a photo could be seen whole.
         average_flips: For a segmenter, average each photo's logits with its mirror image's.
+        merge_tokens: For a segmenter, merge this share of the patch tokens in the later blocks, to save time.
         memory_size: For hummingbird, the most training patches to store.
         final_norm: For hummingbird, apply the final LayerNorm. It is always applied if any model has a readout.
         annotations: For lost, the COCO-format file of boxes. By default the one JSON file in the data's folder.
@@ -30,6 +31,7 @@ class EvaluationOptions:
     input_size: int | Sequence[int] | None = None
     tile_size: int | Sequence[int] | None = None
     average_flips: bool = False
+    merge_tokens: float = 0.0
     memory_size: int = 100_000
     final_norm: bool = False
     annotations: str | None = None

@@ -22,9 +22,12 @@ def class_color(index: int) -> str:
 
 def overlay(photo: np.ndarray, mask: np.ndarray) -> Image.Image:
     """Blend the classes' colours into a (height, width, 3) uint8 photo. Ignored pixels are darkened."""
-    colors = PALETTE[mask.astype(np.uint8)]
-    colors[mask < 0] = 0
-    return Image.blend(Image.fromarray(photo), Image.fromarray(colors), 0.55)
+    indexed = Image.fromarray(mask.astype(np.uint8))
+    indexed.putpalette(PALETTE.tobytes())
+    colors = indexed.convert("RGB")
+    if mask.min() < 0:
+        colors.paste("black", mask=Image.fromarray(mask < 0))
+    return Image.blend(Image.fromarray(photo), colors, 0.55)
 
 
 def with_legend(picture: Image.Image, names: Sequence[str], ids: Iterable[int]) -> Image.Image:

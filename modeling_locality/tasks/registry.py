@@ -7,17 +7,19 @@ from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from ..backbones.conversion import faithful_copy
+from ..backbones.exported import ExportedModel, find_export
 from ..backbones.families.locality import is_ours
 from ..backbones.loading import ModelSource, load_pretrained
 from ..backbones.spec import auto_class_of
 from ..core.devices import choose_device
 from ..core.errors import UserError, blaming_input
 from ..models import LocalityImageProcessor
+from ..protocols.options import EvaluationOptions
 from ..reports.card import CardSection, plain_section
 from .classification.task import ClassificationTask
 from .dino.task import DinoTask
 from .segmentation.task import SegmentationTask
-from .task import SupervisedTask, Task
+from .task import PredictionOptions, SupervisedTask, Task
 
 TASKS: dict[str, Task] = {
     "classification": ClassificationTask(),
@@ -45,17 +47,31 @@ def saved_card_section(folder: Path) -> CardSection:
 
 
 def open_task_model(
-    source: ModelSource, device: str | None
+    source: ModelSource, options: PredictionOptions | EvaluationOptions
 ) -> tuple[SupervisedTask, PreTrainedModel, LocalityImageProcessor]:
     """Load a model that has a head, and convert it if it is not ours. A model object keeps its device by default."""
+    if folder := find_export(source):
+        if options.bf16 or options.merge_tokens or options.device not in (None, "cpu"):
+            raise UserError("An export runs as it is, on the CPU. Leave out `device`, `bf16` and `merge_tokens`.")
+        exported = ExportedModel(folder)
+        return _require_task(exported.auto_class, exported.config, str(source)), exported, exported.image_processor
     pretrained = load_pretrained(source)
     model = pretrained.model if is_ours(pretrained.model) else faithful_copy(pretrained)[1]
-    task = find_task(auto_class_of(model), model.config)
+    task = _require_task(auto_class_of(model), model.config, pretrained.name)
+    if isinstance(source, nn.Module) and options.device is None:
+        model.to(next(source.parameters()).device)
+    else:
+        model.to(choose_device(options.device))
+    if options.merge_tokens:
+        model = task.merging_tokens(model, options.merge_tokens)
+    return task, model, pretrained.processor
+
+
+def _require_task(auto_class: str, config: PreTrainedConfig, name: str) -> SupervisedTask:
+    task = find_task(auto_class, config)
     if not isinstance(task, SupervisedTask):
         raise UserError(
-            f"{pretrained.name} has no classifier or segmentation head. Train one with `locality train`, or score its "
+            f"{name} has no classifier or segmentation head. Train one with `locality train`, or score its "
             "features with `locality evaluate --protocol`."
         )
-    if isinstance(source, nn.Module) and device is None:
-        return task, model.to(next(source.parameters()).device), pretrained.processor
-    return task, model.to(choose_device(device)), pretrained.processor
+    return task

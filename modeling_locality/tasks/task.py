@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, TrainerCallback, TrainerState, TrainingArguments
 
 from ..backbones.conversion import Head
+from ..backbones.exported import Tiling
 from ..backbones.loading import ModelSource
 from ..core.errors import UserError
 from ..core.output_folder import OutputFolder
@@ -52,6 +53,7 @@ class PredictionOptions:
         tile_size: Segment in tiles of this size. Very large photos always are.
         input_size: Feed photos at this shorter side, or height and width. Smaller is faster.
         average_flips: Also segment each photo's mirror image, and average the two. It takes twice as long.
+        merge_tokens: Merge this share of a segmenter's patch tokens in its later blocks. 0.5 saves a third of the time.
         format: Also write a segmenter's masks as polygons to correct: labelme or coco.
         save_confidence: Also write a segmenter's confidence in each pixel, as a grey picture.
         device: By default the accelerator, if there is one.
@@ -63,6 +65,7 @@ class PredictionOptions:
     tile_size: int | Sequence[int] | None = None
     input_size: int | Sequence[int] | None = None
     average_flips: bool = False
+    merge_tokens: float = 0.0
     format: str | None = None
     save_confidence: bool = False
     device: str | None = None
@@ -123,6 +126,14 @@ class SupervisedTask(Task):
         options: EvaluationOptions,
     ) -> Scored:
         """Score a trained model on labelled data."""
+
+    def merging_tokens(self, model: PreTrainedModel, share: float) -> PreTrainedModel:
+        """Return a faster stand-in for the model, which merges this share of its patch tokens."""
+        raise UserError("`merge_tokens` applies to segmenters. Leave it out for this model.")
+
+    def tiling(self, model: PreTrainedModel, processor: LocalityImageProcessor) -> Tiling | None:
+        """Return how `predict` cuts up a large photo, if it does."""
+        return None
 
     def check_outputs(self, options: PredictionOptions) -> None:
         """Refuse options that ask for files that this task cannot write."""

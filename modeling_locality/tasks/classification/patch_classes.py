@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ...backbones.exported import ExportedModel
 from ...backbones.hooks import HookedModel
 from ...backbones.loading import ModelSource, open_backbone
 from ...backbones.spec import label_names
@@ -21,8 +22,8 @@ NUM_COLLAGES = 3
 
 @torch.no_grad()
 def classify_patches(source: ModelSource, processor: LocalityImageProcessor, rows: Rows) -> list[Collage]:
-    """Return collages of some `rows`. There are none of a stream, or if the head cannot read a single token."""
-    if not isinstance(rows, ImageRows) or len(rows) < 4:
+    """Return collages of some `rows`. There are none of a stream or an export, or if the head cannot read a token."""
+    if isinstance(source, ExportedModel) or not isinstance(rows, ImageRows) or len(rows) < 4:
         return []
     pretrained, backbone = open_backbone(source, processor)
     model = pretrained.model

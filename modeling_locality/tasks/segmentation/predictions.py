@@ -1,6 +1,7 @@
 """Predicts the masks of photos, and writes them as files."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,7 +51,7 @@ class MaskPrediction:
         """Return the photo with each class's colour laid over it, and a legend along its foot if there is room."""
         picture = overlay(self.photo, self.mask)
         if legend:
-            ids = np.flatnonzero(np.bincount(self.mask.ravel())).tolist()
+            ids = count_values(self.mask)
             strip = with_legend(Image.new("RGB", (picture.width, 0)), self.class_names, ids)
             if 0 < strip.height <= picture.height / 3:
                 picture.paste(strip, (0, picture.height - strip.height), mask=Image.new("L", strip.size, 215))
@@ -133,13 +134,23 @@ def write_masks(
 
     table = []
     taken: set[str] = set()
-    for prediction in predictions:
+
+    def write(prediction: MaskPrediction) -> None:
         table.append(_table_row(prediction))
         stem = take_stem(prediction.name, taken)
         with output.writing(f"the mask of {prediction.name}") as stage:
             _write_pictures(prediction, stage, stem, options.save_confidence)
             if polygons:
                 polygons.add(stage, stem, prediction.photo, prediction.mask)
+
+    with ThreadPoolExecutor(1) as writer:  # One photo's files are written while the model works on the next.
+        writing = None
+        for prediction in predictions:
+            if writing:
+                writing.result()
+            writing = writer.submit(write, prediction)
+        if writing:
+            writing.result()
 
     header = ["file", "mean_confidence"]
     for name in names:

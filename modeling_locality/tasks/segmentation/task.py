@@ -11,6 +11,7 @@ from typing import cast
 from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 
 from ...backbones.conversion import Head
+from ...backbones.exported import Tiling
 from ...backbones.spec import label_names
 from ...core.devices import evaluating, precision
 from ...core.errors import UserError
@@ -36,10 +37,12 @@ from .collator import SegmentationCollator
 from .cutmix_views import FEW_PHOTOS, CutMixCache
 from .feature_cache import FeatureCache
 from .loss import BalancedLoss, LossOptions, class_weights
+from .merging import MergingSegmenter
 from .polygons import POLYGON_WRITERS
 from .predictions import MaskPrediction, predict_masks, write_masks
 from .scorer import SegmentationScorer
 from .stages import StageOptions, Stages
+from .tiling import default_tiling
 
 logger = logging.getLogger(__name__)
 
@@ -173,9 +176,16 @@ class SegmentationTask(SupervisedTask):
             "class_names": names,
             "tile_size": tile_size,
             "average_flips": options.average_flips,
+            "merge_tokens": options.merge_tokens,
             **mask_details(processor, loaded.mask_format),
         }
         return Scored(results, self.main_score, scorer.log.counts, review=scorer.review(model.config, results))
+
+    def merging_tokens(self, model: PreTrainedModel, share: float) -> PreTrainedModel:
+        return cast(PreTrainedModel, MergingSegmenter(model, share))
+
+    def tiling(self, model: PreTrainedModel, processor: LocalityImageProcessor) -> Tiling:
+        return default_tiling(model, processor)
 
     def check_outputs(self, options: PredictionOptions) -> None:
         if options.format is not None:

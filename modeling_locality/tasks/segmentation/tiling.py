@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from transformers import PreTrainedModel
 
+from ...backbones.exported import Tiling
 from ...core.devices import to_model
 from ...core.errors import UserError
 from ...extensions.image_files import MAX_PIXELS
-from ...extensions.segmentation import resized_argmax, top_probability
+from ...extensions.segmentation import SCORES_AT_ONCE, resized_argmax, top_probability
 from ...features.frames import MAX_WHOLE_PATCHES
 from ...models import LocalityImageProcessor, resize
 from ...transforms.crops import resize_mask
@@ -28,6 +30,15 @@ class Segmentation(NamedTuple):
     mask: Tensor
     confidence: Tensor | None = None
     logits: Tensor | None = None
+
+
+def default_tiling(model: PreTrainedModel, processor: LocalityImageProcessor) -> Tiling:
+    stride = getattr(model.base_model, "stride", 16)
+    return Tiling(
+        max_pixels=min(MAX_WHOLE_PIXELS, MAX_WHOLE_PATCHES * stride**2),
+        size=list(getattr(processor, "tile_size", None) or DEFAULT_TILE),
+        overlap=TILE_OVERLAP,
+    )
 
 
 def tile_starts(length: int, tile: int) -> list[int]:
@@ -84,6 +95,22 @@ def segment_tiles(
     return Segmentation(mask, confidence)
 
 
+def enlarged_argmax(logits: Tensor, size: Sequence[int]) -> Tensor:
+    """Return what `resized_argmax` does for a far larger `size`, interpolating only where two classes meet.
+
+    Elsewhere one class leads in all the cells around a pixel, and so it leads in any blend of them.
+    """
+    ids = logits.max(0, keepdim=True).indices.float()
+    is_edge = F.max_pool2d(ids, 3, 1, 1) != -F.max_pool2d(-ids, 3, 1, 1)
+    mask = resize_mask(ids.masked_fill(is_edge, -1)[0].short().cpu(), size).to(logits.device)
+    sides = torch.tensor(size, device=logits.device)
+    for places in (mask < 0).nonzero().split(SCORES_AT_ONCE // len(logits)):
+        points = (2 * places + 1) / sides - 1
+        scores = F.grid_sample(logits[None], points.flip(1)[None, None], padding_mode="border", align_corners=False)
+        mask[places[:, 0], places[:, 1]] = scores[0, :, 0].max(0).indices.short()
+    return mask
+
+
 def require_resizable(size: Sequence[int], shorter_side: float) -> None:
     pixels = shorter_side**2 * max(size) / min(size)
     if pixels > MAX_PIXELS:
@@ -119,16 +146,15 @@ def segment(
             logits = (logits + model(pixel_values=pixel_values.flip(-1)).logits[0].flip(-1)) / 2
         return logits
 
-    area = image.shape[-2] * image.shape[-1]
-    stride = getattr(model.base_model, "stride", 16)
+    tiling = default_tiling(model, processor)
     logits: Tensor | None
-    if tile_size is None and area <= min(MAX_WHOLE_PIXELS, MAX_WHOLE_PATCHES * stride**2):
+    if tile_size is None and image.shape[-2] * image.shape[-1] <= tiling["max_pixels"]:
         logits = logits_of(image)
-        mask = resized_argmax(logits, size).cpu()
+        is_enlarged = math.prod(size) > 4 * logits[0].numel()
+        mask = (enlarged_argmax if is_enlarged else resized_argmax)(logits, size).cpu()
         confidence = top_probability(logits).cpu() if with_confidence else None
     else:
-        tile_size = tile_size or getattr(processor, "tile_size", None) or DEFAULT_TILE
-        mask, confidence, logits = segment_tiles(logits_of, image, tile_size, with_confidence)
+        mask, confidence, logits = segment_tiles(logits_of, image, tile_size or tiling["size"], with_confidence)
     if mask.shape != size:
         mask = resize_mask(mask, size)
     if confidence is not None:
