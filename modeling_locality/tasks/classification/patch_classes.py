@@ -25,7 +25,7 @@ def classify_patches(source: ModelSource, processor: LocalityImageProcessor, row
     """Return collages of some `rows`. There are none of a stream or an export, or if the head cannot read a token."""
     if isinstance(source, ExportedModel) or not isinstance(rows, ImageRows) or len(rows) < 4:
         return []
-    pretrained, backbone = open_backbone(source, processor)
+    pretrained, backbone = open_backbone(source, processor, device="cpu")
     model = pretrained.model
     if model.config.pooling not in ("cls", "mean", "prr") or getattr(model.config, "num_jumbo_tokens", 0):
         return []
