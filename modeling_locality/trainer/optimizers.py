@@ -2,13 +2,17 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from ..backbones.spec import is_gaussian_bias
+from ..core.devices import has_fast_bf16
 from ..core.errors import UserError
 
 _NOT_DECAYED = re.compile(r"token|position|frequencies|pooler\.probe")
@@ -89,6 +93,18 @@ def parameter_groups(
     ]
 
 
+class _ProductsInFloat32(TorchFunctionMode):
+    """Computes matrix products in float32, and rounds the results to the inputs' dtype.
+
+    Muon multiplies in bfloat16. A CPU that emulates that can spend a third of a small model's step there.
+    """
+
+    def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
+        if func in (torch.Tensor.matmul, torch.addmm):
+            return func(*(matrix.float() for matrix in args), **kwargs or {}).to(args[0].dtype)
+        return func(*args, **kwargs or {})
+
+
 class MuonWithAdamW(torch.optim.Optimizer):
     """One optimizer that runs torch's Muon on the groups marked `muon`, and AdamW on the others.
 
@@ -111,4 +127,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
             # Loading a checkpoint replaces our groups and state, so both optimizers get them anew at each step.
             part.param_groups = [group for group in self.param_groups if group["muon"] == is_muon]
             part.state = self.state
-            part.step()
+            device = part.param_groups[0]["params"][0].device
+            is_emulated = is_muon and device.type == "cpu" and not has_fast_bf16(device)
+            with _ProductsInFloat32() if is_emulated else nullcontext():
+                part.step()

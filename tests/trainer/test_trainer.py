@@ -13,7 +13,7 @@ from modeling_locality import (
     analyze,
 )
 from modeling_locality.core.errors import UserError
-from modeling_locality.trainer.optimizers import OptimizerOptions, parameter_groups
+from modeling_locality.trainer.optimizers import MuonWithAdamW, OptimizerOptions, parameter_groups
 from tests.support.files import noise, read_json
 from tests.support.models import LOCAT, tiny, tiny_processor
 
@@ -140,3 +140,13 @@ def test_learning_rates_by_depth():
         "vit.layers.0.attention.gaussian.gate": (30, False),
     }
     assert expected.items() <= found.items()
+
+
+def test_muon_steps_as_torchs_does_where_bfloat16_is_emulated(monkeypatch):
+    monkeypatch.setattr("modeling_locality.trainer.optimizers.has_fast_bf16", lambda device: False)
+    ours, theirs = (torch.zeros(24, 16, requires_grad=True) for _ in range(2))
+    ours.grad = torch.randn(24, 16)
+    theirs.grad = ours.grad.clone()
+    MuonWithAdamW([{"params": [ours], "lr": 1.0, "muon": True}]).step()
+    torch.optim.Muon([theirs], lr=1.0, adjust_lr_fn="match_rms_adamw").step()
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()
