@@ -53,7 +53,7 @@ class PredictionOptions:
         tile_size: Segment in tiles of this size. Very large photos always are.
         input_size: Feed photos at this shorter side, or height and width. Smaller is faster.
         average_flips: Also segment each photo's mirror image, and average the two. It takes twice as long.
-        merge_tokens: Merge this share of a segmenter's patch tokens in its later blocks. 0.5 saves a third of the time.
+        merge_tokens: Merge this share of a segmenter's patch tokens in its later blocks, to save time. Try 0.5.
         format: Also write a segmenter's masks as polygons to correct: labelme or coco.
         save_confidence: Also write a segmenter's confidence in each pixel, as a grey picture.
         device: By default the accelerator, if there is one.

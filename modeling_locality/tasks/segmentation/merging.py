@@ -1,8 +1,8 @@
 """Speeds up a trained segmenter by merging patch tokens that are alike, after ALGM (CVPR 2024).
 
-The first third of the blocks attend locally, and need every patch. After them, much of a photo is sky, road or wall,
-whose tokens say nearly the same. The later blocks get one mean token per group, and the head gets it at each member's
-place. Unlike ALGM, this merges only once and keeps a fixed share, which needs no training and exports to ONNX.
+The first half of the blocks gets every patch. By then much of a photo is sky, road or wall, whose tokens say nearly the
+same. The later blocks get one mean token per group, and the head gets it at each member's place. Unlike ALGM, this
+merges only once and keeps a fixed share, which needs no training and exports to ONNX.
 """
 
 import math
@@ -79,7 +79,7 @@ class MergingSegmenter(nn.Module):
         states = {0: tokens}
         groups = None
         for index, layer in enumerate(encoder.layers):
-            if index == math.ceil(len(encoder.layers) / 3):
+            if index == math.ceil(len(encoder.layers) / 2):
                 patches = tokens[:, num_prefix:].float()
                 count = patches.shape[1] - patches.shape[1] * self.percent // 100
                 with torch.autocast(tokens.device.type, enabled=False):

@@ -28,15 +28,15 @@ def test_a_rare_token_keeps_a_group_to_itself():
     "fields",
     [
         {"segmentation_head": "guided", "num_register_tokens": 2},
-        {"readout_blocks": [2, 3]},
+        {"readout_blocks": [2, 4]},
         {"use_cls_token": False, "pooling": "mean"},
     ],
 )
 def test_merging_pairs_of_equal_tokens_changes_nothing(fields):
-    """Without prefix tokens, halving every token's count leaves attention as it is. Prefix tokens get no attention."""
-    model = tiny(SEGMENTER, num_hidden_layers=3, position_embedding_type="none", **fields)
+    """Halving every token's count leaves attention as it is. Prefix tokens would gain weight, so there it is off."""
+    model = tiny(SEGMENTER, num_hidden_layers=4, position_embedding_type="none", **fields)
     if model.config.num_prefix_tokens:
-        for layer in model.vit.layers[1:]:
+        for layer in model.vit.layers[2:]:
             torch.nn.init.zeros_(layer.attention.v_proj.weight)
     pixels = torch.randn(2, 3, 12, 8).repeat(1, 1, 1, 2)
     lengths = []
@@ -45,7 +45,7 @@ def test_merging_pairs_of_equal_tokens_changes_nothing(fields):
             lambda _, args: lengths.append(args[0].shape[1] - model.config.num_prefix_tokens)
         )
     torch.testing.assert_close(MergingSegmenter(model, 0.5)(pixels).logits, model(pixels).logits, atol=1e-4, rtol=0)
-    assert lengths == [12, 6, 6, 12, 12, 12]
+    assert lengths == [12, 12, 6, 6, 12, 12, 12, 12]
 
 
 def test_predict_and_evaluate_merge_tokens(tmp_path):
