@@ -44,8 +44,8 @@ def _random_pixels(model: PreTrainedModel, batch: int, rows: float, columns: flo
 
 def _fused_attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Translate SDPA to onnxruntime's own kernel. Without a mask, that never holds the scores of all token pairs."""
+    import onnxscript
     from onnx.defs import OpSchema
-    from onnxscript import opset18 as op
     from onnxscript.values import Op, Opset
 
     names = ("query", "key", "value", "bias", "key_padding_mask", "attention_bias")
@@ -62,6 +62,7 @@ def _fused_attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *a
         ],
     )
     attention = Op(Opset(schema.domain, 1), schema.name, schema)
+    op: Any = onnxscript.opset18
     _, heads, _, width = query.shape
     joined = [op.Reshape(op.Transpose(each, perm=[0, 2, 1, 3]), [0, 0, heads * width]) for each in (query, key, value)]
     output = attention(*joined, None, None, attn_mask, num_heads=heads, scale=kwargs["scale"])

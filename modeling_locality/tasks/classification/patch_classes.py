@@ -27,7 +27,8 @@ def classify_patches(source: ModelSource, processor: LocalityImageProcessor, row
         return []
     pretrained, backbone = open_backbone(source, processor, device="cpu")
     model = pretrained.model
-    if model.config.pooling not in ("cls", "mean", "prr") or getattr(model.config, "num_jumbo_tokens", 0):
+    num_jumbo_tokens = getattr(model.config, "num_jumbo_tokens", 0)
+    if model.config.pooling not in ("cls", "mean", "prr") or num_jumbo_tokens:
         return []
     sample = sample_of(rows, 4 * NUM_COLLAGES)
     assert isinstance(sample, ImageRows)
