@@ -65,7 +65,7 @@ def test_a_graph_that_differs_is_not_kept(cli, tmp_path, monkeypatch):
     )
     source = save(tiny(interpolate_antialias=True, num_hidden_layers=1), tmp_path / "model")
     assert "differs from the model" in cli("export", source, "--output_dir", tmp_path / "out", status=1)
-    assert not list((tmp_path / "out").iterdir())
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.slow
