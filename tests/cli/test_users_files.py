@@ -37,7 +37,7 @@ STUDY = "recipe: tiny.yaml\nset: {data: photos, max_steps: 1}\nconditions: {only
 @pytest.fixture(autouse=True)
 def inputs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("modeling_locality.jobs.export.write_onnx", lambda model, path: path.write_text("slow to make"))
+    monkeypatch.setattr("modeling_locality.jobs.export.write_onnx", lambda model, path, **_: path.write_text("slow"))
     write_recipe(tmp_path)
     (tmp_path / "study.yaml").write_text(STUDY)
     class_folders(tmp_path / "photos", train=6, test=3)
