@@ -1,5 +1,6 @@
 # locality train classification/finetune --model facebook/dinov2-small --data DATA
 # A starting point for fine-tuning any checkpoint that `convert` reads on your own classes. Its settings are untuned.
+# It adds no Gaussian bias or PRR, which gained nothing in a brief fine-tune (docs/results.md).
 model: "" # required
 
 crop_scale: [0.35, 1.0]

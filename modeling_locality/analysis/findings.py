@@ -180,9 +180,12 @@ def _no_local_head(result: Analysis) -> Finding | None:
         f"other patches, the lowest is {mad.min():.2f}, and a local head has under {LOCAL_MAD}. So no head favours a "
         "patch's neighbours, on which dense tasks rely."
     )
-    command = "" if result.gaussians else _train_command(result.origin, "retrofit")
+    if result.gaussians:
+        return Finding("None of its heads looks locally", text)
+    text += " If you train from scratch, add `--use_gaussian_bias --pooling prr`, which gave us better patch features."
+    command = _train_command(result.origin, "retrofit")
     if command:
-        text += " This trains a Gaussian bias on your masks. A gain is not certain, so compare `segmentation/probe`."
+        text += " This command adds a bias on your masks. A gain is not certain, so compare `segmentation/probe`."
     return Finding("None of its heads looks locally", text, command)
 
 
