@@ -1,5 +1,6 @@
 # locality train cifar100/fast
 # The small ViT, sized for ten minutes on two cores. docs/results.md has its accuracy.
+# For better patch features, add `--use_gaussian_bias --pooling prr`. They add no accuracy in a run this short.
 extends: cifar100/small
 mimetic_init: true
 crop_padding: 2 # a run this short hardly overfits

@@ -1,5 +1,5 @@
 # locality study studies/cpu-locality
-# What the bias, PRR and CutMix do for a small classifier's patch features, in two hours of one core.
+# What the bias, PRR and CutMix do for a small classifier's patch features, in about two hours of one core.
 # docs/results.md has what came out.
 recipe: cifar100/small
 set: {num_train_epochs: 4, eval_strategy: "no"}
