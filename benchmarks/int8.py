@@ -27,7 +27,6 @@ from modeling_locality.backbones.exported import ExportedModel
 from modeling_locality.backbones.loading import load_pretrained
 from modeling_locality.data.loading import Data
 from modeling_locality.protocols.collage import PatchProbe
-from modeling_locality.transforms.processors import with_fixed_size
 
 SIZE = {"height": 252, "width": 336}
 
@@ -42,7 +41,7 @@ def measure(source: str, data: Data, scratch: Path) -> None:
     ml.export(source, scratch / "float")
     pretrained = load_pretrained(source)
     model = faithful_copy(pretrained)[1]
-    samples = sample_pixels(with_fixed_size(pretrained.processor, model.config.image_size), 3)
+    samples = sample_pixels(pretrained.processor, model.config)
     errors = quantization.rounding_errors(model, samples)
     float_layers = {}
     for kind, limit in (("int8", quantization.MAX_ERROR), ("all layers", torch.inf)):

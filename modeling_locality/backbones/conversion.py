@@ -76,7 +76,7 @@ def convert_checkpoint(
         model = spec.build(may_be_new)
         if "image_size" in options and processor.tile_size is None:
             processor = at_size(processor, as_pair(model.config.image_size))
-        pixel_values = sample_pixels(with_fixed_size(processor, model.config.image_size), config.num_channels)
+        pixel_values = sample_pixels(processor, model.config)
         drift = _measure_drift(copy, model, pixel_values)
         if has_new_head:
             drift.pop("logits", None)
@@ -132,7 +132,7 @@ def copy_with_options(model: PreTrainedModel, options: Mapping[str, object]) -> 
 def _require_same_outputs(family: Family, source: Pretrained, copy: PreTrainedModel) -> Drift:
     """Run both models on the source's device, to find variations that no tensor shows, such as another activation."""
     config = copy.config
-    pixel_values = sample_pixels(with_fixed_size(source.processor, config.image_size), config.num_channels)[:1]
+    pixel_values = sample_pixels(source.processor, config)[:1]
     if family.checks_at_config_size:
         pixel_values = F.interpolate(pixel_values, as_pair(config.image_size), mode="bilinear")
     given = to_model(pixel_values, source.model)
@@ -162,10 +162,11 @@ def _relative_change(before: Tensor, after: Tensor) -> float:
     return float((after.float() - before.float()).norm() / before.float().norm().clamp_min(1e-12))
 
 
-def sample_pixels(processor: LocalityImageProcessor, num_channels: int) -> Tensor:
-    """Return the demo photos as `pixel_values`, with their colour channels repeated up to `num_channels`."""
+def sample_pixels(processor: LocalityImageProcessor, config: PreTrainedConfig) -> Tensor:
+    """Return the demo photos as `pixel_values` of one size, with their colours repeated up to the model's channels."""
     photos = [read_photo(record) for record in read_demo("demo:photos").splits["test"]]
-    return processor(photos, return_tensors="pt").pixel_values[:, torch.arange(num_channels) % 3]
+    pixel_values = with_fixed_size(processor, config.image_size)(photos, return_tensors="pt").pixel_values
+    return pixel_values[:, torch.arange(config.num_channels) % 3]
 
 
 @contextmanager

@@ -201,7 +201,7 @@ def _export(parser: Parser) -> None:
 
     parser.add_argument("model", help="A Hub id or a folder.")
     parser.add_flag("output_dir", str, "Where model.onnx and export.json go.", required=True)
-    parser.add_flag("quantize", str, "int8 makes the file four times smaller, and is faster on most processors.")
+    parser.add_flag("quantize", str, "int8 cuts the file to about a third, and is faster on most processors.")
     parser.add_flag("merge_tokens", float, "Merge this share of a segmenter's patch tokens, as predict does.", 0.0)
     parser.add_flag("data", str, "Score and time the graph on this data, before and after quantising.")
     parser.add_options(DataOptions, omit=["data"])

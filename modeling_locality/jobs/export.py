@@ -109,7 +109,7 @@ def export(
         if task and (tiling := task.tiling(copy, processor)):
             record["tiling"] = tiling
         if quantize:
-            pixel_values = sample_pixels(with_fixed_size(processor, copy.config.image_size), copy.config.num_channels)
+            pixel_values = sample_pixels(processor, copy.config)
             record["quantize"] = quantize
             record["float_layers"] = write_int8(copy, pixel_values, folders["float"], folders[quantize])
             logger.info(f"Layers with high-norm inputs, which stay in float: {some(record['float_layers']) or 'none'}.")
@@ -144,7 +144,7 @@ def _compare(
     models = [ExportedModel(folder) for folder in folders.values()]
     if task is None:
         title = "Cosine with the float tokens"
-        scores = [_cosine(models[0], model, rows) for model in models]
+        scores = _cosines(models, rows)
         seconds = _time(models, _tokens, rows)
     else:
         title = SCORE_TITLES[task.main_score]
@@ -173,9 +173,10 @@ def _tokens(model: PreTrainedModel, row: Row) -> torch.Tensor:
     return model(batch.pixel_values).logits
 
 
-def _cosine(first: ExportedModel, other: ExportedModel, rows: Sequence[Row]) -> float:
-    cosines = [torch.cosine_similarity(_tokens(first, row), _tokens(other, row), dim=-1).mean() for row in rows]
-    return float(torch.stack(cosines).mean())
+def _cosines(models: Sequence[ExportedModel], rows: Sequence[Row]) -> list[float]:
+    """Return the mean cosine of each model's tokens with the first model's."""
+    tokens = torch.stack([torch.cat([_tokens(model, row) for row in rows]) for model in models])
+    return torch.cosine_similarity(tokens, tokens[:1], dim=-1).mean((1, 2)).tolist()
 
 
 def _time(

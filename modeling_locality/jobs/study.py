@@ -15,8 +15,8 @@ from ..core.files import REPORT_FILE, RUN_RESULTS_FILE, STUDY_FILES
 from ..core.output_folder import OutputFolder
 from .in_memory import with_locations
 from .studies.page import write_study_report
-from .studies.plan import Study
-from .studies.running import evaluate_all, run_all, run_in_parallel, scores_file
+from .studies.plan import Study, scores_file
+from .studies.running import evaluate_all, run_all, run_in_parallel
 from .studies.tables import Table, differences, read_outcomes, write_tables
 from .train import is_finished
 

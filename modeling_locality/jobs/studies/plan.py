@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import NewerFormat, UserError, suggest
+from ...core.files import SCORES_FILE
 from ...core.parsing import coerce, parse_options
 from ...core.validation import require_choice
 from ...core.yaml_files import read_mapping
@@ -96,6 +97,10 @@ class Study:
             base_path, _ = locate(base, self.path)
             recipes.append(Recipe.of(overridden(read_recipe_file(base_path), self.shared_keys, keys, own)))
         return recipes
+
+
+def scores_file(run: Path, evaluation: Mapping[str, Any]) -> Path:
+    return run / evaluation["protocol"] / SCORES_FILE
 
 
 def _folder_name(name: str) -> str:

@@ -20,7 +20,7 @@ import torch
 
 from ...core.devices import keep_freed_memory, usable_cores
 from ...core.errors import Interrupted, Paused, RunError, UserError
-from ...core.files import RUN_RESULTS_FILE, SCORES_FILE
+from ...core.files import RUN_RESULTS_FILE
 from ...core.parsing import keys_of
 from ...core.progress import show_messages
 from ...core.storage import read_record, write_record
@@ -30,6 +30,7 @@ from ...trainer.compat import is_worker_importing_script
 from ...trainer.stopping import handling_stop_signals
 from ..evaluate import evaluate
 from ..train import run_recipe
+from .plan import scores_file
 
 logger = logging.getLogger(__name__)
 
@@ -57,10 +58,6 @@ def run_all(recipes: Sequence[Recipe], deadline: float) -> list[str]:
             logger.error(f"This run failed: {error}", exc_info=not is_expected)
         gc.collect()
     return failures
-
-
-def scores_file(run: Path, evaluation: Mapping[str, Any]) -> Path:
-    return run / evaluation["protocol"] / SCORES_FILE
 
 
 def evaluate_all(recipes: Sequence[Recipe], evaluation: Mapping[str, Any], deadline: float) -> list[str]:

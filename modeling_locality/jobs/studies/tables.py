@@ -13,8 +13,7 @@ from ...core.storage import read_record, write_csv, write_text
 from ...metrics.locality_accumulator import LOCALITY_TITLES, LOWEST_HEAD_FIGURES, LOWEST_HEAD_TITLES
 from ...reports.formatting import markdown_table
 from ...tasks.registry import TASKS
-from .plan import Condition, Study
-from .running import scores_file
+from .plan import Condition, Study, scores_file
 
 Table = list[list[str]]
 PROTOCOL_SCORES = ("accuracy", "mean_iou", "single_mean_iou", "corloc")
