@@ -19,6 +19,6 @@ def openmp_settings() -> dict[str, str]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     os.environ.update(openmp_settings())  # OpenMP reads these only once, when torch loads it.
-    from modeling_locality import cli
+    from modeling_locality.commands import cli
 
     return cli.main(argv)

@@ -11,17 +11,17 @@ import argparse
 from pathlib import Path
 
 import modeling_locality as ml
+from modeling_locality.analysis.features.frames import WholePhotos
+from modeling_locality.analysis.features.patches import PatchHook, apply_readout
+from modeling_locality.analysis.protocols.hummingbird import Hummingbird
+from modeling_locality.analysis.protocols.options import EvaluationOptions
+from modeling_locality.analysis.protocols.scored import compared
 from modeling_locality.backbones.backbone import Readout
 from modeling_locality.backbones.hooks import HookedModel
 from modeling_locality.backbones.loading import open_backbone
 from modeling_locality.core.storage import read_record, write_record
 from modeling_locality.data.loading import load_labelled
 from modeling_locality.data.options import DataOptions, MaskOptions
-from modeling_locality.features.frames import WholePhotos
-from modeling_locality.features.patches import PatchHook, apply_readout
-from modeling_locality.protocols.hummingbird import Hummingbird
-from modeling_locality.protocols.options import EvaluationOptions
-from modeling_locality.protocols.scored import compared
 from modeling_locality.reports.formatting import markdown_table
 from modeling_locality.reports.scores import with_interval
 

@@ -22,13 +22,13 @@ from PIL import Image
 import modeling_locality as ml
 from benchmarks.measure import print_hardware
 from benchmarks.race import MODEL, empty_disk_cache, load
+from modeling_locality.analysis.features.disk_cache import DiskCache
+from modeling_locality.analysis.protocols.tiling import segment
 from modeling_locality.core.devices import evaluating, keep_freed_memory
 from modeling_locality.data.loading import Data
 from modeling_locality.data.rows import ImageRows
-from modeling_locality.features.disk_cache import DiskCache
 from modeling_locality.metrics.iou import ConfusionMatrix
 from modeling_locality.models import IGNORE
-from modeling_locality.tasks.segmentation.tiling import segment
 
 from .unet import UNet
 

@@ -21,12 +21,12 @@ from torch import Tensor
 import modeling_locality as ml
 from benchmarks.measure import interleave, print_hardware
 from benchmarks.race import load
+from modeling_locality.analysis.protocols.collage import PatchProbe
 from modeling_locality.backbones import quantization
 from modeling_locality.backbones.conversion import faithful_copy, sample_pixels
 from modeling_locality.backbones.exported import ExportedModel
 from modeling_locality.backbones.loading import load_pretrained
 from modeling_locality.data.loading import Data
-from modeling_locality.protocols.collage import PatchProbe
 
 SIZE = {"height": 252, "width": 336}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from modeling_locality.cli import main as locality
+from modeling_locality.commands.cli import main as locality
 
 from .measure import print_hardware
 

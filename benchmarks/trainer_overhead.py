@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from modeling_locality.commands.recipes.arguments import training_arguments
+from modeling_locality.commands.recipes.recipe import Recipe
 from modeling_locality.core.devices import keep_freed_memory
-from modeling_locality.recipes.arguments import training_arguments
-from modeling_locality.recipes.recipe import Recipe
 
 from .measure import DEVICE, Times, clock, print_hardware, ratio
 

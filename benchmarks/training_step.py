@@ -13,7 +13,7 @@ from transformers import ViTConfig, ViTForImageClassification
 
 from modeling_locality import LocalityViTConfig, LocalityViTForImageClassification
 from modeling_locality.core.devices import keep_freed_memory, precision
-from modeling_locality.trainer.optimizers import MuonWithAdamW, OptimizerOptions, parameter_groups
+from modeling_locality.training.optimizers import MuonWithAdamW, OptimizerOptions, parameter_groups
 
 from .measure import DEVICE, interleave, print_hardware, ratio
 

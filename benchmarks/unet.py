@@ -18,8 +18,8 @@ from modeling_locality.core.devices import evaluating, has_fast_bf16, precision
 from modeling_locality.data.loading import Data
 from modeling_locality.metrics.iou import ConfusionMatrix
 from modeling_locality.models import IGNORE
-from modeling_locality.tasks.segmentation.collator import SegmentationCollator
 from modeling_locality.transforms.processors import normalize
+from modeling_locality.transforms.segmentation_collator import SegmentationCollator
 
 BATCH_SIZE, CROP_SIZE, WARMUP = 4, 224, 0.05
 

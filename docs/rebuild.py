@@ -9,9 +9,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from modeling_locality.commands.studies.page import write_study_report
+from modeling_locality.commands.studies.tables import read_outcomes, write_tables
 from modeling_locality.core.storage import read_text, write_text
-from modeling_locality.jobs.studies.page import write_study_report
-from modeling_locality.jobs.studies.tables import read_outcomes, write_tables
 
 from .few_labels import draw_curve, few_label_tables
 from .result_tables import result_tables, studies

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from modeling_locality.commands.studies.plan import Study
+from modeling_locality.commands.studies.tables import Estimate, Table, read_outcomes, write_tables
 from modeling_locality.core.storage import read_record, read_text
-from modeling_locality.jobs.studies.plan import Study
-from modeling_locality.jobs.studies.tables import Estimate, Table, read_outcomes, write_tables
 from modeling_locality.metrics.locality_accumulator import LOWEST_HEAD_FIGURES, LOWEST_HEAD_TITLES
 from modeling_locality.reports.formatting import markdown_table
 

@@ -31,23 +31,23 @@ from .models import (
 )
 
 if TYPE_CHECKING:
+    from .commands.analyze import analyze
+    from .commands.check import check
+    from .commands.convert import add_test_time_registers, convert
+    from .commands.evaluate import evaluate
+    from .commands.export import export
+    from .commands.features import attention_maps, extract_features, gaussian_parameters
+    from .commands.predict import predict
+    from .commands.push import push
+    from .commands.study import study
+    from .commands.suggest import suggest
+    from .commands.train import train
     from .core.errors import UserError
-    from .jobs.analyze import analyze
-    from .jobs.check import check
-    from .jobs.convert import add_test_time_registers, convert
-    from .jobs.evaluate import evaluate
-    from .jobs.export import export
-    from .jobs.features import attention_maps, extract_features, gaussian_parameters
-    from .jobs.predict import predict
-    from .jobs.push import push
-    from .jobs.study import study
-    from .jobs.suggest import suggest
-    from .jobs.train import train
     from .metrics import metric_path
-    from .tasks.classification.collator import CutMixCollator
-    from .tasks.segmentation.collator import SegmentationCollator
-    from .trainer.locality_callback import LocalityCallback
-    from .trainer.trainer import LocalityTrainer
+    from .training.locality_callback import LocalityCallback
+    from .training.trainer import LocalityTrainer
+    from .transforms.cutmix_collator import CutMixCollator
+    from .transforms.segmentation_collator import SegmentationCollator
 
 install()
 
@@ -88,26 +88,26 @@ __all__ = [
 ]
 
 _LAZY_MODULES = {
-    "CutMixCollator": ".tasks.classification.collator",
-    "LocalityCallback": ".trainer.locality_callback",
-    "LocalityTrainer": ".trainer.trainer",
-    "SegmentationCollator": ".tasks.segmentation.collator",
+    "CutMixCollator": ".transforms.cutmix_collator",
+    "LocalityCallback": ".training.locality_callback",
+    "LocalityTrainer": ".training.trainer",
+    "SegmentationCollator": ".transforms.segmentation_collator",
     "UserError": ".core.errors",
-    "add_test_time_registers": ".jobs.convert",
-    "analyze": ".jobs.analyze",
-    "check": ".jobs.check",
-    "convert": ".jobs.convert",
-    "evaluate": ".jobs.evaluate",
-    "export": ".jobs.export",
-    "attention_maps": ".jobs.features",
-    "extract_features": ".jobs.features",
-    "gaussian_parameters": ".jobs.features",
+    "add_test_time_registers": ".commands.convert",
+    "analyze": ".commands.analyze",
+    "check": ".commands.check",
+    "convert": ".commands.convert",
+    "evaluate": ".commands.evaluate",
+    "export": ".commands.export",
+    "attention_maps": ".commands.features",
+    "extract_features": ".commands.features",
+    "gaussian_parameters": ".commands.features",
     "metric_path": ".metrics",
-    "predict": ".jobs.predict",
-    "push": ".jobs.push",
-    "study": ".jobs.study",
-    "suggest": ".jobs.suggest",
-    "train": ".jobs.train",
+    "predict": ".commands.predict",
+    "push": ".commands.push",
+    "study": ".commands.study",
+    "suggest": ".commands.suggest",
+    "train": ".commands.train",
 }
 
 

@@ -20,7 +20,7 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 from PIL import Image  # noqa: E402
 
 from modeling_locality import LocalityViTModel  # noqa: E402
-from modeling_locality.cli import main  # noqa: E402
+from modeling_locality.commands.cli import main  # noqa: E402
 from tests.support.hub import StandInHub  # noqa: E402
 
 settings.register_profile(
@@ -54,7 +54,7 @@ def hub(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
     monkeypatch.setenv("HF_TOKEN", "hf_secret_token")
-    monkeypatch.setattr("modeling_locality.hub.retrying.time", Mock(sleep=server.waits.append))
+    monkeypatch.setattr("modeling_locality.training.hub.retrying.time", Mock(sleep=server.waits.append))
     yield server
     server.shutdown()
     server.server_close()
@@ -87,7 +87,7 @@ def blank_plots(monkeypatch):
 def empty_cache(tmp_path, monkeypatch):
     """A disk cache of features that no other test has filled."""
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
-    monkeypatch.setattr("modeling_locality.features.disk_cache._SPARE_BYTES", 0)
+    monkeypatch.setattr("modeling_locality.analysis.features.disk_cache._SPARE_BYTES", 0)
     return tmp_path / "assets"
 
 

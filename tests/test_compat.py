@@ -12,7 +12,7 @@ from transformers import Trainer, ViTConfig
 
 from modeling_locality.backbones.compat import optional_file, using_attention
 from modeling_locality.core.compat import cpu_computes_bfloat16
-from modeling_locality.trainer.compat import stop_workers
+from modeling_locality.training.compat import stop_workers
 from modeling_locality.transforms import compat as torchvision_compat
 from tests.support.processes import ROOT
 

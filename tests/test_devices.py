@@ -14,12 +14,12 @@ from torch import nn
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
 import modeling_locality as ml
+from modeling_locality.commands.recipes import arguments
+from modeling_locality.commands.recipes.recipe import Recipe
 from modeling_locality.core import devices
 from modeling_locality.extensions import attention, segmentation
-from modeling_locality.recipes import arguments
-from modeling_locality.recipes.recipe import Recipe
-from modeling_locality.trainer.stopping import SafeStop
-from modeling_locality.trainer.time_budget import TimeBudget
+from modeling_locality.training.stopping import SafeStop
+from modeling_locality.training.time_budget import TimeBudget
 from tests.support.devices import LikeMps, replicate, take_the_gpu_path
 from tests.support.files import class_folders, mask_folders, noise, write_recipe
 from tests.support.models import LOCAT, SEGMENTER, save, tiny
@@ -138,7 +138,7 @@ def test_a_retrofit_trains_scores_and_is_analysed_on_mps(tmp_path, monkeypatch, 
 
 def test_a_gpu_is_not_waited_for_at_every_step(tmp_path, monkeypatch):
     checked = []
-    monkeypatch.setattr("modeling_locality.trainer.stopping.steps_between_checks", lambda device: 10)
+    monkeypatch.setattr("modeling_locality.training.stopping.steps_between_checks", lambda device: 10)
     monkeypatch.setattr(SafeStop, "stop_if_needed", lambda self, args, state: checked.append(state.global_step))
     args = TrainingArguments(tmp_path, use_cpu=True, max_steps=25, save_steps=15, per_device_train_batch_size=1)
     ml.LocalityTrainer(tiny(), args, ml.CutMixCollator(3), [{"image": noise(), "label": 0}] * 30).train()
@@ -168,9 +168,9 @@ def test_a_time_budget_does_not_wait_for_a_gpu_at_every_step(monkeypatch, world_
         train_dataloader=None,
     )
     monkeypatch.setattr(
-        "modeling_locality.trainer.parallel.torch.tensor", lambda value, device: waits.append(value) or value
+        "modeling_locality.training.parallel.torch.tensor", lambda value, device: waits.append(value) or value
     )
-    monkeypatch.setattr("modeling_locality.trainer.parallel.dist.all_reduce", Mock())
+    monkeypatch.setattr("modeling_locality.training.parallel.dist.all_reduce", Mock())
     for step in range(25):
         state.global_step = step
         budget.on_optimizer_step(args, state, TrainerControl())

@@ -6,13 +6,13 @@ from transformers import TrainingArguments
 import modeling_locality
 from docs.rebuild import generated_files
 from docs.result_tables import transfer_table
+from modeling_locality.analysis.protocols.options import EvaluationOptions
+from modeling_locality.commands.convert import ConvertOptions
+from modeling_locality.commands.recipes.keys import recipe_keys
+from modeling_locality.commands.studies.plan import Study
 from modeling_locality.core.parsing import keys_of
 from modeling_locality.core.storage import write_record
-from modeling_locality.jobs.convert import ConvertOptions
-from modeling_locality.jobs.studies.plan import Study
 from modeling_locality.models import MODEL_TYPES
-from modeling_locality.protocols.options import EvaluationOptions
-from modeling_locality.recipes.keys import recipe_keys
 from modeling_locality.tasks.registry import TASKS
 from modeling_locality.tasks.task import PredictionOptions
 from tests.support.files import read_json
@@ -45,7 +45,7 @@ def test_the_tables_the_signatures_and_the_notebook_are_up_to_date(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_flag_in_the_manual_exists(page):
-    source = "".join(path.read_text() for path in (ROOT / "modeling_locality/cli").glob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "modeling_locality/commands/cli").glob("*.py"))
     owners = (ConvertOptions, EvaluationOptions, PredictionOptions)
     known = {name for task in TASKS for name in recipe_keys(task)} | {name for each in owners for name in keys_of(each)}
     known |= {*re.findall(r'flag\(\s*"(\w+)"', source), "seeds", "help"}

@@ -12,6 +12,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import modeling_locality as ml
+from modeling_locality.analysis.protocols.scored import Scored
+from modeling_locality.analysis.protocols.scorers import scorer_for
 from modeling_locality.backbones.backbone import Backbone
 from modeling_locality.backbones.conversion import Head
 from modeling_locality.backbones.family import Family
@@ -20,7 +22,6 @@ from modeling_locality.backbones.spec import ModelSpec, rename
 from modeling_locality.core.storage import write_csv
 from modeling_locality.data.loading import load_labelled
 from modeling_locality.metrics.scorer import Scorer
-from modeling_locality.protocols.scored import Scored
 from modeling_locality.reports.card import CardSection
 from modeling_locality.tasks.building import build_model
 from modeling_locality.tasks.registry import TASKS
@@ -119,8 +120,8 @@ class RednessCollator(TaskCollator):
 
     evaluation_batch = __call__
 
-    def scorer(self, model):
-        return RednessScorer()
+
+scorer_for.register(RednessCollator, lambda collator, model: RednessScorer())
 
 
 @dataclass

@@ -1,1 +1,1 @@
-"""Measures where a model attends and what its outlier tokens hold, and puts the results into words."""
+"""Measures a model: where it attends, its patch features and maps, and its scores under each protocol."""

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ..backbones.hooks import AttentionCall, Hook
 from ..data.inputs import Batch
-from ..features.attention import locate_patch, to_grid
 from ..metrics.layout import TokenLayout
 from ..metrics.locality_accumulator import LocalityAccumulator
 from ..metrics.tokens import token_norms
 from ..models import LocalityImageProcessor
 from ..transforms.processors import as_photo, seen_share
+from .features.attention import locate_patch, to_grid
 
 NORM_EDGES = np.logspace(-3, 6, 9 * 24 + 1)
 NUM_SAMPLES = 3

@@ -14,9 +14,9 @@ from torch.nn import functional as F
 
 from ..backbones.backbone import Backbone
 from ..backbones.hooks import AttentionCall, Hook
-from ..features.pca import Palette, PatchSample, leading_directions
 from ..metrics.layout import TokenLayout
 from ..metrics.tokens import OutlierRule, token_norms
+from .features.pca import Palette, PatchSample, leading_directions
 
 EXPLORER_BYTES = 10_050_000  # All the models of a report share this budget.
 MAX_PHOTOS = 3

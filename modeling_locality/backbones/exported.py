@@ -18,8 +18,8 @@ from ..core.errors import UserError, blaming_input
 from ..core.files import CONFIG_FILE, EXPORT_FILE, ONNX_FILE
 from ..core.locations import is_local_path
 from ..core.storage import read_record
-from ..data.decoding.photos import Intensity
 from ..models import LocalityImageProcessor, LocalityViTConfig
+from ..transforms.photos import Intensity
 from ..transforms.processors import mean_and_std
 from .spec import auto_class_of, label_names
 

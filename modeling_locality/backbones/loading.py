@@ -20,8 +20,8 @@ from ..core.files import CONFIG_FILE, PROCESSOR_FILE
 from ..core.locations import is_hub_id, is_local_path
 from ..core.storage import read_json
 from ..core.validation import checked_size
-from ..data.decoding.photos import Intensity
 from ..models import LocalityImageProcessor
+from ..transforms.photos import Intensity
 from ..transforms.processors import at_size, cropping_processor, from_transformers_processor, with_fixed_size
 from .backbone import Backbone
 from .exported import ExportedModel, find_export

@@ -6,11 +6,11 @@ from typing import TypedDict
 
 from ..core.errors import UserError, some
 from ..models import IGNORE
+from ..transforms.photos import Intensity
 from .classes.class_files import given_class_names
 from .classes.mask_classes import MaskClassFinder, must_read_by_color
 from .classes.matching import match_labels, require_targets
 from .decoding.masks import MaskFormat
-from .decoding.photos import Intensity
 from .decoding.sensors import choose_intensity
 from .options import DataOptions, MaskOptions
 from .records import Source

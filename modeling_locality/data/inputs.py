@@ -17,9 +17,10 @@ from torch import Tensor
 
 from ..core.errors import UserError, blaming_input
 from ..core.progress import batched
-from ..extensions.image_modes import is_deep
 from ..models import LocalityImageProcessor
-from .decoding.photos import PHOTO_SUFFIXES, Intensity, as_rgb_tensor
+from ..models.image_modes import is_deep
+from ..transforms.photos import Intensity, as_rgb_tensor
+from .decoding.photos import PHOTO_SUFFIXES
 from .decoding.sensors import SensorSurvey, choose_intensity
 from .delimited import find_column
 from .loading import find_photos, log_notices

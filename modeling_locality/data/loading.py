@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ..core.errors import UserError, some
+from ..transforms.photos import Intensity
 from .classes.class_files import given_class_names
 from .classes.mask_classes import MaskClassFinder, must_read_by_color
 from .classes.matching import match_labels, match_model_labels, require_targets
 from .decoding.masks import MaskFormat
-from .decoding.photos import Intensity
 from .decoding.sensors import SensorSurvey, choose_intensity
 from .options import DataOptions, MaskOptions
 from .records import Records, RecordStream, Source

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from ..core.errors import UserError, some
 from ..core.run_record import DATA_VERSION
 from ..core.validation import NOT_A_RECIPE_KEY, require_choice
-from .decoding.photos import Intensity
+from ..transforms.photos import Intensity
 
 LABEL_MAPS = ("threshold", "compact", "coco_stuff", "indices")
 

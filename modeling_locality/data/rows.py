@@ -8,8 +8,9 @@ from typing import Any
 from torch.utils.data import Dataset, IterableDataset
 
 from ..core.errors import UserError
+from ..transforms.photos import Intensity
 from .decoding.masks import MaskFormat
-from .decoding.photos import Intensity, read_photo
+from .decoding.photos import read_photo
 from .records import Record, Records, RecordStream
 from .splitting import limit
 

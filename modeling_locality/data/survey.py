@@ -17,10 +17,11 @@ from tqdm.auto import tqdm
 from ..core.devices import usable_cores
 from ..core.errors import UserError, some
 from ..core.progress import batched
-from ..extensions.image_files import turn
-from ..extensions.image_modes import Pixels, is_deep
+from ..models.image_modes import Pixels, is_deep
+from ..transforms.image_files import turn
+from ..transforms.photos import open_pixels
 from .decoding.masks import NO_MASK, count_values, mask_name, no_data_values, palette_entries, record_mask
-from .decoding.photos import open_pixels, upright_size
+from .decoding.photos import upright_size
 from .decoding.sensors import SensorSurvey
 from .options import DataOptions
 from .records import Record, Records, RecordStream, Source

@@ -1,11 +1,11 @@
 """What the package adds to the code that checkpoints carry: fast paths, mimetic initialisation and image reading."""
 
 from ..models.locality_base import Extensions
+from ..transforms.image_files import read_image
 from .attention import fast_attention
 from .config_checks import check_config
-from .image_files import read_image
 from .mimetic import initialize_mimetic
-from .segmentation import lean_segmentation_loss, resized_argmax
+from .segmentation import lean_segmentation_loss
 
 
 def install() -> None:
@@ -14,5 +14,4 @@ def install() -> None:
     Extensions.fast_attention = fast_attention
     Extensions.initialize_mimetic = initialize_mimetic
     Extensions.lean_segmentation_loss = lean_segmentation_loss
-    Extensions.lean_argmax = resized_argmax
     Extensions.read_image = read_image

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 from transformers import BatchFeature
@@ -13,6 +14,21 @@ from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from .locality_base import NEEDS_PACKAGE, Extensions, resize
+
+SCORES_AT_ONCE = 2**25
+
+
+def resized_argmax(logits: Tensor, size: Sequence[int]) -> Tensor:
+    """Return the class map of (classes, rows, columns) logits at `size`, resizing a few classes at a time."""
+    height, width = map(int, size)
+    best = logits.new_full((height, width), -torch.inf, dtype=torch.float32)
+    ids = logits.new_zeros((height, width), dtype=torch.long)
+    step = max(1, SCORES_AT_ONCE // (height * width))
+    for start in range(0, len(logits), step):
+        scores, indices = resize(logits[None, start : start + step].float(), (height, width))[0].max(0)
+        torch.where(scores > best, indices.add_(start), ids, out=ids)
+        torch.maximum(scores, best, out=best)
+    return ids
 
 
 class LocalityImageProcessor(TorchvisionBackend):
@@ -76,8 +92,8 @@ class LocalityImageProcessor(TorchvisionBackend):
         if len(target_sizes) != len(outputs.logits):
             raise ValueError(f"Got {len(target_sizes)} target sizes for {len(outputs.logits)} images.")
         pairs = zip(outputs.logits.detach(), target_sizes, strict=True)
-        if Extensions.lean_argmax is not None and not return_segmentation_scores:
-            return [Extensions.lean_argmax(logits, size) for logits, size in pairs]
+        if not return_segmentation_scores:
+            return [resized_argmax(logits, size) for logits, size in pairs]
         resized = (resize(logits[None].float(), (int(size[0]), int(size[1])))[0] for logits, size in pairs)
         if not return_segmentation_scores:
             return [scores.argmax(0) for scores in resized]

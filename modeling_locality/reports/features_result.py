@@ -13,14 +13,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..analysis.features.frames import Frame
+from ..analysis.features.patches import PatchBatch
+from ..analysis.features.pca import Palette, PatchSample
 from ..core.errors import UserError
 from ..core.files import FEATURES_FOLDER, PCA_FOLDER
 from ..core.locations import take_stem
 from ..core.output_folder import OutputFolder
 from ..core.progress import progress
-from ..features.frames import Frame
-from ..features.patches import PatchBatch
-from ..features.pca import Palette, PatchSample
 from .maps import PICTURE_SUFFIXES, Colors, Drawable, Maps
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..analysis.features.frames import Frame
 from ..core.validation import require_choice
-from ..features.frames import Frame
 
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 MAX_DRAWN_IMAGES = 16

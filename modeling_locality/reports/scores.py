@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..analysis.protocols.readout_choice import LEVEL, ReadoutChoice
 from ..core.locations import shown_name
 from ..metrics.review import SCORE_TITLES
-from ..protocols.readout_choice import LEVEL, ReadoutChoice
 from .formatting import html_table, single_figures
 from .page import Section
 

@@ -10,7 +10,7 @@ from ..backbones.conversion import Head, convert_checkpoint
 from ..backbones.spec import ModelSpec, is_gaussian_bias, label_fields
 from ..core.errors import UserError
 from ..models import LocalityImageProcessor
-from ..trainer.lora import add_lora
+from ..training.lora import add_lora
 from .settings import Settings
 
 

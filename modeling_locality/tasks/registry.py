@@ -6,6 +6,7 @@ from huggingface_hub.errors import StrictDataclassError
 from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
+from ..analysis.protocols.options import EvaluationOptions
 from ..backbones.conversion import faithful_copy
 from ..backbones.exported import ExportedModel, find_export
 from ..backbones.families.locality import is_ours
@@ -14,7 +15,6 @@ from ..backbones.spec import auto_class_of
 from ..core.devices import choose_device
 from ..core.errors import UserError, blaming_input
 from ..models import LocalityImageProcessor
-from ..protocols.options import EvaluationOptions
 from ..reports.card import CardSection, plain_section
 from .classification.task import ClassificationTask
 from .dino.task import DinoTask

@@ -9,7 +9,7 @@ from ..core.errors import UserError
 from ..core.run_record import DATA_VERSION
 from ..core.validation import require_between, require_choice
 from ..data.options import DataOptions
-from ..trainer.optimizers import OptimizerOptions
+from ..training.optimizers import OptimizerOptions
 
 TaskOptions = TypeVar("TaskOptions")
 

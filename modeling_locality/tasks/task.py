@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, TrainerCallback, TrainerState, TrainingArguments
 
+from ..analysis.protocols.options import EvaluationOptions
+from ..analysis.protocols.scored import Scored
 from ..backbones.conversion import Head
 from ..backbones.exported import Tiling
 from ..backbones.loading import ModelSource
@@ -20,12 +22,10 @@ from ..data.options import DataOptions, MaskOptions
 from ..data.rows import Row, Rows
 from ..metrics.review import Review
 from ..models import LocalityImageProcessor
-from ..protocols.options import EvaluationOptions
-from ..protocols.scored import Scored
 from ..reports.card import CardSection
 from ..reports.formatting import cell_text
 from ..reports.page import Section
-from ..trainer.trainer import LocalityTrainer
+from ..training.trainer import LocalityTrainer
 from ..transforms.collator import TaskCollator
 from .settings import Settings
 

@@ -1,1 +1,1 @@
-"""CutMix and the other augmentations, and the image processors for evaluation."""
+"""CutMix and the other augmentations, the collators that apply them, and the preprocessing for evaluation."""

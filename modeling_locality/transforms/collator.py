@@ -7,17 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from ..core.compat import replaced
 from ..core.errors import UserError
-from ..data.decoding.photos import Intensity, as_rgb_tensor
 from ..models import LocalityImageProcessor, share_of_step
+from .photos import Intensity, as_rgb_tensor
 
 if TYPE_CHECKING:
     from transformers import Trainer
-
-    from ..metrics.scorer import Scorer
 
 RowBatch = Sequence[Mapping[str, Any]]
 
@@ -49,7 +46,7 @@ def weigh_for_step(loss: Tensor, labels: Tensor, num_items_in_batch: Tensor | No
 
 
 class TaskCollator(ABC):
-    """A collator that makes both training and evaluation batches, and that knows how its task is scored."""
+    """A collator that makes both training and evaluation batches."""
 
     processor: LocalityImageProcessor
     scores_one_by_one = False  # whether evaluation takes one row at a time, because rows keep their own sizes
@@ -82,10 +79,6 @@ class TaskCollator(ABC):
     def scoring_batch(self, rows: RowBatch) -> Any:
         """Return the batch that the scorer takes."""
         return self.evaluation_batch(rows)
-
-    @abstractmethod
-    def scorer(self, model: PreTrainedModel) -> "Scorer":
-        """Return a new scorer for one evaluation of `model`."""
 
     def attach(self, trainer: "Trainer") -> None:
         """Make this the collator of a stock Trainer, which then augments training batches and no others.

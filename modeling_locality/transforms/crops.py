@@ -8,10 +8,21 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional as F
 
+from ..core.errors import UserError
+from .image_files import MAX_PIXELS
 from .randomness import RowRandom
 
 Size = tuple[int, int]
 Range = Sequence[float]  # (low, high)
+
+
+def require_resizable(size: Sequence[int], shorter_side: float) -> None:
+    pixels = shorter_side**2 * max(size) / min(size)
+    if pixels > MAX_PIXELS:
+        raise UserError(
+            f"At a shorter side of {shorter_side:.0f}, a {size[1]}x{size[0]} photo would have {pixels:,.0f} pixels, "
+            f"and the limit is {MAX_PIXELS:,}. Cut it into parts, or give a smaller `input_size`."
+        )
 
 
 def resize(image: Tensor, size: Sequence[int]) -> Tensor:

@@ -58,7 +58,7 @@ def test_models_are_drawn_at_the_same_blocks_on_the_same_scales():
 
 def test_the_explorer_keeps_to_its_budget_with_the_same_blocks_for_all(monkeypatch):
     assert block_priority(12)[:4] == [11, 0, 8, 4]
-    monkeypatch.setattr("modeling_locality.jobs.analyze.EXPLORER_BYTES", 2 * 4 * 2 * 65 * 123)
+    monkeypatch.setattr("modeling_locality.commands.analyze.EXPLORER_BYTES", 2 * 4 * 2 * 65 * 123)
     models = [tiny(num_hidden_layers=6), tiny(num_hidden_layers=6, num_register_tokens=1)]
     shown = explorer_data(ml.analyze(models, torch.randn(3, 3, 32, 32)))["models"]
     assert [[block["layer"] for block in model["blocks"]] for model in shown] == [[0, 3, 5]] * 2

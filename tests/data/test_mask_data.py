@@ -10,7 +10,7 @@ from modeling_locality.core.errors import UserError
 from modeling_locality.data.classes.class_files import read_class_names, read_color_map
 from modeling_locality.data.loading import Trained, load_labelled
 from modeling_locality.data.options import DataOptions, MaskOptions
-from modeling_locality.tasks.segmentation.collator import SegmentationCollator
+from modeling_locality.transforms.segmentation_collator import SegmentationCollator
 from tests.support.files import noise, write_image, write_images, write_parquet
 
 IGNORE = -100

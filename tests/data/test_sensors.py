@@ -14,7 +14,7 @@ import modeling_locality as ml
 from modeling_locality.core.errors import UserError
 from modeling_locality.data.loading import load_photos
 from modeling_locality.data.options import DataOptions
-from modeling_locality.extensions.image_files import turn
+from modeling_locality.transforms.image_files import turn
 from tests.support.files import noise, read_json, write_image, write_recipe
 
 RAMP = np.linspace(0, 1, 256).reshape(16, 16)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from modeling_locality.trainer.trainer import LocalityTrainer
+from modeling_locality.training.trainer import LocalityTrainer
 
 ROOT = Path(__file__).parents[2]
 WITHOUT_PACKAGE = "import sys\nfor name in ('modeling_locality', 'timm', 'datasets'):\n    sys.modules[name] = None\n"

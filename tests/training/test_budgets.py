@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 import modeling_locality as ml
-from modeling_locality.recipes.recipe import Recipe
-from modeling_locality.tasks.classification.scorer import ClassificationScorer
+from modeling_locality.analysis.protocols.classification import ClassificationScorer
+from modeling_locality.commands.recipes.recipe import Recipe
 from tests.support.files import TINY_DINO, class_folders, mask_folders, read_json, write_recipe
 from tests.support.models import assert_same_weights, save, tiny
 from tests.support.processes import at_step, send

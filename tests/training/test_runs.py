@@ -101,10 +101,10 @@ def test_repeating_a_command_with_overwrite_resumes_it(train, tmp_path, monkeypa
 
 @pytest.mark.parametrize("has_bf16_later", [True, False])
 def test_resuming_in_another_precision_warns(train, monkeypatch, has_bf16_later):
-    monkeypatch.setattr("modeling_locality.recipes.arguments.has_fast_bf16", lambda _: True)
+    monkeypatch.setattr("modeling_locality.commands.recipes.arguments.has_fast_bf16", lambda _: True)
     at_step(monkeypatch, 3, send(signal.SIGTERM))
     assert "goes on in" not in train("run", "--bf16", "auto", status=143)
-    monkeypatch.setattr("modeling_locality.recipes.arguments.has_fast_bf16", lambda _: has_bf16_later)
+    monkeypatch.setattr("modeling_locality.commands.recipes.arguments.has_fast_bf16", lambda _: has_bf16_later)
     printed = train("run", "--bf16", "auto")
     assert "goes on in" not in printed if has_bf16_later else "trained in bfloat16 and goes on in float32" in printed
 
@@ -237,10 +237,10 @@ def test_the_model_is_kept_whatever_fails_after_training(train, tmp_path, monkey
             stray.unlink()
         elif fault == "full disk":
             full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            patch.setattr("modeling_locality.jobs.train.write_reviews", Mock(side_effect=full))
+            patch.setattr("modeling_locality.commands.train.write_reviews", Mock(side_effect=full))
             assert "The trained model is saved" in train("run", *flags, status=1)
         else:
-            patch.setattr("modeling_locality.jobs.train._final_scores", Mock(side_effect=ZeroDivisionError))
+            patch.setattr("modeling_locality.commands.train._final_scores", Mock(side_effect=ZeroDivisionError))
             with pytest.raises(ZeroDivisionError):
                 train("run", *flags)
     assert_same_weights(tmp_path / "whole", tmp_path / "run")
@@ -253,7 +253,7 @@ def test_the_console_has_no_raw_logs_and_the_time_left_counts_from_the_resume(tr
     at_step(monkeypatch, 8, send(signal.SIGTERM))
     first = train("run", "--logging_steps", 1, status=143)
     clock = itertools.count(step=10)  # each line is ten seconds after the last
-    monkeypatch.setattr("modeling_locality.trainer.progress.time", Mock(monotonic=lambda: next(clock)))
+    monkeypatch.setattr("modeling_locality.training.progress.time", Mock(monotonic=lambda: next(clock)))
     second = train("run", "--logging_steps", 1)
     assert "{'" not in first + second and "Step 6/12, evaluation: loss" in first
     assert re.search(r"Step 9/12: loss \d\.\d+, 00:30 left", second)
@@ -268,7 +268,7 @@ def test_a_terminal_gets_a_bar_that_starts_at_the_resumed_step(train, monkeypatc
 
 
 def test_a_run_resumes_as_it_started_when_its_recipe_gains_auto_keys(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("modeling_locality.recipes.arguments.has_fast_bf16", lambda _: True)
+    monkeypatch.setattr("modeling_locality.commands.recipes.arguments.has_fast_bf16", lambda _: True)
     train("whole")
     at_step(monkeypatch, 3, send(signal.SIGTERM))
     train("run", status=143)

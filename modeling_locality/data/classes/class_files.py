@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from ...core.errors import UserError, some
 from ...core.storage import read_json, read_text
-from ..decoding.masks import color_value
+from ...transforms.masks import color_value
 from ..delimited import column_name, find_column, read_table
 from ..options import DataOptions
 from ..records import clean_name, distinct_names

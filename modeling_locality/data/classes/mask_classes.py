@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from ...core.errors import UserError, some
-from ..decoding.masks import COLOR, MaskFormat, describe_value
+from ...transforms.masks import COLOR, describe_value
+from ..decoding.masks import MaskFormat
 from ..options import MaskOptions
 from ..records import Legend, Source, distinct_names, is_background
 from ..survey import Survey

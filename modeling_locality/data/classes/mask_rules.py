@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ...core.errors import UserError, some
-from ..decoding.masks import COLOR, MaskFormat, color_value, describe_value, voc_color
+from ...transforms.masks import COLOR, color_value, describe_value
+from ..decoding.masks import MaskFormat, voc_color
 from ..options import MaskOptions
 from ..records import MAX_CLASSES
 from ..survey import Survey

@@ -1,6 +1,5 @@
 """Decodes masks, and turns the values that they store into class ids."""
 
-import os
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -12,25 +11,16 @@ from PIL import Image
 from torch import Tensor
 
 from ...core.errors import UserError, some
-from ...extensions.image_files import turn
-from ...extensions.image_modes import Pixels
 from ...models import IGNORE
-from ..records import Drawing, Encoded, Record, printable
-from .photos import open_pixels
+from ...models.image_modes import Pixels
+from ...transforms.image_files import turn
+from ...transforms.masks import COLOR, color_value, describe_value, stored_values
+from ...transforms.photos import open_pixels
+from ..records import Drawing, Record, printable
 
 NO_MASK = "has no mask"
-COLOR = 1 << 24  # this bit is set in the value of every colour that is not a grey
 _PREDICTION_PALETTE = bytes.fromhex("1f77b4ff7f0e")  # the palette of the masks that `predict` writes starts like this
 _GDAL_NO_DATA = 42113  # the number of GeoTIFF's no-data tag
-
-
-def color_value(red: int, green: int, blue: int) -> int:
-    """Return one number for a colour. A grey gives its level, so that ids that were saved as RGB stay ids."""
-    return red if red == green == blue else COLOR | red << 16 | green << 8 | blue
-
-
-def describe_value(value: int) -> str:
-    return f"#{value ^ COLOR:06x}" if value >= COLOR else str(value)
 
 
 def voc_color(index: int) -> tuple[int, int, int]:
@@ -47,34 +37,6 @@ def mask_name(record: Record) -> str:
     return printable(record.mask) if isinstance(record.mask, str) else f"the mask of {record.name}"
 
 
-def _stored_values(mask: Pixels, name: str, by_color: bool) -> np.ndarray:
-    if isinstance(mask, Image.Image):
-        if mask.mode == "1":
-            mask = mask.convert("L")
-        elif mask.mode in ("LA", "PA") and not by_color:
-            mask = mask.getchannel(0)
-        if len(mask.getbands()) > 1 or (mask.mode == "P" and by_color):
-            mask = mask.convert("RGB")
-    values = np.atleast_3d(np.asarray(mask))
-    if values.shape[2] > 4:
-        raise UserError(f"{name} has {values.shape[2]} bands, not one of class ids")
-    if values.shape[2] > 2 and values.dtype == np.uint16 and values.max() > 255:
-        values = (values >> 8).astype(np.uint8)  # these are colours of 16 bits a channel
-    if values.dtype.kind == "f":
-        values = np.where(np.abs(values) < COLOR, values, -1)  # NaN and huge values stand for no data
-        if not np.array_equal(values, np.round(values)):
-            raise UserError(f"{name} holds fractions, not class ids")
-    if values.shape[2] > 2:
-        red, green, blue = values[..., :3].astype(np.int32).transpose(2, 0, 1)  # `color_value`, for a whole array
-        return np.where((red == green) & (green == blue), red, COLOR | red << 16 | green << 8 | blue)
-    return values[..., 0] if values.dtype == np.uint8 else values[..., 0].astype(np.int32)
-
-
-def read_mask(encoded: Encoded, name: str, by_color: bool = False) -> np.ndarray:
-    """Return a mask's (height, width) values, upright. A palette mask gives its indices unless read `by_color`."""
-    return _stored_values(turn(*open_pixels(encoded, name)), name, by_color)
-
-
 def record_mask(record: Record, by_color: bool, sparse: bool = False) -> tuple[np.ndarray, Pixels]:
     """Return the stored values of a record's mask, and their picture. In a `sparse` one, transparent is 0."""
     if record.mask is None:
@@ -83,7 +45,7 @@ def record_mask(record: Record, by_color: bool, sparse: bool = False) -> tuple[n
         values = record.mask.draw(by_color)
         return values, values
     picture = turn(*open_pixels(record.mask, mask_name(record)))
-    values = _stored_values(picture, mask_name(record), by_color)
+    values = stored_values(picture, mask_name(record), by_color)
     if sparse and isinstance(picture, Image.Image) and picture.has_transparency_data:
         values = values * (np.asarray(picture.convert("RGBA").getchannel("A")) >= 128)
     return values, picture
@@ -181,16 +143,3 @@ class MaskFormat:
             by_byte[list(ids)] = table
             return torch.from_numpy(by_byte[values])
         return torch.from_numpy(table[np.searchsorted(list(ids), values)])
-
-
-def as_mask_tensor(mask: object) -> Tensor:
-    """Return the stored values of a path, a PIL image, an array or a tensor, as (height, width) integers."""
-    if isinstance(mask, os.PathLike):
-        mask = os.fspath(mask)
-    if isinstance(mask, str | Image.Image):
-        mask = read_mask(mask, str(mask))
-    values = mask if isinstance(mask, Tensor) else np.asarray(mask)
-    is_whole = not values.is_floating_point() if isinstance(values, Tensor) else values.dtype.kind in "biu"
-    if values.ndim != 2 or not is_whole:
-        raise UserError(f"A mask must be (height, width) whole numbers; got {tuple(values.shape)} of {values.dtype}.")
-    return values if isinstance(values, Tensor) else torch.from_numpy(values.astype(np.int32))

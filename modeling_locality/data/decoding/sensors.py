@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from ...core.errors import blaming_input
-from ...extensions.image_modes import Pixels, colour_bands, is_deep, looks_like_alpha, without_no_data
-from .photos import Intensity
+from ...models.image_modes import Pixels, colour_bands, is_deep, looks_like_alpha, without_no_data
+from ...transforms.photos import Intensity
 
 CLIPPED_SHARE = 0.001  # this share of the values lies beyond each end of the window
 _SAMPLE_PIXELS = 4096  # taken from each image

@@ -10,7 +10,7 @@ import numpy as np
 from pycocotools import mask as coco_masks
 
 from ...core.errors import UserError, blaming_input
-from ...extensions.image_files import MAX_PIXELS
+from ...transforms.image_files import MAX_PIXELS
 
 MAX_POINTS = 100_000  # in one outline
 MAX_OUTLINE_PIXELS = 2_000_000  # the rasteriser's memory grows with an outline's length

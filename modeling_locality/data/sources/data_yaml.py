@@ -11,8 +11,8 @@ import numpy as np
 
 from ...core.errors import UserError, blaming_input, some
 from ...core.yaml_files import MAX_YAML_BYTES, read_mapping
+from ...transforms.masks import read_mask
 from ..classes.class_files import in_id_order
-from ..decoding.masks import read_mask
 from ..options import DataOptions
 from ..records import Drawing, Record, Source, clean_name, distinct_names, find_split_name, split_role, with_background
 from .listing import Listing, Parts, folded, is_photo, path_parts, photos_left_out, shown, split_of_photo, stem, suffix

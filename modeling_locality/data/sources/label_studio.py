@@ -9,8 +9,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from ...core.errors import UserError, blaming_input, some
+from ...transforms.masks import read_mask
 from ..classes.class_files import require_one_spelling
-from ..decoding.masks import read_mask
 from ..decoding.photos import PHOTO_SUFFIXES
 from ..decoding.shapes import Canvas, pixel_shape
 from ..options import DataOptions

@@ -12,8 +12,8 @@ from PIL import Image, ImageDraw
 
 from ...core.errors import UserError, blaming_input
 from ...core.storage import read_json
+from ...transforms.masks import read_mask
 from ..classes.class_files import read_class_names, require_one_spelling
-from ..decoding.masks import read_mask
 from ..decoding.shapes import Canvas, checked_points, require_few_shapes, require_pixel_coordinates
 from ..options import DataOptions
 from ..records import CLASSES_KEY, Source, class_name, find_split_name, sort_names

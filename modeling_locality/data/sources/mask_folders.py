@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core.errors import UserError, some
-from ..decoding.masks import count_values, read_mask
+from ...transforms.masks import read_mask
+from ..decoding.masks import count_values
 from ..records import Drawing, Record, Source, clean_name, split_role
 from .listing import Listing, Parts, shown, stem, suffix, wrapper_depth
 

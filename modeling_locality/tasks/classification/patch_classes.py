@@ -4,16 +4,16 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ...analysis.features.patches import PatchHook
+from ...analysis.protocols.collage import labelled_batches, make_collages
 from ...backbones.exported import ExportedModel
 from ...backbones.hooks import HookedModel
 from ...backbones.loading import ModelSource, open_backbone
 from ...backbones.spec import label_names
 from ...data.rows import ImageRows, Rows, sample_of
-from ...features.patches import PatchHook
 from ...metrics.image_log import THUMBNAIL_SIDE
 from ...metrics.review import Collage
 from ...models import LocalityImageProcessor
-from ...protocols.collage import labelled_batches, make_collages
 from ...transforms.crops import resize_mask
 from ...transforms.processors import as_photo
 

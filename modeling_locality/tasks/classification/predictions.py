@@ -6,6 +6,7 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
+from ...analysis.protocols.classification import is_regressor
 from ...core.devices import evaluating, precision, to_model
 from ...core.files import LABELS_FILE
 from ...core.output_folder import OutputFolder
@@ -17,7 +18,6 @@ from ...reports.formatting import html_table
 from ...transforms.processors import with_fixed_size
 from ..framing import require_patches
 from ..task import PredictionOptions
-from .scorer import is_regressor
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,9 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 
+from ...analysis.protocols.classification import ClassificationScorer
+from ...analysis.protocols.options import EvaluationOptions
+from ...analysis.protocols.scored import Scored
 from ...backbones.conversion import Head
 from ...backbones.loading import ModelSource
 from ...backbones.spec import label_names
@@ -15,24 +18,21 @@ from ...core.errors import UserError
 from ...core.output_folder import OutputFolder
 from ...core.progress import batched, progress
 from ...core.validation import checked_size
-from ...data.decoding.photos import Intensity
 from ...data.loading import Trained, load_labelled
 from ...data.options import DataOptions, MaskOptions, require_no_mask_options
 from ...data.rows import Row, Rows
 from ...metrics.review import Review, titles_of
 from ...models import LocalityImageProcessor
-from ...protocols.options import EvaluationOptions
-from ...protocols.scored import Scored
 from ...reports.card import CardSection, Citation
+from ...transforms.cutmix_collator import CutMixCollator
+from ...transforms.photos import Intensity
 from ...transforms.processors import at_size
 from ..building import build_model
 from ..framing import CropFraming, framing_processor, require_whole_patch
 from ..settings import Settings
 from ..task import PredictionOptions, Setup, SupervisedTask
-from .collator import CutMixCollator
 from .patch_classes import classify_patches
 from .predictions import LabelPrediction, predict_labels, write_labels
-from .scorer import ClassificationScorer
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from ...core.validation import checked_size, require_between, require_range
-from ...metrics.scorer import Scorer
 from ...models import LocalityImageProcessor
 from ...transforms.collator import RowBatch, TaskCollator, row_image
 from ...transforms.crops import Size, resized_crops
 from ...transforms.policies import Stage, apply_operations, draw_jitter
 from ...transforms.processors import normalize
 from ...transforms.randomness import RowRandom
-from .scorer import KnnScorer
 
 _JITTER = {"Brightness": 0.4, "Contrast": 0.4, "Color": 0.2, "Hue": 0.1}
 _BLUR_RADII = np.linspace(0.1, 2.0, 8)  # in pixels, for global views of 224
@@ -71,9 +68,6 @@ class MultiCropCollator(TaskCollator):
             local_views = [_LOCAL_VIEW] * self.num_local_crops
             batch["local_views"] = self._views(images, random, self._local_size, self.local_crop_scale, local_views)
         return batch
-
-    def scorer(self, model: PreTrainedModel) -> Scorer:
-        return KnnScorer()
 
     def _views(
         self, images: list[Tensor], random: RowRandom, size: Size, scale: Sequence[float], views: Sequence[_Chances]

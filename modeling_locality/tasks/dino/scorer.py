@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ...analysis.protocols.pooled import Features, knn_scores
 from ...core.devices import to_model
 from ...metrics.scorer import Accuracy, Scorer
-from ...protocols.pooled import Features, knn_scores
 from .model import Dino
 
 

@@ -9,7 +9,7 @@ from ...core.errors import UserError
 from ...data.loading import load_for_pretraining
 from ...metrics.review import titles_of
 from ...reports.card import CardSection, Citation
-from ...trainer.parallel import will_shard
+from ...training.parallel import will_shard
 from ...transforms.processors import output_size
 from ..building import build_model
 from ..framing import CropFraming, framing_processor, require_whole_patch

@@ -17,9 +17,9 @@ from ...core.devices import evaluating
 from ...core.files import DINO_STATE_FILE
 from ...data.inputs import Images
 from ...metrics.scorer import Scorer
-from ...trainer.optimizers import is_decayed
-from ...trainer.time_budget import expected_steps
-from ...trainer.trainer import LocalityTrainer
+from ...training.optimizers import is_decayed
+from ...training.time_budget import expected_steps
+from ...training.trainer import LocalityTrainer
 from .model import Dino
 from .scorer import KnnScorer, teacher_features
 
@@ -99,7 +99,7 @@ class DinoTrainer(LocalityTrainer):
             images = Images(self.train_dataset, limit=KNN_MEMORY)
             for batch in images.batches(lambda: self.data_collator.processor, self.args.eval_batch_size):
                 if None in batch.labels or self.safe_stop.signal_number:
-                    return super().make_scorer()
+                    return KnnScorer()
                 features.append(teacher_features(self.model, batch.pixel_values))
                 labels += batch.labels
         return KnnScorer((torch.cat(features), torch.tensor(labels)))

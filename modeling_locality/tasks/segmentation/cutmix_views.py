@@ -18,7 +18,7 @@ from ...data.rows import ImageRows, Row
 from ...models import IGNORE
 from ...transforms.cutmix import cutmix_box
 from ...transforms.processors import normalize, scaling_processor
-from .collator import SegmentationCollator
+from ...transforms.segmentation_collator import SegmentationCollator
 from .feature_cache import FeatureCache, View, as_batch
 
 FEW_PHOTOS = 50  # with more than these, `cutmix_views: auto` spends the time on the photos themselves

@@ -17,14 +17,14 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedModel, TrainingArguments
 
+from ...analysis.features.disk_cache import DiskCache
 from ...core.devices import evaluating, to_model
 from ...core.errors import RunError
 from ...core.storage import write_failure
 from ...data.rows import ImageRows, Row
-from ...features.disk_cache import DiskCache
 from ...models import IGNORE, as_pair
 from ...transforms.processors import mean_and_std, normalize
-from .collator import SegmentationCollator
+from ...transforms.segmentation_collator import SegmentationCollator
 
 # Computing a view costs as much as six to ten steps of the head, and a short run must have time for both.
 _STEPS_PER_FIRST_VIEW = 2

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 from transformers import PreTrainedModel
 
+from ...analysis.protocols.tiling import segment, top_probability
 from ...backbones.spec import label_names
 from ...core.devices import evaluating, precision, to_model
 from ...core.errors import some
@@ -19,14 +20,12 @@ from ...core.storage import write_csv
 from ...data.decoding.masks import count_values
 from ...data.records import clean_name, distinct_names
 from ...data.rows import Row
-from ...extensions.segmentation import top_probability
 from ...models import LocalityImageProcessor, as_pair
 from ...reports.overlays import PALETTE, class_color, overlay, with_legend
 from ...transforms.processors import as_photo
 from ..framing import require_patches
 from ..task import PredictionOptions
 from .polygons import POLYGON_WRITERS
-from .tiling import segment
 
 
 @dataclass(frozen=True, eq=False)

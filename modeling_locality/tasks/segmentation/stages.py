@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, TrainerCallback, TrainerControl, Train
 from transformers.trainer_callback import ExportableState
 
 from ...core.validation import require_between, require_choice
-from ...trainer.time_budget import NO_STEP_LIMIT, expected_steps
+from ...training.time_budget import NO_STEP_LIMIT, expected_steps
 from .cutmix_views import CutMixCache
 from .feature_cache import FeatureCache
 

@@ -10,6 +10,10 @@ from typing import cast
 
 from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 
+from ...analysis.protocols.options import EvaluationOptions
+from ...analysis.protocols.scored import Scored, mask_details
+from ...analysis.protocols.segmentation import SegmentationScorer
+from ...analysis.protocols.tiling import default_tiling
 from ...backbones.conversion import Head
 from ...backbones.exported import Tiling
 from ...backbones.spec import label_names
@@ -19,30 +23,26 @@ from ...core.output_folder import OutputFolder
 from ...core.progress import progress
 from ...core.validation import checked_size, require_choice
 from ...data.decoding.masks import MaskFormat
-from ...data.decoding.photos import Intensity
 from ...data.loading import Trained, load_labelled
 from ...data.options import DataOptions, MaskOptions, UnlabeledOptions
 from ...data.rows import ImageRows, Row
 from ...metrics.review import titles_of
 from ...models import IGNORE, LocalityImageProcessor, as_pair
-from ...protocols.options import EvaluationOptions
-from ...protocols.scored import Scored, mask_details
 from ...reports.card import CardSection
-from ...trainer.parallel import will_shard
+from ...training.parallel import will_shard
+from ...transforms.photos import Intensity
 from ...transforms.processors import scaling_processor
+from ...transforms.segmentation_collator import SegmentationCollator
 from ..building import build_model
 from ..settings import Settings
 from ..task import PredictionOptions, Setup, SupervisedTask
-from .collator import SegmentationCollator
 from .cutmix_views import FEW_PHOTOS, CutMixCache
 from .feature_cache import FeatureCache
 from .loss import BalancedLoss, LossOptions, class_weights
 from .merging import MergingSegmenter
 from .polygons import POLYGON_WRITERS
 from .predictions import MaskPrediction, predict_masks, write_masks
-from .scorer import SegmentationScorer
 from .stages import StageOptions, Stages
-from .tiling import default_tiling
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from torch.nn import functional as F
 from transformers import AutoModelForSemanticSegmentation
 
 import modeling_locality as ml
+from modeling_locality.analysis.protocols.tiling import enlarged_argmax
 from modeling_locality.tasks.segmentation.merging import MergingSegmenter, group_tokens
-from modeling_locality.tasks.segmentation.tiling import enlarged_argmax
 from tests.support.files import mask_folders, noise
 from tests.support.models import SEGMENTER, build, save, tiny
 

@@ -1,0 +1,202 @@
+"""Scores one model or compares several, with their own heads or with a protocol on their frozen features."""
+
+import dataclasses
+import json
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from ..analysis.protocols.collage import score_collage
+from ..analysis.protocols.hummingbird import score_hummingbird, with_equal_norms
+from ..analysis.protocols.lost import score_lost
+from ..analysis.protocols.options import EvaluationOptions
+from ..analysis.protocols.pooled import score_knn, score_linear
+from ..analysis.protocols.scored import Scored, compared
+from ..backbones.exported import find_export, run_behind
+from ..backbones.loading import ModelSource, announce, as_sources, source_name
+from ..core import files
+from ..core.errors import UserError
+from ..core.locations import is_local_path, resolved_name, shown_name
+from ..core.output_folder import OutputFolder
+from ..core.parsing import parse_options
+from ..core.run_record import RunRecord
+from ..core.storage import read_json, read_record, record_text, write_record
+from ..core.validation import require_choice
+from ..data.options import DataOptions, MaskOptions
+from ..data.records import split_role
+from ..data.unlabeled import list_unlabeled
+from ..metrics.review import Curves, Review
+from ..reports.scores import Scores, comparison_section
+from ..tasks.registry import open_task_model
+from .in_memory import data_location
+from .migration import migrate_data_options
+
+if TYPE_CHECKING:
+    import datasets
+
+logger = logging.getLogger(__name__)
+
+PROTOCOLS = {
+    "knn": score_knn,
+    "linear": score_linear,
+    "collage": score_collage,
+    "hummingbird": score_hummingbird,
+    "lost": score_lost,
+}
+
+
+def evaluate(
+    model: ModelSource | Sequence[ModelSource],
+    data: "str | os.PathLike | datasets.Dataset | datasets.DatasetDict",
+    *,
+    protocol: str | None = None,
+    output_dir: str | os.PathLike | None = None,
+    **options: Any,
+) -> Scores:
+    """Score a model with its own head, or score its frozen features, as `locality evaluate` does.
+
+    Args:
+        model: A Hub id, a folder or a model, or a list of them. Without `protocol`, an exported folder works too.
+        data: A Hub id, a folder, a zip, or a `Dataset` or `DatasetDict`, with labels or masks.
+        protocol: `knn`, `linear`, `collage`, `hummingbird` or `lost`. By default, the model's own accuracy or mIoU.
+        output_dir: Also write `results.json` here, and for a model's own head or a list of models `report.html`.
+        options: The command's other flags, such as `eval_split`, `ignore_index`, `input_size` or `device`.
+
+    Returns:
+        The contents of `results.json`. A list of models gives one such record each under `models`, where `difference`
+        holds each score minus the first model's. For the main score, `difference_interval` holds that difference's 95%
+        paired bootstrap interval, and `outcome` is `better`, `worse` or `no clear difference`.
+    """
+    if protocol is not None:
+        require_choice("protocol", protocol, PROTOCOLS)
+    options["data"] = data_location(data)
+    data_options, masks, settings = parse_options(options, DataOptions, MaskOptions, EvaluationOptions)
+    if data_options.holdout_fraction == 0:
+        raise UserError("`--holdout_fraction 0` leaves nothing to score. Leave it out, or give `--eval_split`.")
+    if protocol is not None and (settings.average_flips or settings.merge_tokens):
+        raise UserError("`average_flips` and `merge_tokens` apply to a segmenter's own head, not to a `protocol`.")
+
+    is_comparison = isinstance(model, list | tuple)
+    output = None if output_dir is None else OutputFolder(output_dir)
+    if output is not None:
+        output.require_free(files.SCORES_FILE)
+        if protocol is None or is_comparison:
+            output.require_free(report_path(output.path).name, files.CURVES_FILES)
+    sources = as_sources(model)
+    announce(sources[0], settings.device, settings.bf16)
+    if protocol == "hummingbird":
+        settings = with_equal_norms(settings, sources)
+    results = []
+    reviews = []
+    for source in sources:
+        full_data = _data_trained_on_whole(source)
+        if data_options.holdout_fraction and full_data == resolved_name(data_options.data):
+            raise UserError(f"{source_name(source)} trained on all of this data, so none of it can be held out now.")
+        result = _score(protocol, source, sources, data_options, masks, settings)
+        if full_data and not _is_evaluation_split(result):
+            logger.warning(
+                f"{source_name(source)} trained on all of {full_data}, and held nothing out. If this is that data or a "
+                "copy of it, the score is of training images, and is too high."
+            )
+        if result.review:
+            reviews.append((shown_name(source_name(source)), _with_curves(result.review, source)))
+        details = {"model": source_name(source), "data": data_options.data, "bf16": settings.bf16}
+        results.append(result._replace(record=details | result.record))
+    record = {"models": compared(results)} if is_comparison else results[0].record
+    if output is not None:
+        with output.writing("the results") as stage:
+            write_record(stage / files.SCORES_FILE, record)
+            if reviews or is_comparison:
+                from ..reports.review_page import write_reviews  # matplotlib is slow to import
+
+                opening = [comparison_section(record["models"])] if is_comparison else []
+                write_reviews(stage, reviews, opening=opening).rename(stage / report_path(output.path).name)
+    return Scores(json.loads(record_text(record)))
+
+
+def report_path(folder: Path) -> Path:
+    """Return the path of the HTML report, chosen so that it does not replace an analysis's or a study's report."""
+    has_report = (folder / files.METRICS_FILE).exists() or (folder / files.SUMMARY_CSV_FILE).exists()
+    return folder / (files.SECOND_REPORT_FILE if has_report else files.REPORT_FILE)
+
+
+def _with_curves(review: Review, source: ModelSource) -> Review:
+    """Add the training curves to a review, if the model's folder has the Trainer's log."""
+    state_file = Path(source_name(source), files.TRAINER_STATE_FILE).expanduser()
+    if not isinstance(source, nn.Module) and is_local_path(str(state_file)):
+        review.curves = Curves.of(read_json(state_file)["log_history"], review.score)
+    return review
+
+
+def run_folder_of(model: ModelSource) -> Path | None:
+    """Return the folder of the run that trained a model, if the model is still in it, or its export can find it."""
+    export = find_export(model)
+    folder = run_behind(export) if export else Path(source_name(model)).expanduser()
+    if folder and folder.name.startswith(files.CHECKPOINT_PREFIX):
+        folder = folder.parent
+    return folder if folder and is_local_path(str(folder / files.RUN_FILE)) else None
+
+
+def _run_of(model: ModelSource) -> RunRecord | None:
+    folder = run_folder_of(model)
+    return read_record(folder / files.RUN_FILE) if folder else None
+
+
+def _data_trained_on_whole(model: ModelSource) -> str | None:
+    """Return the data of the model's run, if that run held nothing out."""
+    run = _run_of(model)
+    holdout = run.get("holdout") if run else None
+    return holdout["data"] if holdout and holdout["fraction"] == 0 else None
+
+
+def _is_evaluation_split(scored: Scored) -> bool:
+    return split_role(scored.record.get("split", "")) in ("validation", "test")
+
+
+def _score(
+    protocol: str | None,
+    source: ModelSource,
+    all_sources: Sequence[ModelSource],
+    data: DataOptions,
+    masks: MaskOptions,
+    options: EvaluationOptions,
+) -> Scored:
+    """Score one model. If its run held out part of this data, score that part again, and not its training images.
+
+    A model that comes from no run uses the holdout of the models that it is compared with.
+    """
+    own_run = _run_of(source)
+    runs = [own_run] if own_run else [run for run in map(_run_of, all_sources) if run]
+    holdout = None
+    if not data.eval_split and not data.holdout_fraction:
+        holdout = next((run["holdout"] for run in runs if run.get("holdout")), None)
+    if holdout and holdout["fraction"] and holdout["data"] == resolved_name(data.data):
+        data = dataclasses.replace(data, holdout_fraction=holdout["fraction"])
+        # The same images are held out only if the labels are read as they were in training.
+        if any(run["recipe"].get("sparse_labels") for run in runs):
+            masks = dataclasses.replace(masks, sparse_labels=True)
+        unlabeled_data = holdout.get("unlabeled_data", "")
+        if unlabeled_data == holdout["data"] or (unlabeled_data and is_local_path(unlabeled_data)):
+            _, data = list_unlabeled(unlabeled_data, data)
+    if data.holdout_fraction:
+        for run in runs:
+            data = migrate_data_options(data, run)
+    if protocol is not None:
+        return PROTOCOLS[protocol](source, data, masks, options)
+
+    task, model, processor = open_task_model(source, options)
+    # A model that was copied out of its run's folder is of format 1 if its processor has no `intensity`.
+    if data.holdout_fraction and not runs and getattr(processor, "intensity", None) is None:
+        data = dataclasses.replace(data, data_version=1)
+    scored = task.evaluate(model, processor, data, masks, options)
+    is_held_out = data.holdout_fraction or _is_evaluation_split(scored)
+    if own_run and holdout and holdout["fraction"] and not is_held_out:
+        logger.warning(
+            f"The model trained on {holdout['data']}. If this is a copy of that data, the score includes its training "
+            f"images: give `--holdout_fraction {holdout['fraction']}` to score only the ones that it held out."
+        )
+    return scored

@@ -1,1 +1,0 @@
-"""`LocalityTrainer`, with its callbacks, loaders, optimisers and checkpoints."""

@@ -1,0 +1,1 @@
+"""`LocalityTrainer` and `LocalityCallback`, with their loaders, optimizers, checkpoints and pushing."""

@@ -1,0 +1,158 @@
+"""Uploads a model to the Hub in one commit. Only known files are sent, so stray or private ones stay local."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi, get_session, hf_hub_url
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
+from transformers.dynamic_module_utils import get_relative_import_files
+from transformers.trainer import TRAINING_ARGS_NAME
+
+from ...core import files
+from ...core.errors import UserError, blaming_input, suggest
+from ...core.storage import read_json, read_record, record_text
+from ...models import MODEL_TYPES
+from ...reports.card import CardSection, render_card
+from .retrying import MAX_WAIT_SECONDS, hub_errors, retried
+
+Upload = dict[str, Path | bytes]  # each file's content, by its path in the repository
+
+# These are the licence ids that a card may have (huggingface.co/docs/hub/repositories-licenses).
+_LICENSES = """
+afl-3.0 agpl-3.0 apache-2.0 apple-amlr apple-ascl artistic-2.0 bigcode-openrail-m bigscience-bloom-rail-1.0
+bigscience-openrail-m bsd bsd-2-clause bsd-3-clause bsd-3-clause-clear bsl-1.0 c-uda cc cc-by-2.0 cc-by-2.5 cc-by-3.0
+cc-by-4.0 cc-by-nc-2.0 cc-by-nc-3.0 cc-by-nc-4.0 cc-by-nc-nd-3.0 cc-by-nc-nd-4.0 cc-by-nc-sa-2.0 cc-by-nc-sa-3.0
+cc-by-nc-sa-4.0 cc-by-nd-4.0 cc-by-sa-3.0 cc-by-sa-4.0 cc0-1.0 cdla-permissive-1.0 cdla-permissive-2.0 cdla-sharing-1.0
+creativeml-openrail-m deepfloyd-if-license ecl-2.0 epl-1.0 epl-2.0 etalab-2.0 eupl-1.1 eupl-1.2
+fair-noncommercial-research-license gemma gfdl gpl gpl-2.0 gpl-3.0 grok2-community h-research intel-research isc lgpl
+lgpl-2.1 lgpl-3.0 lgpl-lr llama2 llama3 llama3.1 llama3.2 llama3.3 llama4 lppl-1.3c mit mpl-2.0 ms-pl ncsa odbl odc-by
+ofl-1.1 openmdw-1.0 openrail openrail++ osl-3.0 other pddl postgresql unknown unlicense wtfpl zlib
+"""
+
+
+def require_license(name: str) -> None:
+    if name not in _LICENSES.split():
+        raise UserError(
+            f"`license` must be one of the Hub's ids, such as apache-2.0, mit or other; got {name!r}."
+            f"{suggest(name, _LICENSES.split())} Write an id that is newer than this release into the card's metadata."
+        )
+
+
+def require_our_model(folder: Path) -> None:
+    if not any(folder.glob(files.WEIGHTS_PATTERNS[0])) or not (folder / files.CONFIG_FILE).exists():
+        raise UserError(f"{folder} holds no finished model. Give a finished run's folder or one of its checkpoints.")
+    if read_json(folder / files.CONFIG_FILE).get("model_type") not in MODEL_TYPES:
+        raise UserError(f"{folder} is not a locality model. Run `locality convert` on it first.")
+
+
+def open_repo(repo_id: str, private: bool | None, token: str | None, patience: float = MAX_WAIT_SECONDS) -> str:
+    """Create the repository unless it exists, and return its full name. With `private`, refuse a public one."""
+    with blaming_input("Invalid repository name", HFValidationError):
+        validate_repo_id(repo_id)
+    api = HfApi(token=token)
+
+    def create() -> str:
+        with hub_errors(repo_id):
+            name = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+            if not private or api.model_info(name).private:
+                return name
+        raise UserError(
+            f"{name} exists and is public, so nothing was uploaded. Make it private in its settings on the Hub, or "
+            "choose another name."
+        )
+
+    return retried(create, patience)
+
+
+def _model_files(folder: Path) -> Upload:
+    """Return the weights, the configs, the results, and the code that the configs name with all that it imports."""
+    require_our_model(folder)
+    configs = (files.CONFIG_FILE, files.PROCESSOR_FILE)
+    results = (files.CARD_PLOT_FILE, files.RUN_RESULTS_FILE, files.HISTORY_FILE)
+    paths: list[Path] = []
+    for pattern in (*configs, *files.WEIGHTS_PATTERNS, *results):
+        paths += folder.glob(pattern)
+    for config in [read_json(path) for path in paths if path.name in configs]:
+        for class_path in config.get("auto_map", {}).values():
+            module = folder / f"{class_path.partition('.')[0]}.py"
+            with blaming_input(f"The remote code in {folder} is incomplete; load the model and save it again", OSError):
+                paths += [module, *map(Path, get_relative_import_files(module))]
+    return {path.name: path for path in sorted(paths)}
+
+
+def _resumable_files(checkpoint: Path) -> Upload:
+    """Return every file that the Trainer saved in a checkpoint, without local paths and with a manifest to match."""
+    sizes = read_record(checkpoint / files.CHECKPOINT_MANIFEST_FILE)["files"]
+    sizes.pop(TRAINING_ARGS_NAME, None)  # this pickle holds local paths and the token, and resuming does not read it
+    upload: Upload = {name: checkpoint / name for name in sizes}
+    state = json.dumps(read_json(checkpoint / files.TRAINER_STATE_FILE) | {"best_model_checkpoint": None}).encode()
+    sizes[files.TRAINER_STATE_FILE] = len(state)
+    upload[files.TRAINER_STATE_FILE] = state
+    upload[files.CHECKPOINT_MANIFEST_FILE] = record_text({"files": sizes}).encode()
+    return upload
+
+
+def _remote_card(repo_id: str, revision: str | None, token: str | None) -> str:
+    """Fetch the Hub's card, if there is one. During an outage, `hf_hub_download` would return a stale copy or none."""
+    url = hf_hub_url(repo_id, files.CARD_FILE, revision=revision)
+    response = get_session().get(url, headers=build_hf_headers(token=token), follow_redirects=True)
+    if response.status_code == 404:
+        return ""
+    hf_raise_for_status(response)
+    return response.text
+
+
+def push_folder(
+    folder: Path,
+    repo_id: str,
+    section: CardSection,
+    *,
+    private: bool | None = None,
+    revision: str | None = None,
+    token: str | None = None,
+    license: str | None = None,
+    message: str = "Upload the model",
+    results: Mapping[str, Any] | None = None,
+    state_folder: str | None = None,
+    patience: float = MAX_WAIT_SECONDS,
+) -> CommitInfo:
+    """Upload a finished run, a converted model or a checkpoint with its card. Raise only `UserError` or `RunError`.
+
+    Args:
+        results: The scores for the card. By default, those saved in the folder.
+        state_folder: For a checkpoint, the folder of the repository that gets everything needed to resume from it.
+        patience: How many seconds to wait for a Hub that is busy.
+    """
+    if license:
+        require_license(license)
+    upload = _model_files(folder)
+    run_folder = folder
+    step = None
+    if folder.name.startswith(files.CHECKPOINT_PREFIX) and (folder / files.TRAINER_STATE_FILE).exists():
+        run_folder = folder.parent
+        step = read_json(folder / files.TRAINER_STATE_FILE)["global_step"]
+        if state_folder:
+            upload |= {f"{state_folder}/{name}": content for name, content in _resumable_files(folder).items()}
+    if (run_folder / files.RUN_FILE).exists():  # it has the recipe without the local paths that recipe.yaml has
+        recipe = read_record(run_folder / files.RUN_FILE)["recipe"]
+        upload[files.RECIPE_FILE] = yaml.safe_dump(recipe, sort_keys=False).encode()
+    api = HfApi(token=token)
+    repo_id = open_repo(repo_id, private, token, patience)
+
+    def commit() -> CommitInfo:
+        with hub_errors(repo_id):
+            if revision and revision != "main" and not revision.startswith("refs/"):
+                api.create_branch(repo_id, branch=revision, exist_ok=True)
+            remote_card = _remote_card(repo_id, revision, token)  # at each attempt, so no edit on the Hub is lost
+        details: dict[str, Any] = {"run_folder": run_folder, "results": results, "step": step, "license": license}
+        card = render_card(folder, section, repo_id=repo_id, remote_card=remote_card, **details)
+        upload[files.CARD_FILE] = card.encode()
+        with hub_errors(repo_id):
+            operations = [CommitOperationAdd(name, content) for name, content in upload.items()]
+            return api.create_commit(repo_id, operations, commit_message=message, revision=revision)
+
+    return retried(commit, patience)
