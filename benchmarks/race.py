@@ -24,7 +24,7 @@ import torch
 import modeling_locality as ml
 from benchmarks.measure import interleave, print_hardware
 from modeling_locality.core.devices import keep_freed_memory
-from modeling_locality.core.parsing import keys_of, parse_options
+from modeling_locality.core.options import keys_of, parse_options
 from modeling_locality.data.loading import Data, load_labelled
 from modeling_locality.data.options import DataOptions, MaskOptions
 

@@ -10,7 +10,7 @@ from modeling_locality.analysis.protocols.options import EvaluationOptions
 from modeling_locality.commands.convert import ConvertOptions
 from modeling_locality.commands.recipes.keys import recipe_keys
 from modeling_locality.commands.studies.plan import Study
-from modeling_locality.core.parsing import keys_of
+from modeling_locality.core.options import keys_of
 from modeling_locality.core.storage import write_record
 from modeling_locality.models import MODEL_TYPES
 from modeling_locality.tasks.registry import TASKS

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 import numpy as np
-import torch
+from pydantic import PositiveInt
 from tqdm.auto import tqdm
 
 from ..backbones.backbone import Backbone
@@ -14,7 +14,7 @@ from ..backbones.loading import Pretrained
 from ..backbones.registry import require_family
 from ..core.errors import UserError
 from ..core.locations import shown_name
-from ..core.validation import require_between
+from ..core.options import Options
 from ..data.inputs import DEMO_PHOTOS, Images
 from ..metrics.locality_accumulator import LocalityAccumulator
 from ..metrics.tokens import OutlierRule
@@ -25,18 +25,15 @@ from .snapshots import SnapshotHook
 
 
 @dataclass(kw_only=True, frozen=True)
-class AnalysisOptions:
+class AnalysisOptions(Options):
     """The arguments of `analyze` that say how to measure."""
 
     image_size: int | Sequence[int] | None = None
-    batch_size: int = 8
+    batch_size: PositiveInt = 8
     renormalize: bool = True
     rule: OutlierRule = field(default_factory=OutlierRule)
     probes: bool = False
     explorer_bytes: int = 0
-
-    def __post_init__(self) -> None:
-        require_between(self, 1, torch.inf, "batch_size")
 
 
 def measure_locality(pretrained: Pretrained, backbone: Backbone, images: Images, options: AnalysisOptions) -> Analysis:

@@ -18,8 +18,8 @@ from ..core.devices import announce_device, choose_device
 from ..core.errors import UserError, blaming_input
 from ..core.files import CONFIG_FILE, PROCESSOR_FILE
 from ..core.locations import is_hub_id, is_local_path
+from ..core.options import checked_size
 from ..core.storage import read_json
-from ..core.validation import checked_size
 from ..models import LocalityImageProcessor
 from ..transforms.photos import Intensity
 from ..transforms.processors import at_size, cropping_processor, from_transformers_processor, with_fixed_size

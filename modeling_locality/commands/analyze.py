@@ -12,8 +12,8 @@ from ..analysis.measuring import AnalysisOptions, measure_locality
 from ..analysis.snapshots import EXPLORER_BYTES
 from ..backbones.loading import ModelSource, announce, as_sources, open_backbone, stored_intensity
 from ..core.files import ANALYSIS_FILES, HISTORY_FILE
+from ..core.options import parse_options
 from ..core.output_folder import OutputFolder
-from ..core.parsing import parse_options
 from ..core.storage import read_record
 from ..data.inputs import ImageInput, find_images
 from ..data.options import DataOptions

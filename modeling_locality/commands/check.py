@@ -8,8 +8,8 @@ from PIL import Image
 from ..core.errors import UserError
 from ..core.files import CHECK_FILE, SAMPLES_FILE
 from ..core.locations import is_local_path
+from ..core.options import coerce, parse_options
 from ..core.output_folder import OutputFolder
-from ..core.parsing import coerce, parse_options
 from ..core.storage import write_record
 from ..data.checking import Check, CheckRecord, check_data
 from ..data.options import DataOptions, MaskOptions

@@ -3,9 +3,9 @@
 import logging
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -19,9 +19,8 @@ from ..core.devices import announce_device, choose_device
 from ..core.errors import UserError, some
 from ..core.files import CONFIG_FILE, MODEL_FILES, RUN_FILE
 from ..core.locations import is_local_path, shell_word
+from ..core.options import Options, Size, keys_of, parse_options
 from ..core.output_folder import OutputFolder
-from ..core.parsing import keys_of, parse_options
-from ..core.validation import checked_size, require_choice
 from ..data.inputs import ImageInput, find_images
 from ..data.options import DataOptions, MaskOptions
 from ..data.sources.finding import find_source
@@ -37,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True, frozen=True)
-class ConvertOptions:
+class ConvertOptions(Options):
     """The changes that `convert` fits on data.
 
     Attributes:
@@ -50,15 +49,9 @@ class ConvertOptions:
 
     test_time_registers: bool = False
     min_cosine: float = MIN_COSINE
-    readout: str | None = None
-    input_size: int | Sequence[int] | None = None
+    readout: Literal["auto"] | None = None
+    input_size: Size | None = None
     device: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.readout is not None:
-            require_choice("readout", self.readout, ["auto"])
-        if self.input_size is not None:
-            checked_size("input_size", self.input_size)
 
 
 @dataclass(frozen=True)
@@ -77,7 +70,8 @@ class ConversionPlan:
         given = {name: value for name, value in keywords.items() if name in declared and value is not None}
         if "data" in given:
             given["data"] = data_location(given["data"])
-        return cls(*parse_options(given, ConvertOptions, DataOptions, MaskOptions), config_fields)
+        options, data, masks = parse_options(given, ConvertOptions, DataOptions, MaskOptions)
+        return cls(options, data, masks, config_fields)
 
     def __post_init__(self) -> None:
         needs_data = self.options.test_time_registers or self.options.readout is not None

@@ -21,11 +21,10 @@ from ..backbones.loading import ModelSource, announce, as_sources, source_name
 from ..core import files
 from ..core.errors import UserError
 from ..core.locations import is_local_path, resolved_name, shown_name
+from ..core.options import parse_options, require_choice
 from ..core.output_folder import OutputFolder
-from ..core.parsing import parse_options
 from ..core.run_record import RunRecord
 from ..core.storage import read_json, read_record, record_text, write_record
-from ..core.validation import require_choice
 from ..data.options import DataOptions, MaskOptions
 from ..data.records import split_role
 from ..data.unlabeled import list_unlabeled

@@ -24,10 +24,9 @@ from ..backbones.spec import auto_class_of
 from ..core.devices import announce_device
 from ..core.errors import UserError, some
 from ..core.files import EXPORT_FILE, ONNX_FILE, ONNX_WEIGHTS_FILE
+from ..core.options import parse_options, require_choice
 from ..core.output_folder import OutputFolder
-from ..core.parsing import parse_options
 from ..core.storage import write_record
-from ..core.validation import require_choice
 from ..data.inputs import Images, find_images
 from ..data.options import DataOptions, MaskOptions
 from ..data.rows import Row

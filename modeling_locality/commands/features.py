@@ -16,8 +16,8 @@ from ..backbones.backbone import Backbone
 from ..backbones.loading import ModelSource, announce, open_backbone
 from ..core.devices import precision
 from ..core.errors import UserError
+from ..core.options import parse_options
 from ..core.output_folder import OutputFolder
-from ..core.parsing import parse_options
 from ..data.inputs import ImageInput, find_images
 from ..data.options import DataOptions
 from ..reports.features_result import Features, require_free_for_features, write_features

@@ -10,8 +10,8 @@ from transformers import PreTrainedConfig
 
 from ..backbones.loading import ModelSource, announce
 from ..core.errors import UserError
+from ..core.options import parse_options
 from ..core.output_folder import OutputFolder
-from ..core.parsing import parse_options
 from ..core.progress import progress, read_ahead
 from ..data.inputs import ImageInput, find_images
 from ..data.options import DataOptions

@@ -18,11 +18,10 @@ from ..backbones.hooks import HookedModel
 from ..backbones.loading import ModelSource, announce, open_backbone
 from ..core.errors import UserError
 from ..core.files import SUGGESTED_FILE, SUGGESTED_SHEET_FILE
+from ..core.options import Options, Size, coerce, parse_options
 from ..core.output_folder import OutputFolder
-from ..core.parsing import coerce, parse_options
 from ..core.progress import progress
 from ..core.storage import write_csv
-from ..core.validation import checked_size
 from ..data.inputs import ImageInput, Images, Spooled, find_images
 from ..data.options import DataOptions
 from ..data.rows import Decoder, ImageRows
@@ -36,7 +35,7 @@ _MAX_ON_SHEET = 100
 
 
 @dataclass(kw_only=True, frozen=True)
-class SuggestOptions:
+class SuggestOptions(Options):
     """How `suggest` runs the model.
 
     Attributes:
@@ -44,12 +43,8 @@ class SuggestOptions:
         device: By default the accelerator, if there is one.
     """
 
-    input_size: int | Sequence[int] | None = None
+    input_size: Size | None = None
     device: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.input_size is not None:
-            checked_size("input_size", self.input_size)
 
 
 class _Photo(NamedTuple):

@@ -20,8 +20,8 @@ from ..core import files
 from ..core.devices import announce_device
 from ..core.errors import RunError, UserError, blaming_input
 from ..core.locations import is_local_path, resolved_name
+from ..core.options import coerce
 from ..core.output_folder import OutputFolder
-from ..core.parsing import coerce
 from ..core.run_record import Holdout, RunRecord
 from ..core.storage import read_record
 from ..data.inputs import Images

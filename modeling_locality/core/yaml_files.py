@@ -1,4 +1,4 @@
-"""Reads a YAML mapping and leaves every value as text, for `parsing.coerce` to convert."""
+"""Reads a YAML mapping and leaves every value as text, for `options.coerce` to convert."""
 
 from pathlib import Path
 from typing import Any

@@ -1,17 +1,18 @@
 """The options that say how to read a data set. Recipes and commands share them."""
 
 from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt
 
 from ..core.errors import UserError, some
+from ..core.options import NOT_A_RECIPE_KEY, Options
 from ..core.run_record import DATA_VERSION
-from ..core.validation import NOT_A_RECIPE_KEY, require_choice
 from ..transforms.photos import Intensity
-
-LABEL_MAPS = ("threshold", "compact", "coco_stuff", "indices")
 
 
 @dataclass(kw_only=True, frozen=True)
-class DataOptions:
+class DataOptions(Options):
     """Where the data is and which part of it to use.
 
     Attributes:
@@ -43,12 +44,12 @@ class DataOptions:
     streaming: bool = False
     train_split: str | None = None
     eval_split: str | None = None
-    holdout_fraction: float | None = None
+    holdout_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
     image_column: str | None = None
     label_column: str | None = None
     class_names: list[str] | None = None
-    max_train_samples: int | None = None
-    max_eval_samples: int | None = None
+    max_train_samples: PositiveInt | None = None
+    max_eval_samples: PositiveInt | None = None
     check_data: bool = True
     skip_bad_files: bool = False
     ignore_exif: bool = False
@@ -71,8 +72,7 @@ class DataOptions:
         return Intensity(self.intensity_window, self.bands)
 
     def __post_init__(self) -> None:
-        if self.holdout_fraction is not None and not 0 <= self.holdout_fraction < 1:
-            raise UserError(f"`holdout_fraction` must be at least 0 and below 1; got {self.holdout_fraction}.")
+        super().__post_init__()
         if self.bands is not None and (len(self.bands) not in (1, 3) or min(self.bands) < 1):
             raise UserError(f"`bands` must be three numbers or one, counted from 1; got {self.bands}.")
         window = self.intensity_window
@@ -80,13 +80,10 @@ class DataOptions:
             raise UserError(f"`intensity_window` must be a low and a higher value; got {window}.")
         if self.holdout_fraction is not None and self.eval_split:
             raise UserError("`holdout_fraction` and `eval_split` both choose what is scored. Give one of them.")
-        for name in ("max_train_samples", "max_eval_samples"):
-            if getattr(self, name) is not None and getattr(self, name) < 1:
-                raise UserError(f"`{name}` must be at least 1; got {getattr(self, name)}.")
 
 
 @dataclass(kw_only=True, frozen=True)
-class MaskOptions:
+class MaskOptions(Options):
     """How mask values become class ids.
 
     Attributes:
@@ -100,12 +97,11 @@ class MaskOptions:
     ignore_index: int | None = None
     reduce_labels: bool = False
     color_map: str | None = None
-    label_map: str | None = None
+    label_map: Literal["threshold", "compact", "coco_stuff", "indices"] | None = None
     sparse_labels: bool = False
 
     def __post_init__(self) -> None:
-        if self.label_map is not None:
-            require_choice("label_map", self.label_map, LABEL_MAPS)
+        super().__post_init__()
         if sum(map(bool, (self.reduce_labels, self.color_map, self.label_map))) > 1:
             raise UserError("`reduce_labels`, `color_map` and `label_map` each renumber the masks. Give one of them.")
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..analysis.features.frames import Frame
-from ..core.validation import require_choice
+from ..core.options import require_choice
 
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 MAX_DRAWN_IMAGES = 16

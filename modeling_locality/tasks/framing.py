@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from ..core.errors import UserError
-from ..core.validation import checked_size
+from ..core.options import checked_size
 from ..models import LocalityImageProcessor, as_pair
 from ..transforms.processors import at_size, color_settings, cropping_processor, output_size, with_fixed_size
 

@@ -1,13 +1,14 @@
 """A run's settings: a recipe's keys, parsed into the dataclasses that own them."""
 
-import math
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from ..core.errors import UserError
+from ..core.options import Options
 from ..core.run_record import DATA_VERSION
-from ..core.validation import require_between, require_choice
 from ..data.options import DataOptions
 from ..training.optimizers import OptimizerOptions
 
@@ -15,7 +16,7 @@ TaskOptions = TypeVar("TaskOptions")
 
 
 @dataclass(kw_only=True, frozen=True)
-class RunOptions:
+class RunOptions(Options):
     """What to train, and from where.
 
     Attributes:
@@ -37,25 +38,19 @@ class RunOptions:
     task: str = "classification"
     model_type: str = "locality_vit"
     model: str | None = None
-    trainable: str = "all"
-    trainable_blocks: int | None = None
-    lora_rank: int = 16
-    max_minutes: float | None = None
-    early_stopping_patience: int | None = None
-    progress_samples: int | None = None
-    attn_implementation: str = "sdpa"
-    locality_images: int = 256
+    trainable: Literal["all", "head", "head_and_bias", "lora"] = "all"
+    trainable_blocks: PositiveInt | None = None
+    lora_rank: PositiveInt = 16
+    max_minutes: PositiveFloat | None = None
+    early_stopping_patience: PositiveInt | None = None
+    progress_samples: PositiveInt | None = None
+    attn_implementation: Literal["sdpa", "eager"] = "sdpa"
+    locality_images: NonNegativeInt = 256
     license: str | None = None
     overwrite: bool = False
 
     def __post_init__(self) -> None:
-        require_choice("trainable", self.trainable, ("all", "head", "head_and_bias", "lora"))
-        require_choice("attn_implementation", self.attn_implementation, ("sdpa", "eager"))
-        require_between(self, 0, math.inf, "locality_images")
-        require_between(self, 1, math.inf, "trainable_blocks", "lora_rank")
-        require_between(self, 1, math.inf, "early_stopping_patience", "progress_samples")
-        if self.max_minutes is not None and self.max_minutes <= 0:
-            raise UserError(f"`max_minutes` must be above 0; got {self.max_minutes}.")
+        super().__post_init__()
         if self.trainable == "lora" and find_spec("peft") is None:
             raise UserError("`trainable: lora` needs peft. Install it with `pip install peft`.")
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import PositiveInt
 from transformers import PreTrainedConfig, PreTrainedModel, TrainerCallback, TrainerState, TrainingArguments
 
 from ..analysis.protocols.options import EvaluationOptions
@@ -15,8 +16,8 @@ from ..backbones.conversion import Head
 from ..backbones.exported import Tiling
 from ..backbones.loading import ModelSource
 from ..core.errors import UserError
+from ..core.options import Options, Size
 from ..core.output_folder import OutputFolder
-from ..core.validation import checked_size, require_between
 from ..data.loading import Data
 from ..data.options import DataOptions, MaskOptions
 from ..data.rows import Row, Rows
@@ -44,7 +45,7 @@ class Setup:
 
 
 @dataclass(kw_only=True, frozen=True)
-class PredictionOptions:
+class PredictionOptions(Options):
     """How to predict.
 
     Attributes:
@@ -60,9 +61,9 @@ class PredictionOptions:
         bf16: Run under bfloat16 autocast.
     """
 
-    top_k: int = 1
-    batch_size: int = 16
-    tile_size: int | Sequence[int] | None = None
+    top_k: PositiveInt = 1
+    batch_size: PositiveInt = 16
+    tile_size: Size | None = None
     input_size: int | Sequence[int] | None = None
     average_flips: bool = False
     merge_tokens: float = 0.0
@@ -70,11 +71,6 @@ class PredictionOptions:
     save_confidence: bool = False
     device: str | None = None
     bf16: bool = False
-
-    def __post_init__(self) -> None:
-        require_between(self, 1, torch.inf, "top_k", "batch_size")
-        if self.tile_size is not None:
-            checked_size("tile_size", self.tile_size)
 
 
 class Task(ABC):

@@ -5,15 +5,16 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field, NonNegativeFloat
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..backbones.spec import is_gaussian_bias
 from ..core.devices import has_fast_bf16
-from ..core.errors import UserError
+from ..core.options import Options
 
 _NOT_DECAYED = re.compile(r"token|position|frequencies|pooler\.probe")
 _BLOCK = re.compile(r"(.*(?:layers?|blocks)\.\d+)\.")
@@ -22,7 +23,7 @@ _GATE_SPEEDUP = 10  # a gate must travel from 0 to about 1, much further than a 
 
 
 @dataclass(kw_only=True, frozen=True)
-class OptimizerOptions:
+class OptimizerOptions(Options):
     """How learning rates differ between parameters.
 
     Attributes:
@@ -32,16 +33,10 @@ class OptimizerOptions:
         use_muon: Train the blocks' matrices with Muon and the rest with AdamW, at the same rate.
     """
 
-    layer_decay: float = 1.0
-    head_learning_rate: float | None = None
-    bias_learning_rate: float | None = None
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    head_learning_rate: NonNegativeFloat | None = None
+    bias_learning_rate: NonNegativeFloat | None = None
     use_muon: bool = False
-
-    def __post_init__(self) -> None:
-        if not 0 < self.layer_decay <= 1:
-            raise UserError(f"`layer_decay` must be above 0 and at most 1; got {self.layer_decay}.")
-        if min(self.head_learning_rate or 0, self.bias_learning_rate or 0) < 0:
-            raise UserError("`head_learning_rate` and `bias_learning_rate` must be at least 0.")
 
 
 def is_decayed(name: str, parameter: nn.Parameter) -> bool:

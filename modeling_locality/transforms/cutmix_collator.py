@@ -7,16 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
+from transformers import BaseImageProcessor
 
 from ..core.errors import UserError
-from ..core.validation import checked_size, require_between, require_choice, require_range
+from ..core.options import AreaRange, Options, Share, checked_size
 from ..models import LocalityImageProcessor
 from .collator import RowBatch, TaskCollator, row_image, stack_column, stack_labels, weigh_for_step
 from .crops import resized_crops, shifted_crops
 from .cutmix import cutmix, erase, mixup
-from .policies import POLICIES, apply_operations, draw_operations
+from .policies import Policy, apply_operations, draw_operations
 from .processors import normalize, output_size
 from .randomness import RowRandom
 
@@ -27,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class CutMixCollator(TaskCollator):
+class CutMixCollator(TaskCollator, Options):
     """Turns rows of `{"image": PIL image, "label": int}` into augmented `pixel_values` and soft `labels`.
 
     It crops, flips, applies `auto_augment`, normalises and erases. It then mixes each image with the previous one in
@@ -55,27 +57,22 @@ class CutMixCollator(TaskCollator):
         label_smoothing_factor: The share of each target that is spread evenly over the classes.
     """
 
-    num_labels: int
+    num_labels: PositiveInt
     _: KW_ONLY
-    image_processor: LocalityImageProcessor | None = None
+    image_processor: BaseImageProcessor | None = None
     crop_size: int | Sequence[int] | None = None
-    crop_padding: int | None = None
-    crop_scale: Sequence[float] | None = None
-    flip_prob: float = 0.5
-    auto_augment: str | None = None
-    cutmix_alpha: float = 1.0
-    mixup_alpha: float = 0.0
-    mix_prob: float = 1.0
-    erase_prob: float = 0.0
-    label_smoothing_factor: float = 0.0
+    crop_padding: NonNegativeInt | None = None
+    crop_scale: AreaRange | None = None
+    flip_prob: Share = 0.5
+    auto_augment: Policy | None = None
+    cutmix_alpha: NonNegativeFloat = 1.0
+    mixup_alpha: NonNegativeFloat = 0.0
+    mix_prob: Share = 1.0
+    erase_prob: Share = 0.0
+    label_smoothing_factor: Share = 0.0
 
     def __post_init__(self) -> None:
-        require_between(self, 1, torch.inf, "num_labels")
-        require_between(self, 0, torch.inf, "crop_padding", "cutmix_alpha", "mixup_alpha")
-        require_between(self, 0, 1, "flip_prob", "mix_prob", "erase_prob", "label_smoothing_factor")
-        require_range("crop_scale", self.crop_scale, 1)
-        if self.auto_augment is not None:
-            require_choice("auto_augment", self.auto_augment, POLICIES)
+        super().__post_init__()
         crop_size = None if self.crop_size is None else checked_size("crop_size", self.crop_size)
         self.processor = self.image_processor or LocalityImageProcessor(size=crop_size, do_resize=bool(crop_size))
         self._size = crop_size or output_size(self.processor)

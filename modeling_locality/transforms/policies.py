@@ -6,6 +6,7 @@ Each image draws its own operations. Images that drew the same one go through to
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import Literal
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from torchvision.transforms.v2 import functional as F
 from .compat import Step, apply_named_operation, auto_augment_policies, magnitude_of, rand_augment_operations
 from .randomness import RowRandom
 
-POLICIES = ("cifar10", "imagenet", "rand", "jitter")
+Policy = Literal["cifar10", "imagenet", "rand", "jitter"]
 _RAND_OPERATIONS = 2
 _RAND_LEVEL = 9
 _JITTER = {"Brightness": 0.4, "Contrast": 0.4, "Color": 0.4}

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 from transformers import BaseImageProcessor
 
-from ..core.validation import checked_size
+from ..core.options import checked_size
 from ..models import LocalityImageProcessor, as_pair
 
 _SIZE_FIELDS = ("do_resize", "size", "do_center_crop", "crop_size")

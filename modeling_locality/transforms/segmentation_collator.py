@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
+from transformers import BaseImageProcessor
 
 from ..core.errors import UserError
-from ..core.validation import NOT_A_RECIPE_KEY, checked_size, require_between, require_range
+from ..core.options import NOT_A_RECIPE_KEY, Options, ScaleRange, Share, checked_size
 from ..models import IGNORE, LocalityImageProcessor, as_pair
 from .collator import RowBatch, TaskCollator, row_image
 from .crops import require_resizable, resize, resize_mask
@@ -24,7 +26,7 @@ _MASK_KEYS = ("mask", "annotation", "label", "labels")
 
 
 @dataclass
-class SegmentationCollator(TaskCollator):
+class SegmentationCollator(TaskCollator, Options):
     """Turns rows of `{"image", "mask"}` into augmented `pixel_values` and `labels`, which are -100 where unlabelled.
 
     Images and masks are PIL images, arrays or paths. The collator rescales, crops, flips, applies `auto_augment` and
@@ -52,24 +54,20 @@ class SegmentationCollator(TaskCollator):
     scores_one_by_one = True
     training_flags = {"loss_only": True}
 
-    num_labels: int | None = None
+    num_labels: PositiveInt | None = None
     _: KW_ONLY
-    image_processor: LocalityImageProcessor | None = None
+    image_processor: BaseImageProcessor | None = None
     crop_size: int | Sequence[int] | None = None
-    rescale_range: Sequence[float] = (0.5, 2.0)
-    max_class_share: float = 0.75
-    rare_crop_prob: float = 0.0
-    flip_prob: float = 0.5
-    auto_augment: str | None = "jitter"
+    rescale_range: ScaleRange = (0.5, 2.0)
+    max_class_share: Share = 0.75
+    rare_crop_prob: Share = 0.0
+    flip_prob: Share = 0.5
+    auto_augment: Literal["jitter"] | None = "jitter"
     ignore_index: int | None = field(default=255, metadata=NOT_A_RECIPE_KEY)
     reduce_labels: bool = field(default=False, metadata=NOT_A_RECIPE_KEY)
 
     def __post_init__(self) -> None:
-        require_between(self, 1, torch.inf, "num_labels")
-        require_range("rescale_range", self.rescale_range, 16)
-        require_between(self, 0, 1, "max_class_share", "rare_crop_prob", "flip_prob")
-        if self.auto_augment not in (None, "jitter"):
-            raise UserError(f"With masks, `auto_augment` must be jitter or none; got {self.auto_augment!r}.")
+        super().__post_init__()
         crop_size = None if self.crop_size is None else checked_size("crop_size", self.crop_size)
         tile_size = None if crop_size is None else list(crop_size)
         self.processor = self.image_processor or LocalityImageProcessor(do_resize=False, tile_size=tile_size)

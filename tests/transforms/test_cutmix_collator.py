@@ -1,5 +1,6 @@
 from collections import Counter
 from itertools import chain
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from torchvision.transforms import v2
 from modeling_locality import CutMixCollator, LocalityImageProcessor
 from modeling_locality.core.errors import UserError
 from modeling_locality.transforms.cutmix import cutmix_box
-from modeling_locality.transforms.policies import POLICIES, apply_operations, draw_operations
+from modeling_locality.transforms.policies import Policy, apply_operations, draw_operations
 from modeling_locality.transforms.randomness import RowRandom
 from tests.support.files import noise
 
@@ -47,7 +48,7 @@ def test_mixup_weights_are_the_blend():
 
 @given(
     count=st.sampled_from([1, 3, 7]),
-    policy=st.sampled_from([None, *POLICIES]),
+    policy=st.sampled_from([None, *get_args(Policy)]),
     scale=st.sampled_from([None, (0.2, 1.0)]),
     size=st.tuples(st.integers(1, 40), st.integers(1, 40)),
     seed=st.integers(0, 1000),
@@ -102,7 +103,7 @@ def test_erasing_replaces_one_box():
         assert 0 < mask.sum() == mask.any(0).sum() * mask.any(1).sum() < 128
 
 
-@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("policy", get_args(Policy))
 def test_grouped_operations_equal_one_image_at_a_time(policy):
     images = torch.randint(256, (64, 3, 12, 12), dtype=torch.uint8)
     stages = draw_operations(policy, RowRandom(rows(64)), (12, 12))

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 
 from ...backbones.backbone import Backbone
 from ...backbones.loading import Pretrained
 from ...core.errors import UserError
+from ...core.options import Options, Size
 from ...core.progress import batched, progress
-from ...core.validation import checked_size, require_between
 from ...data.inputs import Images
 from ...data.rows import Row
 from ...models import as_pair
@@ -52,7 +53,7 @@ class WholePhotos:
 
 
 @dataclass(kw_only=True, frozen=True)
-class FeatureOptions:
+class FeatureOptions(Options):
     """How `extract_features` and `attention_maps` run the model.
 
     Attributes:
@@ -63,16 +64,11 @@ class FeatureOptions:
         bf16: Run under bfloat16 autocast.
     """
 
-    input_size: int | Sequence[int] | None = None
-    batch_size: int = 8
-    max_images: int | None = None
+    input_size: Size | None = None
+    batch_size: PositiveInt = 8
+    max_images: PositiveInt | None = None
     device: str | None = None
     bf16: bool = False
-
-    def __post_init__(self) -> None:
-        require_between(self, 1, torch.inf, "batch_size", "max_images")
-        if self.input_size is not None:
-            checked_size("input_size", self.input_size)
 
 
 class Frame(NamedTuple):

@@ -1,13 +1,14 @@
 """The settings of `locality evaluate`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...core.errors import UserError
+from pydantic import PositiveInt
+
+from ...core.options import Options, Size
 
 
 @dataclass(kw_only=True, frozen=True)
-class EvaluationOptions:
+class EvaluationOptions(Options):
     """How `evaluate` runs a model. Some options apply to one protocol only.
 
     Attributes:
@@ -25,19 +26,15 @@ class EvaluationOptions:
         offset: For lost, the constant added to the similarities. By default the best in [-1, 0].
     """
 
-    batch_size: int = 32
+    batch_size: PositiveInt = 32
     device: str | None = None
     bf16: bool = False
-    input_size: int | Sequence[int] | None = None
-    tile_size: int | Sequence[int] | None = None
+    input_size: Size | None = None
+    tile_size: Size | None = None
     average_flips: bool = False
     merge_tokens: float = 0.0
-    memory_size: int = 100_000
+    memory_size: PositiveInt = 100_000
     final_norm: bool = False
     annotations: str | None = None
     layer: int | None = None
     offset: float | None = None
-
-    def __post_init__(self) -> None:
-        if min(self.batch_size, self.memory_size) < 1:
-            raise UserError("`batch_size` and `memory_size` must be at least 1.")

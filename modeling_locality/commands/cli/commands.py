@@ -15,7 +15,7 @@ from transformers import CONFIG_MAPPING
 from ...core.devices import keep_freed_memory
 from ...core.errors import RunError, UserError, some
 from ...core.files import FEATURES_FOLDER, PCA_FOLDER, REPORT_FILE, SAMPLES_FILE, SCORES_FILE, SUGGESTED_FILE
-from ...core.parsing import coerce
+from ...core.options import coerce
 from ...data.options import DataOptions, MaskOptions, UnlabeledOptions
 from ...models import MODEL_TYPES
 from ...reports.formatting import cell_text, single_figures

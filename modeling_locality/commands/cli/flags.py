@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
 from ...core.errors import UserError, suggest
-from ...core.parsing import Key, coerce, keys_of
+from ...core.options import Key, coerce, keys_of
 
 
 class Parser(argparse.ArgumentParser):

@@ -17,7 +17,7 @@ from transformers.utils.logging import get_log_levels_dict
 
 from ...core.devices import choose_device, has_fast_bf16, usable_cores
 from ...core.errors import UserError, blaming_input
-from ...core.validation import require_choice
+from ...core.options import require_choice
 from ...metrics.locality_accumulator import LOWEST_HEAD_FIGURES
 from ...tasks.settings import RunOptions, Settings
 from ...tasks.task import Task

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, PreTrainedConfig, TrainingArguments
 
 from ...backbones.options import option_types
-from ...core.parsing import Key, keys_of
+from ...core.options import Key, keys_of
 from ...data.options import DataOptions
 from ...tasks.registry import TASKS
 from ...tasks.settings import RunOptions

@@ -12,8 +12,7 @@ from transformers import PreTrainedConfig, TrainingArguments
 from ...backbones.spec import ModelSpec
 from ...core.errors import UserError, suggest
 from ...core.locations import is_local_path
-from ...core.parsing import Key, coerce, keys_of
-from ...core.validation import require_choice
+from ...core.options import Key, coerce, keys_of, require_choice
 from ...data.options import DataOptions
 from ...models import MODEL_TYPES
 from ...tasks.registry import TASKS

@@ -10,8 +10,7 @@ from typing import Any
 from ...analysis.protocols.options import EvaluationOptions
 from ...core.errors import NewerFormat, UserError, suggest
 from ...core.files import SCORES_FILE
-from ...core.parsing import coerce, parse_options
-from ...core.validation import require_choice
+from ...core.options import coerce, parse_options, require_choice
 from ...core.yaml_files import read_mapping
 from ...data.options import DataOptions, MaskOptions
 from ..evaluate import PROTOCOLS

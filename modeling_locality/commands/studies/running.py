@@ -21,7 +21,7 @@ import torch
 from ...core.devices import keep_freed_memory, usable_cores
 from ...core.errors import Interrupted, Paused, RunError, UserError
 from ...core.files import RUN_RESULTS_FILE
-from ...core.parsing import keys_of
+from ...core.options import keys_of
 from ...core.progress import show_messages
 from ...core.storage import read_record, write_record
 from ...data.options import DataOptions, MaskOptions

@@ -15,9 +15,9 @@ from ...backbones.loading import ModelSource
 from ...backbones.spec import label_names
 from ...core.devices import evaluating, precision
 from ...core.errors import UserError
+from ...core.options import checked_size
 from ...core.output_folder import OutputFolder
 from ...core.progress import batched, progress
-from ...core.validation import checked_size
 from ...data.loading import Trained, load_labelled
 from ...data.options import DataOptions, MaskOptions, require_no_mask_options
 from ...data.rows import Row, Rows

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from pydantic import NonNegativeInt
 from torch import Tensor
 
-from ...core.validation import checked_size, require_between, require_range
+from ...core.options import AreaRange, Options, Share, checked_size
 from ...models import LocalityImageProcessor
 from ...transforms.collator import RowBatch, TaskCollator, row_image
 from ...transforms.crops import Size, resized_crops
@@ -31,7 +32,7 @@ _LOCAL_VIEW = _Chances(blur=0.5, solarize=0.0)
 
 
 @dataclass(kw_only=True)
-class MultiCropCollator(TaskCollator):
+class MultiCropCollator(TaskCollator, Options):
     """Turns rows of `{"image"}` into (views, batch, 3, height, width) `global_views` and `local_views`.
 
     Args:
@@ -46,19 +47,16 @@ class MultiCropCollator(TaskCollator):
     image_processor: LocalityImageProcessor
     crop_size: int | Sequence[int] | None = None
     local_crop_size: int | Sequence[int] = 96
-    num_local_crops: int = 8
-    global_crop_scale: Sequence[float] = (0.4, 1.0)
-    local_crop_scale: Sequence[float] = (0.05, 0.4)
-    flip_prob: float = 0.5
+    num_local_crops: NonNegativeInt = 8
+    global_crop_scale: AreaRange = (0.4, 1.0)
+    local_crop_scale: AreaRange = (0.05, 0.4)
+    flip_prob: Share = 0.5
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.processor = self.image_processor
         self._size = checked_size("crop_size", self.crop_size or 224)
         self._local_size = checked_size("local_crop_size", self.local_crop_size)
-        require_range("global_crop_scale", self.global_crop_scale, 1)
-        require_range("local_crop_scale", self.local_crop_scale, 1)
-        require_between(self, 0, 1, "flip_prob")
-        require_between(self, 0, torch.inf, "num_local_crops")
 
     def __call__(self, rows: RowBatch) -> dict[str, Tensor]:
         images = [row_image(row, self.processor) for row in rows]

@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import PreTrainedModel
 
-from ...core.validation import require_between
+from ...core.options import Options, Share
 
 BOTTLENECK = 256
 
 
 @dataclass(kw_only=True, frozen=True)
-class DinoOptions:
+class DinoOptions(Options):
     """DINO's head and schedules. The teacher's momentum rises to 1 and `weight_decay` to its final value, by a cosine.
 
     Attributes:
@@ -28,18 +29,13 @@ class DinoOptions:
         final_weight_decay: The weight decay at the last step.
     """
 
-    num_prototypes: int = 65_536
-    head_hidden_size: int = 2048
-    teacher_temperature: float = 0.04
-    student_temperature: float = 0.1
-    teacher_momentum: float = 0.996
-    center_momentum: float = 0.9
-    final_weight_decay: float = 0.4
-
-    def __post_init__(self) -> None:
-        require_between(self, 1, torch.inf, "num_prototypes", "head_hidden_size")
-        require_between(self, 1e-6, torch.inf, "teacher_temperature", "student_temperature")
-        require_between(self, 0, 1, "teacher_momentum", "center_momentum", "final_weight_decay")
+    num_prototypes: PositiveInt = 65_536
+    head_hidden_size: PositiveInt = 2048
+    teacher_temperature: PositiveFloat = 0.04
+    student_temperature: PositiveFloat = 0.1
+    teacher_momentum: Share = 0.996
+    center_momentum: Share = 0.9
+    final_weight_decay: Share = 0.4
 
 
 class DinoHead(nn.Module):

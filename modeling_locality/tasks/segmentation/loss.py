@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 import torch
+from pydantic import NonNegativeFloat
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import SemanticSegmenterOutput
 
-from ...core.validation import require_between
+from ...core.options import Options, Share
 from ...data.loading import Data
 from ...models import IGNORE, resize
 from ...transforms.collator import weigh_for_step
@@ -19,7 +20,7 @@ _MIN_SHARE = 1e-4
 
 
 @dataclass(kw_only=True, frozen=True)
-class LossOptions:
+class LossOptions(Options):
     """What is added to plain cross-entropy.
 
     Attributes:
@@ -27,12 +28,8 @@ class LossOptions:
         class_weight_power: Weigh each class by `share ** -class_weight_power`, from its share of the training pixels.
     """
 
-    dice_weight: float = 0.0
-    class_weight_power: float = 0.0
-
-    def __post_init__(self) -> None:
-        require_between(self, 0, torch.inf, "dice_weight")
-        require_between(self, 0, 1, "class_weight_power")
+    dice_weight: NonNegativeFloat = 0.0
+    class_weight_power: Share = 0.0
 
 
 def class_weights(data: Data, power: float) -> Tensor:

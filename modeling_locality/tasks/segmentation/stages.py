@@ -2,17 +2,17 @@
 
 import hashlib
 import logging
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import ExportableState
 
-from ...core.validation import require_between, require_choice
+from ...core.options import Options
 from ...training.time_budget import NO_STEP_LIMIT, expected_steps
 from .cutmix_views import CutMixCache
 from .feature_cache import FeatureCache
@@ -28,7 +28,7 @@ _SHARE_BEFORE_LABELLING = 0.15
 
 
 @dataclass(kw_only=True, frozen=True)
-class StageOptions:
+class StageOptions(Options):
     """The first stage of a run.
 
     Attributes:
@@ -37,14 +37,9 @@ class StageOptions:
         cutmix_views: Also train on CutMix views. `auto` does so with at most 50 masks, or with `unlabeled_data`.
     """
 
-    head_first_steps: int = 0
-    feature_cache_gb: float = 3.0
-    cutmix_views: bool | str = False
-
-    def __post_init__(self) -> None:
-        require_between(self, 0, math.inf, "head_first_steps", "feature_cache_gb")
-        if isinstance(self.cutmix_views, str):
-            require_choice("cutmix_views", self.cutmix_views, ("true", "false", "auto"))
+    head_first_steps: NonNegativeInt = 0
+    feature_cache_gb: NonNegativeFloat = 3.0
+    cutmix_views: bool | Literal["auto"] = False
 
 
 class Stages(TrainerCallback, ExportableState):  # checkpoints store its state under this name

@@ -19,9 +19,9 @@ from ...backbones.exported import Tiling
 from ...backbones.spec import label_names
 from ...core.devices import evaluating, precision
 from ...core.errors import UserError
+from ...core.options import checked_size, require_choice
 from ...core.output_folder import OutputFolder
 from ...core.progress import progress
-from ...core.validation import checked_size, require_choice
 from ...data.decoding.masks import MaskFormat
 from ...data.loading import Trained, load_labelled
 from ...data.options import DataOptions, MaskOptions, UnlabeledOptions
