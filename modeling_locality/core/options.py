@@ -130,7 +130,7 @@ def coerce(name: str, value: object, annotation: Any, null_words: Collection[str
 
 @cache
 def _adapter(kind: Any) -> TypeAdapter:
-    return TypeAdapter(InstanceOf[kind] if dataclasses.is_dataclass(kind) else kind, config=_RULES)
+    return TypeAdapter(InstanceOf[kind]) if dataclasses.is_dataclass(kind) else TypeAdapter(kind, config=_RULES)
 
 
 def _as_written_for(kind: Any, value: object) -> object:
