@@ -54,7 +54,8 @@ def hub(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
     monkeypatch.setenv("HF_TOKEN", "hf_secret_token")
-    monkeypatch.setattr("modeling_locality.training.hub.retrying.time", Mock(sleep=server.waits.append))
+    monkeypatch.setattr("modeling_locality.training.hub.retrying.sleep", server.waits.append)
+    monkeypatch.setattr("huggingface_hub.utils._http.time", Mock())  # the client's own waits
     yield server
     server.shutdown()
     server.server_close()

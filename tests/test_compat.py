@@ -1,49 +1,49 @@
-"""Each private name that a `compat.py` leans on. A failure here says which one another library has changed."""
+"""The behaviour for which a `compat.py` needs a private name. The Trainer's is tested by the runs in `training/`."""
 
 import ast
-import inspect
-import multiprocessing.spawn
+import re
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub.utils import close_session, get_session, httpx
 from torch.utils.data import DataLoader
-from transformers import Trainer, ViTConfig
+from transformers import ViTConfig
 
 from modeling_locality.backbones.compat import optional_file, using_attention
-from modeling_locality.core.compat import cpu_computes_bfloat16
+from modeling_locality.core.compat import cpu_computes_bfloat16, hook_hub_requests
 from modeling_locality.training.compat import stop_workers
 from modeling_locality.transforms import compat as torchvision_compat
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, run
+
+SPAWNING_SCRIPT = """
+import multiprocessing
+from modeling_locality.training.compat import is_worker_importing_script
+
+print(f"importing={is_worker_importing_script()}", flush=True)
+if __name__ == "__main__":
+    multiprocessing.get_context("spawn").Process().start()
+"""
 
 
-@pytest.mark.parametrize(
-    ("name", "parameters"),
-    [
-        ("save_model", ["output_dir", "_internal_call"]),
-        ("_load_from_checkpoint", ["resume_from_checkpoint", "model"]),
-        ("_save_checkpoint", ["model", "trial"]),
-        ("_get_output_dir", ["trial"]),
-        ("_push_from_checkpoint", ["checkpoint_folder"]),
-        ("_save_rng_state", ["output_dir"]),
-        ("_load_best_model", []),
-        ("_finalize_training", ["trial"]),
-        ("_run_epoch", ["model", "epoch", "train_dataloader"]),
-        ("_maybe_log_save_evaluate", ["tr_loss", "grad_norm", "model", "trial", "epoch", "ignore_keys_for_eval"]),
-    ],
-)
-def test_the_trainers_methods(name, parameters):
-    assert list(inspect.signature(getattr(Trainer, name)).parameters)[1 : 1 + len(parameters)] == parameters
-    assert f"self.{name}(" in inspect.getsource(Trainer)
+@pytest.mark.slow
+def test_a_worker_knows_while_it_imports_the_script(tmp_path):
+    (tmp_path / "script.py").write_text(SPAWNING_SCRIPT)
+    assert re.findall(r"importing=(\w+)", run(sys.executable, "script.py", cwd=tmp_path)) == ["False", "True"]
 
 
-def test_the_trainers_running_loss():
-    assert "self._tr_loss" in inspect.getsource(Trainer._run_epoch)
-
-
-def test_how_the_trainer_skips_batches():
-    name = "get_resumed_dataloader" if hasattr(Trainer, "get_resumed_dataloader") else "skip_first_batches"
-    assert f"{name}(train_dataloader, " in inspect.getsource(Trainer._run_epoch)
+def test_a_hook_outlasts_the_hubs_session(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._http._GLOBAL_CLIENT_FACTORY", httpx.Client)
+    seen = []
+    hook = seen.append
+    for path in ("/first", "/second"):
+        hook_hub_requests(hook)
+        get_session().get(hub.url + path)
+        close_session()
+    get_session().get(hub.url + "/third")
+    close_session()
+    assert [request.url.path for request in seen] == ["/first", "/second", "/third"]
 
 
 def test_a_loaders_workers_stop():
@@ -78,10 +78,6 @@ def test_optional_files(tmp_path):
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="reads Linux's list of the processor's features")
 def test_the_processors_bfloat16():
     assert cpu_computes_bfloat16() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text().split())
-
-
-def test_how_python_marks_a_worker_that_imports_the_script():
-    assert "process.current_process()._inheriting = True" in inspect.getsource(multiprocessing.spawn)
 
 
 def test_no_other_file_reads_another_objects_private_name():

@@ -128,7 +128,7 @@ def run_recipe(recipe: Recipe, deadline: float = math.inf) -> Results:
     if not is_main:
         logging.getLogger("modeling_locality").setLevel(logging.ERROR)
     folder.require_usable()
-    if license and (args.push_to_hub or not folder.has_progress):
+    if license and args.push_to_hub:
         require_license(license)
 
     with folder.output.locked() if is_main and not folder.is_finished else nullcontext():

@@ -3,15 +3,33 @@
 `tests/test_compat.py` fails when one of the private names changes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
+from huggingface_hub.utils import _http, get_session, httpx
 
 
 def cpu_computes_bfloat16() -> bool:
     """Whether the CPU has bfloat16 instructions. torch's public checks also say yes where it is only emulated."""
     return torch.cpu._is_avx512_bf16_supported()
+
+
+def hook_hub_requests(hook: Callable[[httpx.Request], None]) -> None:
+    """Call `hook` before each request of the Hub's client from now on, also once it has replaced a failed session.
+
+    The public `set_client_factory` would drop the user's own factory, and close the session under other threads.
+    """
+    if hook in get_session().event_hooks["request"]:
+        return
+    make_client = _http._GLOBAL_CLIENT_FACTORY
+
+    def hooked(client: httpx.Client) -> httpx.Client:
+        client.event_hooks["request"].append(hook)
+        return client
+
+    hooked(get_session())
+    _http._GLOBAL_CLIENT_FACTORY = lambda: hooked(make_client())
 
 
 @contextmanager

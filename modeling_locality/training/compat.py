@@ -1,4 +1,4 @@
-"""Private names of transformers, torch and Python. `tests/test_compat.py` fails when one of them changes."""
+"""Private names of transformers, torch and Python. The tests of resuming and saving fail when one changes."""
 
 import multiprocessing
 import sys

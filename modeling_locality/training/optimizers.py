@@ -103,7 +103,7 @@ class _ProductsInFloat32(TorchFunctionMode):
 class MuonWithAdamW(torch.optim.Optimizer):
     """One optimizer that runs torch's Muon on the groups marked `muon`, and AdamW on the others.
 
-    timm's Muon also combines the two, but it cannot load the optimizer state that released checkpoints hold.
+    timm's Muon also combines the two, but it cannot step with the parameter groups that stored checkpoints hold.
     """
 
     def __init__(self, groups: list[dict[str, Any]], **adamw_options: Any) -> None:

@@ -97,7 +97,8 @@ class SafeStop(TrainerCallback):
 class EarlyStopping(TrainerCallback):
     """Stops after `patience` evaluations without a better score.
 
-    transformers' own callback counts in memory. This one reads the log, so a resumed run stops at the same step.
+    It reads the log, so a resumed run stops at the same step. transformers' callback cannot save a run that resumed
+    from a checkpoint without its counter, and stored checkpoints have none.
     """
 
     def __init__(self, patience: int) -> None:

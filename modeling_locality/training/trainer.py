@@ -309,7 +309,9 @@ class LocalityTrainer(TrainerWithHooks):
         if private is None:
             private = self.args.hub_private_repo
         if self.is_world_process_zero():
-            self.hub_model_id = open_repo(repo_name(self.args), private, token or self.args.hub_token)
+            self.hub_model_id = open_repo(
+                repo_name(self.args), private, token or self.args.hub_token, self.args.hub_revision
+            )
             self.push_in_progress = None
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:

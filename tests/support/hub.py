@@ -19,6 +19,8 @@ class StandInHub(ThreadingHTTPServer):
         self.large_files = {}  # what was uploaded through LFS, by SHA-256
         self.refuses_commits = False
         self.outages = {}  # a part of a path -> the (status, headers) answers that such requests get first
+        self.stalls = {}  # a part of a path -> how many such requests get no answer
+        self.xet_refusal = None  # the reason that a request for Xet's token is refused with
         self.requests = []  # (method, path)
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -51,6 +53,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def is_down(self, path):
         self.server.requests.append((self.command, path))
+        for part, count in self.server.stalls.items():
+            if part in path and count:
+                self.server.stalls[part] -= 1
+                self.rfile.read(1)  # returns when the client hangs up
+                return True
         for part, answers in self.server.outages.items():
             if part in path and answers:
                 status, headers = answers.pop(0)
@@ -63,6 +70,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(urlparse(self.path).path)
         if self.is_down(path):
             return None
+        if "/xet-write-token/" in path:
+            return self.answer({"error": hub.xet_refusal}, 403)
         place = r"(?:(/api/(?:models|datasets))|/datasets)?/([^/]+/[^/]+)"
         match = re.fullmatch(place + r"(?:/(resolve|tree|revision)/[^/]+/?(.*))?", path)
         if not match or match[2] not in hub.commits:

@@ -5,8 +5,7 @@ import sys
 
 import pytest
 import torch
-from huggingface_hub import HfApi, ModelCard, snapshot_download
-from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub import ModelCard, snapshot_download
 from safetensors.torch import load_file
 from transformers import TrainingArguments
 
@@ -54,42 +53,31 @@ def test_a_hub_that_stays_down_ends_in_a_message(hub, push, answers):
     assert not hub.commits["user/name"]
 
 
-@pytest.mark.parametrize(
-    ("path", "status"),
-    [("/storage/", 520), ("/objects/batch", 520), ("/validate-yaml", 502)],  # the client itself does not retry a 520
-)
-def test_a_failed_upload_of_the_weights_or_a_gateways_page_is_retried(hub, push, tmp_path, path, status):
-    hub.outages = {path: [(status, {})] * 2}
+@pytest.mark.parametrize(("path", "waits"), [("/storage/", []), ("/objects/batch", []), ("/validate-yaml", [1, 2])])
+def test_a_gateways_page_is_retried_by_the_client_or_else_by_us(hub, push, tmp_path, path, waits):
+    hub.outages = {path: [(502, {})] * 2}
     push()
-    assert hub.waits == [1, 2]
-    assert list(hub.large_files.values()) == [(tmp_path / "model/model.safetensors").read_bytes()]
-    assert hub.files("user/name")["model.safetensors"] in hub.large_files.values()
-
-
-@pytest.mark.parametrize(
-    ("error", "waits", "status"),
-    [
-        (ConnectionError("Xet: network error"), [1, 2], 0),
-        (TimeoutError("Xet: timed out"), [1, 2], 0),
-        (RuntimeError("Xet: data processing error"), [], 1),
-        (KeyError("commitUrl"), [], 1),
-        (OfflineModeIsEnabled("offline"), [], 1),
-    ],
-)
-def test_an_error_of_the_client_is_retried_or_ends_in_a_message(hub, push, monkeypatch, error, waits, status):
-    errors = [error, error]
-    upload = HfApi.preupload_lfs_files
-
-    def failing_upload(*args, **kwargs):
-        if errors:
-            raise errors.pop()
-        return upload(*args, **kwargs)
-
-    monkeypatch.setattr(HfApi, "preupload_lfs_files", failing_upload)
-    printed = push(status=status)
     assert hub.waits == waits
-    assert str(error) in printed
-    assert ("model.safetensors" in hub.files("user/name")) == (status == 0)
+    assert hub.files("user/name")["model.safetensors"] == (tmp_path / "model/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("path", ["/repos/create", "/api/models/user/name", "README.md", "/storage/", "/commit/"])
+def test_a_stalled_request_is_given_up_and_sent_again(hub, push, monkeypatch, path):
+    monkeypatch.setattr("modeling_locality.training.hub.retrying.STALL_SECONDS", 1)
+    hub.stalls = {path: 1}
+    push("--private")
+    assert hub.stalls == {path: 0}
+    assert "model.safetensors" in hub.files("user/name")
+
+
+@pytest.mark.slow
+def test_xets_refusal_is_not_retried_and_keeps_its_reason(hub, tmp_path):
+    hub.xet_refusal = "Private repository storage limit reached"
+    env = hub.environment(tmp_path / "home") | {"HF_HUB_DISABLE_XET": "0"}
+    command = (sys.executable, "-m", "modeling_locality", "push", save(tiny(), tmp_path / "model"), "user/name")
+    printed = run(*command, env=env, status=1)
+    assert hub.xet_refusal in printed
+    assert "Trying again" not in printed
 
 
 @pytest.mark.usefixtures("blank_plots")
@@ -174,9 +162,11 @@ def test_private_refuses_a_public_repository_before_any_work(hub, push, train, t
     assert hub.commits["user/name"]
 
 
-def test_a_wrong_licence_is_named(hub, push, tmp_path):
-    assert "Did you mean 'mit'" in push("--license", "MIT", status=2)
-    assert not hub.requests
+def test_a_wrong_licence_is_named(hub, push, train, tmp_path):
+    assert "must be one of" in push("--license", "MIT", status=2)
+    assert "must be one of" in train("--license", "MIT", status=2)
+    assert not hub.commits
+    assert not (tmp_path / "run").exists()
     (tmp_path / "model/README.md").write_text("---\nlicense: mine\n---\n")
     assert "must be one of" in push(status=2)
 

@@ -4,16 +4,17 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import yaml
-from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi, get_session, hf_hub_url
+from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi, ModelCard, ModelCardData, get_session, hf_hub_url
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
 from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.trainer import TRAINING_ARGS_NAME
 
 from ...core import files
-from ...core.errors import UserError, blaming_input, suggest
+from ...core.errors import UserError, blaming_input
 from ...core.storage import read_json, read_record, record_text
 from ...models import MODEL_TYPES
 from ...reports.card import CardSection, render_card
@@ -21,25 +22,15 @@ from .retrying import MAX_WAIT_SECONDS, hub_errors, retried
 
 Upload = dict[str, Path | bytes]  # each file's content, by its path in the repository
 
-# These are the licence ids that a card may have (huggingface.co/docs/hub/repositories-licenses).
-_LICENSES = """
-afl-3.0 agpl-3.0 apache-2.0 apple-amlr apple-ascl artistic-2.0 bigcode-openrail-m bigscience-bloom-rail-1.0
-bigscience-openrail-m bsd bsd-2-clause bsd-3-clause bsd-3-clause-clear bsl-1.0 c-uda cc cc-by-2.0 cc-by-2.5 cc-by-3.0
-cc-by-4.0 cc-by-nc-2.0 cc-by-nc-3.0 cc-by-nc-4.0 cc-by-nc-nd-3.0 cc-by-nc-nd-4.0 cc-by-nc-sa-2.0 cc-by-nc-sa-3.0
-cc-by-nc-sa-4.0 cc-by-nd-4.0 cc-by-sa-3.0 cc-by-sa-4.0 cc0-1.0 cdla-permissive-1.0 cdla-permissive-2.0 cdla-sharing-1.0
-creativeml-openrail-m deepfloyd-if-license ecl-2.0 epl-1.0 epl-2.0 etalab-2.0 eupl-1.1 eupl-1.2
-fair-noncommercial-research-license gemma gfdl gpl gpl-2.0 gpl-3.0 grok2-community h-research intel-research isc lgpl
-lgpl-2.1 lgpl-3.0 lgpl-lr llama2 llama3 llama3.1 llama3.2 llama3.3 llama4 lppl-1.3c mit mpl-2.0 ms-pl ncsa odbl odc-by
-ofl-1.1 openmdw-1.0 openrail openrail++ osl-3.0 other pddl postgresql unknown unlicense wtfpl zlib
-"""
-
 
 def require_license(name: str) -> None:
-    if name not in _LICENSES.split():
-        raise UserError(
-            f"`license` must be one of the Hub's ids, such as apache-2.0, mit or other; got {name!r}."
-            f"{suggest(name, _LICENSES.split())} Write an id that is newer than this release into the card's metadata."
-        )
+    """Ask the Hub whether it takes this licence id, so that a wrong one is found before a run and not after it."""
+
+    def validate() -> None:
+        with hub_errors("the Hub"):
+            ModelCard(f"---\n{ModelCardData(license=name).to_yaml()}\n---\n").validate()
+
+    retried(validate, MAX_WAIT_SECONDS)
 
 
 def require_our_model(folder: Path) -> None:
@@ -49,8 +40,10 @@ def require_our_model(folder: Path) -> None:
         raise UserError(f"{folder} is not a locality model. Run `locality convert` on it first.")
 
 
-def open_repo(repo_id: str, private: bool | None, token: str | None, patience: float = MAX_WAIT_SECONDS) -> str:
-    """Create the repository unless it exists, and return its full name. With `private`, refuse a public one."""
+def open_repo(
+    repo_id: str, private: bool | None, token: str | None, revision: str | None, patience: float = MAX_WAIT_SECONDS
+) -> str:
+    """Create a repository and a branch unless they exist, and return its name. With `private`, refuse a public one."""
     with blaming_input("Invalid repository name", HFValidationError):
         validate_repo_id(repo_id)
     api = HfApi(token=token)
@@ -58,12 +51,15 @@ def open_repo(repo_id: str, private: bool | None, token: str | None, patience: f
     def create() -> str:
         with hub_errors(repo_id):
             name = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
-            if not private or api.model_info(name).private:
-                return name
-        raise UserError(
-            f"{name} exists and is public, so nothing was uploaded. Make it private in its settings on the Hub, or "
-            "choose another name."
-        )
+            is_exposed = private and not api.model_info(name).private
+            if not is_exposed and revision and revision != "main" and not revision.startswith("refs/"):
+                api.create_branch(name, branch=revision, exist_ok=True)
+        if is_exposed:
+            raise UserError(
+                f"{name} exists and is public, so nothing was uploaded. Make it private in its settings on the Hub, "
+                "or choose another name."
+            )
+        return name
 
     return retried(create, patience)
 
@@ -106,6 +102,18 @@ def _remote_card(repo_id: str, revision: str | None, token: str | None) -> str:
     return response.text
 
 
+def _send_large_files(api: HfApi, repo_id: str, operations: list[CommitOperationAdd], revision: str | None) -> None:
+    """Upload the weights ahead of the commit. The client and Xet retry this themselves."""
+    with hub_errors(repo_id):
+        try:
+            api.preupload_lfs_files(repo_id, operations, revision=revision)
+        except ConnectionError:
+            # Xet reports a refusal, such as a full quota, without the Hub's reason. Asking again shows the reason.
+            url = f"{api.endpoint}/api/models/{repo_id}/xet-write-token/{quote(revision or 'main', safe='')}"
+            hf_raise_for_status(get_session().get(url, headers=build_hf_headers(token=api.token)))
+            raise
+
+
 def push_folder(
     folder: Path,
     repo_id: str,
@@ -141,18 +149,17 @@ def push_folder(
         recipe = read_record(run_folder / files.RUN_FILE)["recipe"]
         upload[files.RECIPE_FILE] = yaml.safe_dump(recipe, sort_keys=False).encode()
     api = HfApi(token=token)
-    repo_id = open_repo(repo_id, private, token, patience)
+    repo_id = open_repo(repo_id, private, token, revision, patience)
+    operations = [CommitOperationAdd(name, content) for name, content in upload.items()]
+    _send_large_files(api, repo_id, operations, revision)
 
     def commit() -> CommitInfo:
         with hub_errors(repo_id):
-            if revision and revision != "main" and not revision.startswith("refs/"):
-                api.create_branch(repo_id, branch=revision, exist_ok=True)
             remote_card = _remote_card(repo_id, revision, token)  # at each attempt, so no edit on the Hub is lost
         details: dict[str, Any] = {"run_folder": run_folder, "results": results, "step": step, "license": license}
-        card = render_card(folder, section, repo_id=repo_id, remote_card=remote_card, **details)
-        upload[files.CARD_FILE] = card.encode()
+        text = render_card(folder, section, repo_id=repo_id, remote_card=remote_card, **details)
+        card = CommitOperationAdd(files.CARD_FILE, text.encode())
         with hub_errors(repo_id):
-            operations = [CommitOperationAdd(name, content) for name, content in upload.items()]
-            return api.create_commit(repo_id, operations, commit_message=message, revision=revision)
+            return api.create_commit(repo_id, [*operations, card], commit_message=message, revision=revision)
 
     return retried(commit, patience)
