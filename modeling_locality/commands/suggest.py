@@ -21,8 +21,9 @@ from ..core.files import SUGGESTED_FILE, SUGGESTED_SHEET_FILE
 from ..core.options import Options, Size, coerce, parse_options
 from ..core.output_folder import OutputFolder
 from ..core.progress import progress
+from ..core.spool import Spooled
 from ..core.storage import write_csv
-from ..data.inputs import ImageInput, Images, Spooled, find_images
+from ..data.inputs import ImageInput, Images, find_images
 from ..data.options import DataOptions
 from ..data.rows import Decoder, ImageRows
 from ..data.unlabeled import labelled_records, mask_files

@@ -1,22 +1,20 @@
 """Turns the `images` argument of the public functions, in any of its forms, into rows and batches."""
 
 import os
-import pickle
-import tempfile
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from ..core.errors import UserError, blaming_input
+from ..core.errors import UserError
 from ..core.progress import batched
+from ..core.spool import Spooled
 from ..models import LocalityImageProcessor
 from ..models.image_modes import is_deep
 from ..transforms.photos import Intensity, as_rgb_tensor
@@ -28,8 +26,6 @@ from .options import DataOptions
 from .records import printable
 from .rows import Row, Rows, with_decoding
 from .splitting import subset_indices
-
-T = TypeVar("T")
 
 DEMO_PHOTOS = "demo:photos"
 
@@ -119,26 +115,6 @@ class Images:
                 labels=[row["label"] for row in rows],
                 sizes=[row.get("size") for row in rows],
             )
-
-
-class Spooled(Generic[T]):
-    """Stores an iterator's rows in a temporary file, so that they can be read again without filling the memory."""
-
-    def __init__(self, rows: Iterable[T]) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it closes with this object)
-        weakref.finalize(self, self._file.close)
-        self._count = 0
-        for row in rows:
-            with blaming_input(f"Cannot write a temporary file in {tempfile.gettempdir()} (TMPDIR moves it)", OSError):
-                pickle.dump(row, self._file)
-            self._count += 1
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __iter__(self) -> Iterator[T]:
-        self._file.seek(0)
-        return (pickle.load(self._file) for _ in range(self._count))
 
 
 def _as_mapping(row: object) -> Mapping[str, Any]:

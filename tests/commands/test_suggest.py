@@ -114,11 +114,21 @@ def test_a_second_round_runs_the_model_only_on_what_changed(model, photos, tmp_p
     assert passes(ml.LocalityViTForImageClassification.from_pretrained(model, layer_norm_eps=0.1)) == 10
 
 
-def test_a_damaged_file_is_computed_again(empty_cache):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:-9],
+        lambda data: data.replace(b"\x00\x40" * 40, b"\x00\x40" * 39 + b"\x00\x41"),  # one 2 becomes an 8
+        lambda data: data.replace(b'"0"', b'"7"'),
+        lambda data: data.replace(b'"BF16"', b'"F16" '),
+    ],
+)
+def test_a_damaged_file_is_computed_again(empty_cache, damage):
     cache = DiskCache(torch.nn.Identity(), lambda pixels: [pixels + 1], "test")
     cache(torch.ones(40))
     [path] = empty_cache.rglob("*.safetensors")
-    path.write_bytes(path.read_bytes()[:-9])
+    assert damage(path.read_bytes()) != path.read_bytes()
+    path.write_bytes(damage(path.read_bytes()))
     assert cache(torch.ones(40))[0].tolist() == [2] * 40
 
 

@@ -37,12 +37,17 @@ def digest(*parts: object) -> str:
     return hashed.hexdigest()[:32]
 
 
+def _checksum(key: str, features: list[Tensor]) -> Tensor:
+    return torch.tensor(list(bytes.fromhex(digest(key, *features))), dtype=torch.uint8)
+
+
 class DiskCache:
-    """Remembers what `compute` returns for each input, in bfloat16.
+    """Remembers what `compute` returns for each input.
 
     A file's name is a digest of the encoder's weights and config, of `variant`, and of the input's pixels. So the
-    features of another model, size or version of a photo are never taken for these. Past `MAX_BYTES`, the files
-    that were used longest ago are deleted.
+    features of another model, size or version of a photo are never taken for these. A file also holds a digest of
+    its contents, and is computed again if that does not match. Past `MAX_BYTES`, the files that were used longest ago
+    are deleted.
 
     Args:
         encoder: The model that `compute` runs. Its weights must not change while the cache is in use.
@@ -58,17 +63,22 @@ class DiskCache:
         self._free_bytes = 0
         self._is_writable = True
 
-    def __call__(self, pixel_values: Tensor) -> list[Tensor]:
-        path = self.folder / f"{digest(self._model_digest, pixel_values)}.safetensors"
-        with suppress(OSError, SafetensorError):  # a missing or damaged file is computed again
+    def __call__(self, pixel_values: Tensor, dtype: torch.dtype = torch.bfloat16) -> list[Tensor]:
+        """Return the features on the CPU, in `dtype`."""
+        key = digest(self._model_digest, pixel_values, dtype)
+        path = self.folder / f"{key}.safetensors"
+        with suppress(OSError, SafetensorError, KeyError):
             stored = load(path.read_bytes())
-            with suppress(OSError):  # a read-only cache still serves
-                path.touch()
-            return [stored[str(index)] for index in range(len(stored))]
-        features = [each.bfloat16().contiguous().cpu() for each in self.compute(pixel_values)]
+            features = [stored[str(index)] for index in range(len(stored) - 1)]
+            if _checksum(key, features).equal(stored["checksum"]):
+                with suppress(OSError):  # a read-only cache still serves
+                    path.touch()
+                return features
+        features = [each.to("cpu", dtype).contiguous() for each in self.compute(pixel_values)]
         if self._is_writable:
+            tensors = {str(index): each for index, each in enumerate(features)}
             try:
-                self._write(path, save({str(index): each for index, each in enumerate(features)}))
+                self._write(path, save(tensors | {"checksum": _checksum(key, features)}))
             except OSError as error:
                 self._is_writable = False
                 logger.warning(f"Features are not kept for the next round, since the cache cannot be written: {error}")

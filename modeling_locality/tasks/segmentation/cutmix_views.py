@@ -5,21 +5,19 @@ the backbone after the pasting, so the head meets each class in surroundings tha
 """
 
 from collections import deque
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel, TrainingArguments
 
 from ...core.devices import to_model
 from ...data.rows import ImageRows, Row
 from ...models import IGNORE
 from ...transforms.cutmix import cutmix_box
 from ...transforms.processors import normalize, scaling_processor
-from ...transforms.segmentation_collator import SegmentationCollator
-from .feature_cache import FeatureCache, View, as_batch
+from .views import PhotoViews, View
 
 FEW_PHOTOS = 50  # with more than these, `cutmix_views: auto` spends the time on the photos themselves
 _STEPS_PER_VIEW = 3
@@ -30,61 +28,66 @@ _CUTMIX_SHARE = 0.75  # of a batch; the rest are crops of whole photos' features
 _UNLABELED_SHARE = 0.5  # of the crops in the views
 _MIN_CONFIDENCE = 0.8
 _FEATURE_DROPOUT = 0.3
+# The model starts to label photos itself after this many steps, or after this share of a shorter run.
+_STEPS_BEFORE_LABELLING = 400
+_SHARE_BEFORE_LABELLING = 0.15
 
 
-class CutMixCache(FeatureCache):
-    """A feature cache that also holds the latest CutMix views. It adds a new one every few steps."""
+@dataclass
+class CutMixViews(PhotoViews):
+    """Beside the whole photos, holds the latest CutMix views. It adds a new one every few steps."""
 
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        rows: ImageRows,
-        collator: SegmentationCollator,
-        args: TrainingArguments,
-        max_bytes: float,
-        unlabeled: ImageRows | None = None,
-    ) -> None:
-        super().__init__(model, rows, collator, args, max_bytes)
-        self.unlabeled = unlabeled
-        self.labels_photos = False  # `Stages` turns it on once the head has learned enough
-        unscaled = scaling_processor(None, collator.processor)  # the photos that it gets are at the model's scale
-        self._augment = replace(collator, image_processor=unscaled, crop_size=self.crop_size)
-        self._labelled_photo = lru_cache(_KEPT_PHOTOS)(lambda index: self.rescale(rows[index]))
+    unlabeled: ImageRows | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._labels_photos = False
+        unscaled = scaling_processor(None, self.collator.processor)  # the photos that it gets are at the model's scale
+        self._augment = replace(self.collator, image_processor=unscaled, crop_size=self.crop_size)
+        self._labelled_photo = lru_cache(_KEPT_PHOTOS)(lambda index: self.rescale(self.rows[index]))
         self._model_labelled: deque[Row] = deque(maxlen=_KEPT_PHOTOS)
+
+    def clear(self) -> None:
+        super().clear()
         self._mixed: deque[View] = deque(maxlen=_KEPT_VIEWS)
         self._num_mixed = 0
 
-    def grow(self, step: int) -> None:
-        super().grow(step)
+    def _start_labelling(self, step: int, num_steps: int) -> None:
+        first_step = min(_STEPS_BEFORE_LABELLING, _SHARE_BEFORE_LABELLING * num_steps)
+        self._labels_photos |= self.unlabeled is not None and step >= first_step
+
+    def grow(self, step: int, num_steps: int) -> None:
+        super().grow(step, num_steps)
+        self._start_labelling(step, num_steps)
         due = step // _STEPS_PER_VIEW + 1
         for number in range(max(self._num_mixed, due - _KEPT_VIEWS), due):
             view = self._mix(number)
-            self._mixed.append(view._replace(features=self.compute_features(view.image[None])))
+            features = [maps.bfloat16().contiguous().cpu() for maps in self.compute_features(view.image[None])]
+            self._mixed.append(view._replace(features=features))
         self._num_mixed = due
 
-    def draw_batch(self, rng: np.random.Generator) -> dict[str, Any]:
+    def head_batch(self, rng: np.random.Generator) -> dict[str, Any]:
         views = []
         for _ in range(self.args.train_batch_size):
             if rng.random() < _CUTMIX_SHARE:
                 views.append(self._mixed[rng.integers(len(self._mixed))])
             else:
                 views.append(self.draw_crop(int(rng.integers(len(self._views))), rng))
-        batch = as_batch(views, self.model.dtype)
+        batch = self.as_batch(views)
         for maps in batch["feature_maps"]:
             is_kept = rng.random((*maps.shape[:2], 1, 1)) >= _FEATURE_DROPOUT
-            maps *= torch.from_numpy(is_kept) / (1 - _FEATURE_DROPOUT)
+            maps *= torch.from_numpy(is_kept).to(maps.device) / (1 - _FEATURE_DROPOUT)
         return batch
 
-    def draw_uncached_batch(self, rng: np.random.Generator) -> dict[str, Any]:
-        """Return a batch of new views without features, for when the backbone trains too."""
+    def backbone_batch(self, rng: np.random.Generator, step: int, num_steps: int) -> dict[str, Any]:
+        self._start_labelling(step, num_steps)
         numbers = rng.integers(2**31, size=self.args.train_batch_size).tolist()
-        views = [self._mix(number, is_frozen=False) for number in numbers]
-        return as_batch(views, self.model.dtype)
+        return self.as_batch([self._mix(number, is_frozen=False) for number in numbers])
 
     def _mix(self, number: int, is_frozen: bool = True) -> View:
         """Return the CutMix view with this number, without features."""
         rng = np.random.default_rng([self.args.seed, self.args.process_index, number, 1])
-        if self.labels_photos and (number % _VIEWS_PER_UNLABELED_PHOTO == 0 or not self._model_labelled):
+        if self._labels_photos and (number % _VIEWS_PER_UNLABELED_PHOTO == 0 or not self._model_labelled):
             self._label_photo(number // _VIEWS_PER_UNLABELED_PHOTO, is_frozen)
         photos = []
         for _ in range(2):
@@ -108,15 +111,10 @@ class CutMixCache(FeatureCache):
         row = {"image": image, "mask": torch.zeros(image.shape[1:], dtype=torch.uint8)}
         photo = self.fit_to_patches(*self.rescale(row), seed=index)
         pixel_values = normalize(photo["image"], self.collator.processor)[None]
-        features = self.disk_cache(pixel_values) if is_frozen else self.compute_features(pixel_values)
-        inputs = as_batch([View(pixel_values[0], photo["mask"], features)], self.model.dtype)
+        features = self.cache(pixel_values) if is_frozen else self.compute_features(pixel_values)
+        maps = self.feature_maps([each.bfloat16() for each in features])
         with self.predicting():
-            maps = [to_model(each, self.model) for each in inputs["feature_maps"]]
             logits = self.model(to_model(pixel_values, self.model), feature_maps=maps).logits[0]
         confidence, ids = logits.float().softmax(0).max(0)
         is_unknown = (confidence.cpu() < _MIN_CONFIDENCE) | (photo["mask"] == IGNORE)
         self._model_labelled.append(photo | {"mask": ids.short().cpu().masked_fill(is_unknown, IGNORE)})
-
-    def clear(self) -> None:
-        super().clear()
-        self._mixed.clear()

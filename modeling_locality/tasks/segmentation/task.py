@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import cast
+from typing import Literal, cast
 
+from pydantic import NonNegativeFloat, NonNegativeInt
 from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 
 from ...analysis.protocols.options import EvaluationOptions
@@ -19,7 +20,7 @@ from ...backbones.exported import Tiling
 from ...backbones.spec import label_names
 from ...core.devices import evaluating, precision
 from ...core.errors import UserError
-from ...core.options import checked_size, require_choice
+from ...core.options import Options, checked_size, require_choice
 from ...core.output_folder import OutputFolder
 from ...core.progress import progress
 from ...data.decoding.masks import MaskFormat
@@ -35,14 +36,14 @@ from ...transforms.processors import scaling_processor
 from ...transforms.segmentation_collator import SegmentationCollator
 from ..building import build_model
 from ..settings import Settings
+from ..stages import Stages
 from ..task import PredictionOptions, Setup, SupervisedTask
-from .cutmix_views import FEW_PHOTOS, CutMixCache
-from .feature_cache import FeatureCache
+from .cutmix_views import FEW_PHOTOS, CutMixViews
 from .loss import BalancedLoss, LossOptions, class_weights
 from .merging import MergingSegmenter
 from .polygons import POLYGON_WRITERS
 from .predictions import MaskPrediction, predict_masks, write_masks
-from .stages import StageOptions, Stages
+from .views import PhotoViews
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +82,21 @@ class PhotoScale:
         side = round(min(median) * math.sqrt(wanted_area / area))
         logger.info(f"A typical photo is {median[0]}x{median[1]}. The model sees them at a shorter side of {side}.")
         return side
+
+
+@dataclass(kw_only=True, frozen=True)
+class StageOptions(Options):
+    """The first stage of a run.
+
+    Attributes:
+        head_first_steps: Train the head alone for this many steps, on features that are computed once.
+        feature_cache_gb: The most memory that those features take in each process. The rest go to the disk.
+        cutmix_views: Also train on CutMix views. `auto` does so with at most 50 masks, or with `unlabeled_data`.
+    """
+
+    head_first_steps: NonNegativeInt = 0
+    feature_cache_gb: NonNegativeFloat = 3.0
+    cutmix_views: bool | Literal["auto"] = False
 
 
 @dataclass(frozen=True)
@@ -141,7 +157,8 @@ class SegmentationTask(SupervisedTask):
             collator.training_flags = {"upsample_logits": False}
         if options.stages.head_first_steps:
             args.ddp_find_unused_parameters = True  # the first stage skips the backbone
-            stages = Stages(_feature_cache(setup, collator, options.stages, args), options.stages.head_first_steps)
+            views = _views(setup, collator, options.stages, args)
+            stages = Stages(views, options.stages.head_first_steps)
             setup.callbacks.append(stages)
             setup.count_used_images = stages.count_used_photos
         return setup
@@ -206,9 +223,7 @@ class SegmentationTask(SupervisedTask):
         return write_masks(predictions, label_names(config), output, options)
 
 
-def _feature_cache(
-    setup: Setup, collator: SegmentationCollator, options: StageOptions, args: TrainingArguments
-) -> FeatureCache:
+def _views(setup: Setup, collator: SegmentationCollator, options: StageOptions, args: TrainingArguments) -> PhotoViews:
     rows = cast(ImageRows, setup.data.rows["train"])
     unlabeled = setup.data.unlabeled
     max_bytes = options.feature_cache_gb * 2**30
@@ -216,10 +231,10 @@ def _feature_cache(
     if wants_views == "auto":
         wants_views = len(rows) <= FEW_PHOTOS or unlabeled is not None
     if not wants_views:
-        return FeatureCache(setup.model, rows, collator, args, max_bytes)
+        return PhotoViews(setup.model, args, rows, collator, max_bytes)
     and_unlabeled = "" if unlabeled is None else f" and of up to {len(unlabeled)} unlabelled ones"
     logger.info(f"Also training on CutMix views of the {len(rows)} labelled photos{and_unlabeled}.")
-    return CutMixCache(setup.model, rows, collator, args, max_bytes, unlabeled)
+    return CutMixViews(setup.model, args, rows, collator, max_bytes, unlabeled)
 
 
 def _at_scale(processor: LocalityImageProcessor, size: int | Sequence[int] | None) -> LocalityImageProcessor:

@@ -12,9 +12,9 @@ from torch.nn import functional as F
 from transformers import TrainingArguments
 
 import modeling_locality as ml
-from modeling_locality.tasks.segmentation.feature_cache import FeatureCache
 from modeling_locality.tasks.segmentation.loss import balanced_loss, class_weights
 from modeling_locality.tasks.segmentation.task import PhotoScale
+from modeling_locality.tasks.segmentation.views import PhotoViews
 from tests.support.files import load_masks, mask_folders, noise, read_json
 from tests.support.models import SEGMENTER, assert_same_weights, save, tiny
 from tests.support.processes import ROOT, at_step, launch_two, send
@@ -84,9 +84,9 @@ def test_a_crop_of_the_kept_features_lies_on_its_pixels_and_its_mask(tmp_path, i
     model.head_inputs = lambda pixels: [F.avg_pool2d(pixels, cell) for cell in cells]
     rows = [{"image": noise(seed, (30, 41)), "mask": np.array(noise(seed, (30, 41)))[..., 0] // 128} for seed in (0, 1)]
     collator = ml.SegmentationCollator(2, crop_size=12, rare_crop_prob=0.5)
-    cache = FeatureCache(model, rows, collator, TrainingArguments(tmp_path, per_device_train_batch_size=8), 2**30)
-    cache.grow(0)
-    batch = cache.draw_batch(np.random.default_rng(0))
+    cache = PhotoViews(model, TrainingArguments(tmp_path, per_device_train_batch_size=8), rows, collator, 2**30)
+    cache.grow(0, 1)
+    batch = cache.head_batch(np.random.default_rng(0))
     for maps, cell in zip(batch["feature_maps"], cells, strict=True):
         torch.testing.assert_close(maps, F.avg_pool2d(batch["pixel_values"], cell), atol=0.02, rtol=0)
     is_red = batch["pixel_values"][:, 0] > (127.5 / 255 - 0.485) / 0.229
@@ -101,28 +101,26 @@ def test_features_beyond_the_memory_go_to_the_disk(tmp_path):
     collator = ml.SegmentationCollator(3, crop_size=16)
     folder = tmp_path / "run"
     folder.mkdir()
-    cache = FeatureCache(model, rows, collator, TrainingArguments(folder), 5 * view_bytes)
-    cache.grow(1000)
-    assert model.head_inputs.call_count == 50
-    assert len(list(folder.rglob("*.safetensors"))) == 45
-    cache.clear()
-    assert list(folder.iterdir()) == []
+    views = PhotoViews(model, TrainingArguments(folder), rows, collator, 5 * view_bytes)
+    views.grow(1000, 1000)
+    assert model.head_inputs.call_count == 50  # and no second views
+    assert len(views._views._in_memory) == 5
+    assert len({views.draw_crop(index, np.random.default_rng(0)).image.sum().item() for index in range(50)}) == 50
+    assert list(folder.iterdir()) == []  # the file has no name, so a killed run leaves nothing
 
 
 def test_a_small_cache_trains_the_same_head_on_every_photo(cli, command, tmp_path):
     flags = ("--max_steps", 25, "--head_first_steps", 25)
     cli("train", *command, tmp_path / "large", *flags)
-    (tmp_path / "small/.feature-cache-0-killed").mkdir(parents=True)
     cli("train", *command, tmp_path / "small", *flags, "--feature_cache_gb", 1e-5)
     assert_same_weights(tmp_path / "large", tmp_path / "small")
     assert read_json(tmp_path / "small/all_results.json")["train_samples"] == 14
-    assert not list((tmp_path / "small").glob(".feature-cache*"))
 
 
 def test_a_run_too_short_for_every_photo_records_how_many_it_used(cli, command, tmp_path, monkeypatch):
     drawn = set()
-    original = FeatureCache._compute_view
-    monkeypatch.setattr(FeatureCache, "_compute_view", lambda self, index: drawn.add(index) or original(self, index))
+    original = PhotoViews.rescale
+    monkeypatch.setattr(PhotoViews, "rescale", lambda self, row, *a: drawn.add(row["name"]) or original(self, row, *a))
     printed = cli("train", *command, tmp_path / "run", "--max_steps", 7, "--cutmix_views", "false")
     assert read_json(tmp_path / "run/all_results.json")["train_samples"] == len(drawn) == 7
     assert "used 7 of the 14 training images" in printed

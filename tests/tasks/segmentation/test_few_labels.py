@@ -12,7 +12,7 @@ from transformers import TrainingArguments
 import modeling_locality as ml
 from modeling_locality.data.records import Record
 from modeling_locality.data.rows import Decoder, ImageRows
-from modeling_locality.tasks.segmentation.cutmix_views import CutMixCache
+from modeling_locality.tasks.segmentation.cutmix_views import CutMixViews
 from tests.support.files import mask_folders, noise, read_json, write_image, write_images
 from tests.support.models import SEGMENTER, assert_same_weights, save, tiny
 from tests.support.processes import at_step, send
@@ -41,13 +41,13 @@ def make_cache(tmp_path, unlabeled=None):
     rows = [{"image": grey(100 * index), "mask": np.full((24, 24), index, np.uint8)} for index in (0, 1)]
     collator = ml.SegmentationCollator(3, crop_size=16, rescale_range=(1, 1), auto_augment=None)
     args = TrainingArguments(tmp_path, per_device_train_batch_size=200)
-    return CutMixCache(model, rows, collator, args, 2**30, unlabeled)
+    return CutMixViews(model, args, rows, collator, 2**30, unlabeled)
 
 
 def test_a_view_pastes_pixels_and_mask_alike_before_the_backbone(tmp_path):
     cache = make_cache(tmp_path)
-    cache.grow(150)
-    batch = cache.draw_batch(np.random.default_rng(0))
+    cache.grow(150, 200)
+    batch = cache.head_batch(np.random.default_rng(0))
     assert pairs_of(batch) == {(0, 0), (100, 1)}
     has_both = (batch["labels"] == 0).any((1, 2)) & (batch["labels"] == 1).any((1, 2))
     assert 0.2 < has_both.float().mean() < 0.6
@@ -71,9 +71,8 @@ def test_unlabelled_photos_count_only_where_the_model_is_sure(tmp_path):
         return SimpleNamespace(logits=probabilities.log().view(1, 3, 1, 1).expand(1, 3, 24, 24))
 
     cache.model.forward = forward
-    cache.labels_photos = True
-    cache.grow(150)
-    for batch in (cache.draw_batch(np.random.default_rng(0)), cache.draw_uncached_batch(np.random.default_rng(0))):
+    cache.grow(150, 200)
+    for batch in (cache.head_batch(np.random.default_rng(0)), cache.backbone_batch(np.random.default_rng(0), 150, 200)):
         assert pairs_of(batch) == {(0, 0), (100, 1), (200, 2), (250, -100)}
 
 
@@ -81,13 +80,13 @@ def test_a_resumed_cache_computes_only_the_views_that_it_keeps(tmp_path, monkeyp
     monkeypatch.setattr("modeling_locality.tasks.segmentation.cutmix_views._KEPT_VIEWS", 5)
     whole, resumed = make_cache(tmp_path), make_cache(tmp_path)
     for step in range(60):
-        whole.grow(step)
+        whole.grow(step, 60)
     numbers = []
     mix = resumed._mix
     resumed._mix = lambda number: numbers.append(number) or mix(number)
-    resumed.grow(59)
+    resumed.grow(59, 60)
     assert len(numbers) == 5
-    torch.testing.assert_close(*(cache.draw_batch(np.random.default_rng(0)) for cache in (whole, resumed)))
+    torch.testing.assert_close(*(cache.head_batch(np.random.default_rng(0)) for cache in (whole, resumed)))
 
 
 @pytest.fixture
@@ -126,5 +125,5 @@ def test_a_second_round_reads_the_photos_features_from_the_disk(cli, command, tm
         backbone_passes.clear()
         cli(*command, tmp_path / name, "--max_steps", 25, "--cutmix_views", "false")
         counts.append(len(backbone_passes))
-    assert counts[0] - counts[1] == 6  # two views of each photo
+    assert counts[0] - counts[1] == 2 * 3 + 5  # two views of each training photo, and the evaluation photos
     assert_same_weights(tmp_path / "first", tmp_path / "second")
