@@ -2,33 +2,43 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import yaml
+from PIL import Image
 from safetensors.torch import load_file
 from transformers import AutoModelForImageClassification, AutoModelForSemanticSegmentation
 
-from modeling_locality import analyze
+from modeling_locality import analyze, evaluate, predict
 from tests.support.files import read_json
 from tests.support.processes import ROOT
 
 
-@pytest.fixture(autouse=True)
-def stored(tmp_path, monkeypatch):
-    for name in ("format-1.zip", "format-2.zip"):
-        shutil.unpack_archive(ROOT / "tests/released" / name, tmp_path)
+@pytest.fixture
+def unpack(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    return lambda version: shutil.unpack_archive(ROOT / f"tests/released/format-{version}.zip", tmp_path)
 
 
-@pytest.mark.parametrize("name", ["finished", "jumbo-rope", "swin", "test-time"])
-def test_checkpoints_give_the_logits_that_they_gave(name):
+@pytest.mark.parametrize(
+    ("version", "name", "auto_class"),
+    [
+        (1, "finished", AutoModelForImageClassification),
+        *[(1, name, AutoModelForSemanticSegmentation) for name in ("jumbo-rope", "swin", "test-time")],
+        *[(3, name, AutoModelForImageClassification) for name in ("gated", "jumbo", "swin")],
+        *[(3, name, AutoModelForSemanticSegmentation) for name in ("finished", "guided")],
+    ],
+)
+def test_checkpoints_give_the_logits_that_they_gave(unpack, version, name, auto_class):
+    unpack(version)
     expected = load_file("expected.safetensors")
-    auto_class = AutoModelForImageClassification if name == "finished" else AutoModelForSemanticSegmentation
     logits = auto_class.from_pretrained(name)(expected["pixel_values"]).logits
     torch.testing.assert_close(logits, expected[name], atol=1e-4, rtol=1e-4)
 
 
-def test_a_finished_run_is_recognised_and_its_history_and_metrics_keep_their_keys(cli, tmp_path):
+def test_a_finished_run_is_recognised_and_its_history_and_metrics_keep_their_keys(cli, unpack, tmp_path):
+    unpack(1)
     assert "holds this run, finished" in cli("train", "finished/recipe.yaml")
     result, stored = (
         analyze("finished", "demo:digits", max_images=2),
@@ -38,7 +48,8 @@ def test_a_finished_run_is_recognised_and_its_history_and_metrics_keep_their_key
     assert stored.keys() - {"format_version"} <= result.to_dict().keys()
 
 
-def test_an_interrupted_run_resumes(cli, tmp_path):
+def test_an_interrupted_run_resumes(cli, unpack, tmp_path):
+    unpack(1)
     before = read_json(tmp_path / "interrupted/checkpoint-3/trainer_state.json")["log_history"]
     cli("train", "interrupted/recipe.yaml")
     after = read_json(tmp_path / "interrupted/trainer_state.json")
@@ -46,7 +57,8 @@ def test_an_interrupted_run_resumes(cli, tmp_path):
     assert after["log_history"][: len(before)] == before
 
 
-def test_an_interrupted_run_resumes_though_its_recipe_has_gained_the_mimetic_start(cli, tmp_path):
+def test_an_interrupted_run_resumes_though_its_recipe_has_gained_the_mimetic_start(cli, unpack, tmp_path):
+    unpack(1)
     keys = yaml.safe_load((tmp_path / "interrupted/recipe.yaml").read_text())
     pooling = keys.pop("pooling")
     (tmp_path / "retuned.yaml").write_text(yaml.safe_dump(keys | {"mimetic_init": True}))
@@ -56,8 +68,12 @@ def test_an_interrupted_run_resumes_though_its_recipe_has_gained_the_mimetic_sta
     assert not config["mimetic_init"]
 
 
-@pytest.mark.parametrize("name", ["classifier", "dino", "lora", "timed"])
-def test_a_cut_run_of_format_2_ends_as_that_release_ended_it(cli, blank_plots, name):
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [(2, "classifier"), (2, "dino"), (2, "lora"), (2, "timed"), (3, "fast-head"), (3, "fast-backbone")],
+)
+def test_a_cut_run_ends_as_its_release_ended_it(cli, blank_plots, unpack, version, name):
+    unpack(version)
     at_the_cut = {key: value.clone() for key, value in load_file(f"cut/{name}/checkpoint-3/model.safetensors").items()}
     cli("train", f"cut/{name}/recipe.yaml")
     resumed = load_file(f"cut/{name}/model.safetensors")
@@ -65,6 +81,26 @@ def test_a_cut_run_of_format_2_ends_as_that_release_ended_it(cli, blank_plots, n
     assert resumed.keys() == expected.keys()
     # Another processor rounds differently, so the error is compared with how far the remaining steps move the weights.
     assert distance(resumed, expected) < 0.05 * distance(at_the_cut, expected)
+
+
+def test_a_cut_run_with_muon_stops_early_at_the_same_step_and_keeps_its_best_weights(cli, unpack, tmp_path):
+    unpack(3)
+    cli("train", "cut/muon/recipe.yaml")
+    state = read_json(tmp_path / "cut/muon/trainer_state.json")
+    assert (state["global_step"], state["best_global_step"]) == (5, 2)
+    torch.testing.assert_close(load_file("cut/muon/model.safetensors"), load_file("uncut/muon.safetensors"))
+
+
+@pytest.mark.parametrize("name", ["finished", "exported"])
+def test_a_run_of_format_3_and_its_export_give_the_masks_and_the_score_that_they_gave(cli, unpack, tmp_path, name):
+    unpack(3)
+    assert "holds this run, finished" in cli("train", "finished/recipe.yaml")
+    for prediction in predict(name, "masks/images"):
+        expected = Image.open(tmp_path / "predicted/masks" / prediction.name.replace(".jpg", ".png"))
+        assert (prediction.mask == np.asarray(expected)).mean() > 0.99
+    scores = evaluate(name, "masks", holdout_fraction=0.1)
+    assert scores["samples"] == 1
+    assert scores["mean_iou"] == pytest.approx(read_json(tmp_path / "finished/all_results.json")["eval_mean_iou"], 0.01)
 
 
 def distance(first, second):
