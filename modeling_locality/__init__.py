@@ -15,8 +15,8 @@ if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] == __name__:
 
     os.environ.update(openmp_settings())
 
-from .extensions import install
 from .models import (
+    GaussianBias,
     LocalityImageProcessor,
     LocalitySwinBackbone,
     LocalitySwinConfig,
@@ -28,6 +28,8 @@ from .models import (
     LocalityViTForImageClassification,
     LocalityViTForSemanticSegmentation,
     LocalityViTModel,
+    gaussian_attention,
+    prr_pool,
 )
 
 if TYPE_CHECKING:
@@ -47,14 +49,14 @@ if TYPE_CHECKING:
     from .training.locality_callback import LocalityCallback
     from .training.trainer import LocalityTrainer
     from .transforms.cutmix_collator import CutMixCollator
+    from .transforms.image_files import read_image
     from .transforms.segmentation_collator import SegmentationCollator
-
-install()
 
 __version__ = "0.2.0"
 
 __all__ = [
     "CutMixCollator",
+    "GaussianBias",
     "LocalityCallback",
     "LocalityImageProcessor",
     "LocalitySwinBackbone",
@@ -78,10 +80,13 @@ __all__ = [
     "evaluate",
     "export",
     "extract_features",
+    "gaussian_attention",
     "gaussian_parameters",
     "metric_path",
     "predict",
+    "prr_pool",
     "push",
+    "read_image",
     "study",
     "suggest",
     "train",
@@ -105,6 +110,7 @@ _LAZY_MODULES = {
     "metric_path": ".metrics",
     "predict": ".commands.predict",
     "push": ".commands.push",
+    "read_image": ".transforms.image_files",
     "study": ".commands.study",
     "suggest": ".commands.suggest",
     "train": ".commands.train",

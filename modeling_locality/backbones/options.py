@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 
 from ..core.errors import UserError, suggest
 from ..models import JOINING_POOLINGS, resize_position_table
+from ..models.modeling_base import gate_fields
 from .spec import ModelSpec
 
 _FIXED_BY_WEIGHTS = {"hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "patch_size"}
@@ -20,7 +21,7 @@ _REGISTERS = "embeddings.register_tokens"
 
 def option_types(config_class: type) -> dict[str, Any]:
     """Return the config fields that users may set, with their types."""
-    internal = {field.name for field in dataclasses.fields(PreTrainedConfig)} | {"format_version"}
+    internal = {field.name for field in dataclasses.fields(PreTrainedConfig)} | {"format_version", "base_model_name"}
     types = {}
     for field in dataclasses.fields(config_class):
         if field.name not in internal and not field.name.startswith("_"):
@@ -41,15 +42,18 @@ def with_options(spec: ModelSpec, options: Mapping[str, Any]) -> ModelSpec:
             raise UserError(f"`{name}` is not an option of {type(old).__name__}.{suggest(name, known)}")
         if name in _FIXED_BY_WEIGHTS and value != getattr(old, name):
             raise UserError(f"`{name}` is {getattr(old, name)} in the pretrained weights and cannot become {value}.")
-    fields = spec.fields | dict(options)
-    if fields.get("use_gaussian_bias") and not old.use_gaussian_bias:
-        fields["gaussian_bias_gate"] = options.get("gaussian_bias_gate", True)
+    gate = gate_fields(old.use_gaussian_bias, options.get("use_gaussian_bias", old.use_gaussian_bias))
+    if options.get("gaussian_bias_gate") is False:
+        gate["gaussian_bias_gate_scale"] = None
+    fields = spec.fields | gate | dict(options)
     if fields.get("projection_dim") and changes_pooled_width(old.pooling, fields.get("pooling", old.pooling)):
         fields["projection_dim"] = None  # The projection was trained on a vector of another width.
     changed = dataclasses.replace(spec, fields=fields, tensors=dict(spec.tensors), notes=list(spec.notes))
     new = changed.make_config()
     if old.use_gaussian_bias and new.gaussian_bias_gate and not old.gaussian_bias_gate:
         raise UserError("This model's Gaussian bias is already trained; a new gate at 0 would switch it off.")
+    if not new.use_gaussian_bias:
+        changed.drop(r"\.gaussian\.", "the Gaussian bias")
     if new.pooling != "attention":
         changed.drop(r"^pooler\.", f"the attention-pooling head, as `pooling` is {new.pooling}")
     if not getattr(new, "projection_dim", None):

@@ -1,5 +1,7 @@
 """The names of the files that we store."""
 
+from pathlib import Path
+
 # Any output folder
 RECORD_FILE = ".locality-files.jsonl"  # lists the files that we wrote in the folder
 STAGING_FOLDER = ".saving"
@@ -10,14 +12,7 @@ CONFIG_FILE = "config.json"
 PROCESSOR_FILE = "preprocessor_config.json"
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_PATTERNS = ("model*.safetensors", "model.safetensors.index.json")  # a large model is saved in shards
-CODE_FILES = (
-    "locality_base.py",
-    "image_processing_locality.py",
-    "configuration_locality_vit.py",
-    "configuration_locality_swin.py",
-    "modeling_locality_vit.py",
-    "modeling_locality_swin.py",
-)
+CODE_FILES = tuple(path.name for path in Path(__file__).parents[1].glob("models/[!_]*.py"))
 # Checkpoints of formats 1 and 2 carried these modules too. They are deleted when such a run is overwritten.
 OLD_CODE_FILES = tuple(
     f"{name}.py"

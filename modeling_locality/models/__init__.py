@@ -1,30 +1,23 @@
+# Copyright 2026 The modeling-locality authors. Licensed under the Apache License, Version 2.0.
 """Configs, models and the image processor, registered with the Auto classes.
 
-The other files here are copied into saved checkpoints as remote code, so they hold only what a loaded model needs and
-import only torch, torchvision, transformers and what those require. `extensions` supplies the rest.
+Start with `gaussian_bias.py`, `prr.py` and `registers.py`, which `modeling_locality_vit.py` puts together. The files
+here are copied into saved checkpoints as remote code, so they import only each other, torch, torchvision, transformers
+and what those require.
 """
 
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES
 
+from .configuration_base import MIN_TRANSFORMERS, LocalityConfig, as_pair
 from .configuration_locality_swin import LocalitySwinConfig
 from .configuration_locality_vit import LocalityViTConfig
+from .gaussian_attention import gaussian_attention
+from .gaussian_bias import Gaussian, GaussianBias
+from .heads import read_out, resize
 from .image_processing_locality import LocalityImageProcessor
-from .locality_base import (
-    HEAD_PREFIXES,
-    IGNORE,
-    MIN_TRANSFORMERS,
-    BackboneModel,
-    ClassificationModel,
-    Gaussian,
-    GaussianBias,
-    LocalityConfig,
-    SegmentationModel,
-    as_pair,
-    classification_loss,
-    cross_entropy,
-    resize,
-    share_of_step,
-)
+from .losses import IGNORE, classification_loss, cross_entropy, share_of_step
+from .modeling_base import HEAD_PREFIXES
 from .modeling_locality_swin import (
     LocalitySwinBackbone,
     LocalitySwinForImageClassification,
@@ -37,10 +30,11 @@ from .modeling_locality_vit import (
     LocalityViTForImageClassification,
     LocalityViTForSemanticSegmentation,
     LocalityViTModel,
-    move_peaks_to_register,
-    read_out,
-    resize_position_table,
 )
+from .modeling_tasks import BackboneModel, ClassificationModel, SegmentationModel
+from .positions import resize_position_table
+from .prr import prr_pool
+from .registers import move_peaks_to_register
 
 __all__ = [
     "HEAD_PREFIXES",
@@ -68,7 +62,9 @@ __all__ = [
     "as_pair",
     "classification_loss",
     "cross_entropy",
+    "gaussian_attention",
     "move_peaks_to_register",
+    "prr_pool",
     "read_out",
     "resize",
     "resize_position_table",
@@ -94,6 +90,9 @@ def _register(config: type[transformers.PreTrainedConfig]) -> None:
     transformers.AutoVideoProcessor.register(config, _NoVideoProcessor, exist_ok=True)
     for auto_class, name in config.auto_classes.items():
         getattr(transformers, auto_class).register(config, globals()[name], exist_ok=True)
+    # The segmentation pipeline overlooks registered classes, and calls any name outside this table unsupported.
+    segmenter = config.auto_classes["AutoModelForSemanticSegmentation"]
+    MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES[segmenter] = segmenter
 
 
 MODEL_TYPES = (LocalityViTConfig.model_type, LocalitySwinConfig.model_type)

@@ -1,10 +1,11 @@
+# Copyright 2026 The modeling-locality authors. Licensed under the Apache License, Version 2.0.
 """The config of the locality Swin."""
 
 from collections.abc import Sequence
 
 from huggingface_hub.dataclasses import strict
 
-from .locality_base import Grid, LocalityConfig, as_pair
+from .configuration_base import LocalityConfig, as_pair
 
 
 @strict
@@ -15,6 +16,7 @@ class LocalitySwinConfig(LocalityConfig):
         image_size: The size that the model is built for. A stage whose grid at this size is no larger than the window
             gets a window of that grid's size and no shift, whatever the input's size.
         use_gaussian_bias: Add LocAt's learned Gaussian, on window coordinates, to every window's attention logits.
+        gaussian_bias_blocks: The blocks, counted from 1 through all stages, that get the bias. The default is all.
         pooling: `"mean"`, or `"prr"` over all last-stage tokens and then the mean.
     """
 
@@ -49,11 +51,18 @@ class LocalitySwinConfig(LocalityConfig):
     layer_norm_eps: float | int = 1e-5
 
     use_gaussian_bias: bool = False
+    gaussian_bias_blocks: list[int] | None = None
     pooling: str = "mean"
     gaussian_bias_gate: bool = False
+    gaussian_bias_gate_scale: float | int | None = None
     segmentation_head: str = "linear"
     semantic_loss_ignore_index: int = 255
+    base_model_name: str | None = None
     format_version: int = 1
+
+    @property
+    def num_blocks(self) -> int:
+        return sum(self.depths)
 
     @property
     def num_hidden_layers(self) -> int:
@@ -64,8 +73,18 @@ class LocalitySwinConfig(LocalityConfig):
     def hidden_size(self) -> int:
         return self.embed_dim * 2 ** (len(self.depths) - 1)
 
-    def stage_grid(self, stage: int, size: Sequence[int] | None = None) -> Grid:
+    def stage_grid(self, stage: int, size: Sequence[int] | None = None) -> tuple[int, int]:
         """Return the grid of a stage, counted from 0, for an input of `size` or else of `image_size`."""
         height, width = as_pair(self.image_size if size is None else size)
         stride = self.patch_size * 2**stage
         return (height + stride - 1) // stride, (width + stride - 1) // stride
+
+    def _check_architecture(self) -> None:
+        self._require_at_least(1, "embed_dim", "window_size")
+        if len(self.depths) != len(self.num_heads) or min((*self.depths, *self.num_heads), default=0) < 1:
+            raise ValueError("`depths` and `num_heads` must each list one positive number per stage.")
+        for stage, heads in enumerate(self.num_heads):
+            if self.embed_dim * 2**stage % heads:
+                raise ValueError(f"`num_heads` ({self.num_heads}) must divide each stage's `embed_dim` * 2^stage.")
+        if self.mlp_ratio * self.embed_dim < 1:
+            raise ValueError(f"`mlp_ratio` is too small; got {self.mlp_ratio}.")

@@ -1,3 +1,4 @@
+# Copyright 2026 The modeling-locality authors. Licensed under the Apache License, Version 2.0.
 """Converts any image to 8-bit RGB, as a viewer would show it or through a model's bands and intensity window."""
 
 from collections.abc import Sequence

@@ -1,4 +1,5 @@
-"""Swin (arXiv 2103.14030) with an optional Gaussian attention bias and PRR, which `locality_base.py` defines.
+# Copyright 2026 The modeling-locality authors. Licensed under the Apache License, Version 2.0.
+"""Swin (arXiv 2103.14030) with an optional Gaussian attention bias and PRR.
 
 The blocks have the tensor names and outputs of transformers' Swin, but their windows are fixed when they are built.
 """
@@ -15,18 +16,12 @@ from transformers.activations import ACT2FN
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import can_return_tuple
 
+from .attention import LocalityAttention, bias_of_block
 from .configuration_locality_swin import LocalitySwinConfig
-from .locality_base import (
-    BackboneModel,
-    ClassificationModel,
-    GaussianBias,
-    Grid,
-    LocalityAttention,
-    LocalityPreTrainedModel,
-    OptionalOutputs,
-    SegmentationModel,
-    prr_pool,
-)
+from .gaussian_bias import Grid
+from .modeling_base import LocalityPreTrainedModel, OptionalOutputs
+from .modeling_tasks import BackboneModel, ClassificationModel, SegmentationModel
+from .prr import refine
 
 BLOCKED = -100.0  # the logit between tokens that are neighbours only because the grid was rolled
 
@@ -77,6 +72,8 @@ def pad_to_multiple(maps: Tensor, step: int) -> Tensor:
 
 
 class LocalitySwinPatches(nn.Module):
+    """Pads (batch, channels, height, width) pixels to whole patches, and projects them to (batch, tokens, width)."""
+
     def __init__(self, config: LocalitySwinConfig) -> None:
         super().__init__()
         self.size = config.patch_size
@@ -89,6 +86,8 @@ class LocalitySwinPatches(nn.Module):
 
 
 class LocalitySwinEmbeddings(nn.Module):
+    """The (batch, tokens, width) patches after a LayerNorm. Swin has no position table and no CLS."""
+
     def __init__(self, config: LocalitySwinConfig) -> None:
         super().__init__()
         self.patch_embeddings = LocalitySwinPatches(config)
@@ -100,7 +99,7 @@ class LocalitySwinEmbeddings(nn.Module):
 
 
 class LocalitySwinMerging(nn.Module):
-    """Joins each 2x2 square of tokens into one of twice the width."""
+    """Joins each 2x2 square of (batch, tokens, width) into one token of twice the width."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -115,13 +114,13 @@ class LocalitySwinMerging(nn.Module):
 
 
 class LocalitySwinAttention(LocalityAttention):
-    def __init__(self, config: LocalitySwinConfig, width: int, heads: int, window: int) -> None:
+    """Attention within windows, with Swin's relative position bias, and LocAt's Gaussian on window coordinates."""
+
+    def __init__(self, config: LocalitySwinConfig, width: int, heads: int, window: int, block: int) -> None:
         super().__init__(config, width, heads, config.qkv_bias)
         self.window = (window, window)
         self.relative_position_bias = RelativePositionBias(heads, window)
-        self.gaussian = None
-        if config.use_gaussian_bias:
-            self.gaussian = GaussianBias(self.head_dim, heads, self.window, config.gaussian_bias_gate)
+        self.gaussian = bias_of_block(config, block, width, heads, self.window)
 
     def forward(
         self, windows: Tensor, blocked: Tensor | None = None, output_attentions: bool = False
@@ -132,11 +131,12 @@ class LocalitySwinAttention(LocalityAttention):
         if blocked is not None:
             mask = mask + blocked.unsqueeze(1).repeat(windows.shape[0] // blocked.shape[0], 1, 1, 1)
         gaussian = None if self.gaussian is None else self.gaussian(query, self.window)
-        output, probabilities = self.attend(query, key, value, gaussian, mask, eager=output_attentions)
-        return self.o_proj(output.flatten(2)), probabilities
+        return self.attend(query, key, value, gaussian, mask, eager=output_attentions)
 
 
 class LocalitySwinMLP(nn.Module):
+    """A block's MLP over (batch, tokens, width)."""
+
     def __init__(self, config: LocalitySwinConfig, width: int) -> None:
         super().__init__()
         self.fc1 = nn.Linear(width, int(config.mlp_ratio * width))
@@ -148,18 +148,21 @@ class LocalitySwinMLP(nn.Module):
 
 
 class LocalitySwinLayer(GradientCheckpointingLayer):
+    """One block over (batch, tokens, width). Every second block shifts its windows by half their size."""
+
     def __init__(self, config: LocalitySwinConfig, stage: int, position: int) -> None:
         super().__init__()
         width = config.embed_dim * 2**stage
         shorter_side = min(config.stage_grid(stage))
         self.window_size = min(config.window_size, shorter_side)
         self.shift_size = self.window_size // 2 if position % 2 and shorter_side > self.window_size else 0
-        self.attention = LocalitySwinAttention(config, width, config.num_heads[stage], self.window_size)
+        index = sum(config.depths[:stage]) + position
+        self.attention = LocalitySwinAttention(config, width, config.num_heads[stage], self.window_size, index + 1)
         self.layernorm_before = nn.LayerNorm(width, eps=config.layer_norm_eps)
         self.layernorm_after = nn.LayerNorm(width, eps=config.layer_norm_eps)
         self.mlp = LocalitySwinMLP(config, width)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
-        depth = (sum(config.depths[:stage]) + position) / max(sum(config.depths) - 1, 1)
+        depth = index / max(config.num_blocks - 1, 1)
         self.drop_path_rate = config.drop_path_rate * depth
 
     def _drop_path(self, branch: Tensor) -> Tensor:
@@ -189,7 +192,7 @@ class LocalitySwinLayer(GradientCheckpointingLayer):
 
 
 class LocalitySwinStage(nn.Module):
-    """Halves the grid, unless it is the first, and then runs its blocks."""
+    """Halves the grid of (batch, tokens, width), unless it is the first stage, and then runs its blocks."""
 
     def __init__(self, config: LocalitySwinConfig, index: int) -> None:
         super().__init__()
@@ -209,6 +212,8 @@ class LocalitySwinStage(nn.Module):
 
 
 class LocalitySwinPreTrainedModel(LocalityPreTrainedModel):
+    """The base of Swin and of its task models, which initialises their weights."""
+
     config: LocalitySwinConfig
     base_model_prefix = "swin"
     _no_split_modules = ["LocalitySwinLayer"]
@@ -217,8 +222,6 @@ class LocalitySwinPreTrainedModel(LocalityPreTrainedModel):
         super()._init_weights(module)
         if isinstance(module, RelativePositionBias):
             init.trunc_normal_(module.relative_position_bias_table, std=self.config.initializer_range)
-        elif isinstance(module, GaussianBias) and module.gate is not None:
-            init.zeros_(module.gate)
 
 
 class LocalitySwinModel(LocalitySwinPreTrainedModel):
@@ -258,7 +261,7 @@ class LocalitySwinModel(LocalitySwinPreTrainedModel):
             hidden_states = stage(hidden_states, grid, optional)
             optional.add_stage(hidden_states)
         tokens = self.layernorm(hidden_states)
-        refined = prr_pool(tokens, config.num_heads[-1], tokens.shape[1]) if config.pooling == "prr" else tokens
+        refined = refine(tokens, config.num_heads[-1], tokens.shape[1]) if config.pooling == "prr" else tokens
         return BaseModelOutputWithPooling(tokens, refined.mean(1), **optional.fields(tokens))
 
     def feature_maps(self, outputs: Any, shape: Sequence[int], stages: Sequence[int], normalize: bool) -> list[Tensor]:
@@ -276,12 +279,18 @@ class LocalitySwinModel(LocalitySwinPreTrainedModel):
 
 
 class LocalitySwinForImageClassification(ClassificationModel, LocalitySwinPreTrainedModel):
+    """Swin with a classifier, which gives (batch, classes) logits and trains on class ids or soft targets."""
+
     encoder_class = LocalitySwinModel
 
 
 class LocalitySwinForSemanticSegmentation(SegmentationModel, LocalitySwinPreTrainedModel):
+    """Swin with a segmentation head, which gives (batch, classes, height, width) logits."""
+
     encoder_class = LocalitySwinModel
 
 
 class LocalitySwinBackbone(BackboneModel, LocalitySwinPreTrainedModel):
+    """Swin as a backbone, which gives (batch, width, rows, columns) feature maps."""
+
     encoder_class = LocalitySwinModel

@@ -1,7 +1,11 @@
-"""A ViT with optional registers, Gaussian attention bias and PRR. `locality_base.py` defines the last two."""
+# Copyright 2026 The modeling-locality authors. Licensed under the Apache License, Version 2.0.
+"""The ViT (arXiv 2010.11929), with optional registers, Gaussian attention bias and PRR.
+
+Those three are defined in `registers.py`, `gaussian_bias.py` and `prr.py`. This file puts them together.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,58 +19,23 @@ from transformers.activations import ACT2FN
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import can_return_tuple
 
+from .attention import LocalityAttention, bias_of_block, split_heads
 from .configuration_locality_vit import LocalityViTConfig
-from .locality_base import (
-    MIN_EXPONENT,
-    NEEDS_PACKAGE,
-    BackboneModel,
-    ClassificationModel,
-    Extensions,
-    GaussianBias,
-    Grid,
-    LocalityAttention,
-    LocalityPreTrainedModel,
-    OptionalOutputs,
-    SegmentationModel,
-    at_least_float32,
-    prr_pool,
-    split_heads,
-)
+from .gaussian_bias import GaussianBias, Grid
+from .heads import read_out
+from .mimetic import initialize_mimetic
+from .modeling_base import LocalityPreTrainedModel, OptionalOutputs
+from .modeling_tasks import BackboneModel, ClassificationModel, SegmentationModel
+from .positions import MixedRoPE, axial_rope, resize_position_table
+from .prr import prr_pool
+from .registers import make_registers, move_peaks_to_register, prefix_tokens
 
 JUMBO_EPS = 1e-5
 JOINING_POOLINGS = ("cls_mean", "distilled")  # Their pooled vector is twice as wide as a token.
 
 
-def bicubic_weights(old: int, new: int, like: Tensor, antialias: bool) -> Tensor:
-    """Return the (new, old) matrix of that resizing. Antialiasing widens Keys' kernel with a = -0.5 when it shrinks."""
-    if not antialias:
-        return F.interpolate(torch.eye(old, device=like.device)[None, None], (new, old), mode="bicubic")[0, 0].to(like)
-    targets = torch.arange(new, device=like.device).to(like) + 0.5
-    scale = old / torch.ones_like(targets).sum()  # a tensor, so that `new` stays dynamic in an export
-    distance = (torch.arange(old, device=like.device) + 0.5 - targets[:, None] * scale).abs() / scale.clamp_min(1)
-    near = (1.5 * distance - 2.5) * distance**2 + 1
-    far = ((-0.5 * distance + 2.5) * distance - 4) * distance + 2
-    weights = torch.where(distance < 1, near, far) * (distance < 2)
-    return weights / weights.sum(1, keepdim=True)
-
-
-def resize_position_table(table: Tensor, old: Grid, new: Grid, antialias: bool) -> Tensor:
-    """Resize the patch rows of a (1, prefix + patches, width) table bicubically. Prefix rows stay as they are."""
-    if not torch.compiler.is_exporting() and old == new:
-        return table
-    num_prefix = table.shape[1] - old[0] * old[1]
-    patches = at_least_float32(table[:, num_prefix:].unflatten(1, old).permute(0, 3, 1, 2))
-    # onnxruntime resizes slowly and antialiases differently, and before torch 2.14 MPS cannot train through that.
-    if torch.compiler.is_exporting() or (antialias and table.is_mps):
-        patches = bicubic_weights(old[0], new[0], patches, antialias) @ patches
-        patches = patches @ bicubic_weights(old[1], new[1], patches, antialias).T
-    else:
-        patches = F.interpolate(patches, size=new, mode="bicubic", align_corners=False, antialias=antialias)
-    return torch.cat([table[:, :num_prefix], patches.flatten(2).transpose(1, 2).to(table.dtype)], dim=1)
-
-
 class LocalityViTEmbeddings(nn.Module):
-    """Turns pixels into tokens in the order CLS, registers (arXiv 2309.16588), patches."""
+    """Turns (batch, channels, height, width) pixels into (batch, tokens, width): CLS, registers, and then patches."""
 
     def __init__(self, config: LocalityViTConfig) -> None:
         super().__init__()
@@ -75,7 +44,7 @@ class LocalityViTEmbeddings(nn.Module):
         num_registers = config.num_register_tokens
         self.projection = nn.Conv2d(config.num_channels, width, config.patch_size, stride=config.patch_size)
         self.cls_token = nn.Parameter(torch.empty(1, config.num_class_tokens, width)) if config.use_cls_token else None
-        self.register_tokens = nn.Parameter(torch.empty(1, num_registers, width)) if num_registers else None
+        self.register_tokens = make_registers(num_registers, width)
         self.num_prefix_rows = config.num_class_rows + (num_registers if config.register_position_embeddings else 0)
         self.position_embeddings = None
         if config.position_embedding_type == "learned":
@@ -92,8 +61,7 @@ class LocalityViTEmbeddings(nn.Module):
         patches = self.projection(pixel_values.to(self.projection.weight.dtype))
         grid = (patches.shape[2], patches.shape[3])
         patches = patches.flatten(2).transpose(1, 2)
-        learned: list[Tensor] = [tokens for tokens in (self.cls_token, self.register_tokens) if tokens is not None]
-        prefix = torch.cat(learned, dim=1) if learned else None
+        prefix = prefix_tokens(self.cls_token, self.register_tokens)
         if self.position_embeddings is not None:
             table = resize_position_table(self.position_embeddings, config.grid, grid, config.interpolate_antialias)
             if prefix is not None:  # Jumbo tokens have no rows in the table, and registers may have none.
@@ -104,58 +72,16 @@ class LocalityViTEmbeddings(nn.Module):
         return self.dropout(self.layernorm(tokens)), grid
 
 
-class MixedRoPE(nn.Module):
-    """RoPE-Mixed (arXiv 2403.13298): rotates each pair of adjacent channels by learned multiples of column and row."""
-
-    def __init__(self, num_heads: int, head_dim: int) -> None:
-        super().__init__()
-        self.frequencies = nn.Parameter(torch.empty(2, num_heads, head_dim // 2))
-
-    def initial_frequencies(self) -> Tensor:
-        """Point half of a head's pairs in one random direction, and the others at a right angle to it."""
-        _, heads, pairs = self.frequencies.shape
-        magnitudes = 10.0 ** (-2 * torch.arange(pairs // 2) / pairs)
-        directions = 2 * math.pi * torch.rand(heads, 1) + torch.tensor([0, math.pi / 2])
-        return (torch.stack([directions.cos(), directions.sin()]).unsqueeze(-1) * magnitudes).flatten(2)
-
-    def forward(self, query: Tensor, key: Tensor, grid: Grid) -> list[Tensor]:
-        along_x, along_y = self.frequencies.to(torch.promote_types(query.dtype, torch.float32)).unsqueeze(2)
-        patch = torch.arange(grid[0] * grid[1], device=query.device).unsqueeze(1)
-        row = patch // grid[1]
-        return rotate(query, key, along_x * (patch - row * grid[1]) + along_y * row, pair_axis=-1)
-
-
-def axial_rope(query: Tensor, key: Tensor, grid: Grid, base: float) -> list[Tensor]:
-    """Apply DINOv3's RoPE (arXiv 2508.10104): half of the pairs turn with the row, and half with the column."""
-    like: dict[str, Any] = {"device": query.device, "dtype": torch.promote_types(query.dtype, torch.float32)}
-    frequencies = 2 * math.pi / base ** (torch.arange(0, query.shape[-1], 4, **like) / query.shape[-1])
-    centres = [torch.arange(length, **like) + 0.5 for length in grid]
-    rows, columns = torch.meshgrid([2 * axis / (axis[-1] + 0.5) - 1 for axis in centres], indexing="ij")  # -1 to 1
-    angles = torch.cat([rows.reshape(-1, 1) * frequencies, columns.reshape(-1, 1) * frequencies], dim=1)
-    return rotate(query, key, angles, pair_axis=-2)
-
-
-def rotate(query: Tensor, key: Tensor, angles: Tensor, pair_axis: int) -> list[Tensor]:
-    """Rotate the patches' channel pairs: (2j, 2j + 1) if `pair_axis` is -1, and (j, j + d/2) if it is -2."""
-    angles = F.pad(angles, (0, 0, query.shape[2] - angles.shape[-2], 0))
-    cos, sin = angles.cos(), angles.sin()
-    rotated = []
-    for states in (query, key):
-        x, y = states.unflatten(-1, (-1, 2) if pair_axis == -1 else (2, -1)).unbind(pair_axis)
-        rotated.append(torch.stack([x * cos - y * sin, x * sin + y * cos], pair_axis).flatten(-2).to(states.dtype))
-    return rotated
-
-
 class LocalityViTAttention(LocalityAttention):
-    def __init__(self, config: LocalityViTConfig) -> None:
+    """A block's self-attention over (batch, tokens, width), with its Gaussian bias and RoPE if it has them."""
+
+    def __init__(self, config: LocalityViTConfig, index: int) -> None:
         super().__init__(config, config.hidden_size, config.num_attention_heads, config.qkv_bias)
         norm = nn.LayerNorm if config.use_qk_norm else nn.Identity
         self.q_norm = norm(self.head_dim, eps=config.layer_norm_eps)
         self.k_norm = norm(self.head_dim, eps=config.layer_norm_eps)
         self.rope = MixedRoPE(self.num_heads, self.head_dim) if config.position_embedding_type == "rope" else None
-        self.gaussian = None
-        if config.use_gaussian_bias:
-            self.gaussian = GaussianBias(self.head_dim, self.num_heads, config.grid, config.gaussian_bias_gate)
+        self.gaussian = bias_of_block(config, index + 1, config.hidden_size, self.num_heads, config.grid)
 
     def forward(self, tokens: Tensor, grid: Grid, output_attentions: bool = False) -> tuple[Tensor, Tensor | None]:
         query, key, value = self.project(tokens)
@@ -166,19 +92,12 @@ class LocalityViTAttention(LocalityAttention):
             query, key = self.rope(query, key, grid)
         elif self.config.position_embedding_type == "axial_rope":
             query, key = axial_rope(query, key, grid, self.config.axial_rope_base)
-        output, probabilities = self.attend(query, key, value, gaussian, None, eager=output_attentions)
-        return self.o_proj(output.flatten(2)), probabilities
-
-
-def move_peaks_to_register(activations: Tensor, neurons: list[int], num_prefix: int, count: int = 1) -> Tensor:
-    """Apply test-time registers (arXiv 2506.08010): the last `count` get each neuron's peak, and patches get 0."""
-    chosen = activations[..., neurons]
-    peaks = chosen.gather(1, chosen.abs().argmax(1, keepdim=True)).expand(-1, count, -1)
-    moved = torch.cat([chosen[:, : num_prefix - count], peaks, torch.zeros_like(chosen[:, num_prefix:])], dim=1)
-    return activations.index_copy(2, torch.tensor(neurons, device=activations.device), moved)
+        return self.attend(query, key, value, gaussian, None, eager=output_attentions)
 
 
 class LocalityViTMLP(nn.Module):
+    """A block's MLP or SwiGLU (arXiv 2002.05202) over (batch, tokens, width). It also feeds test-time registers."""
+
     def __init__(self, config: LocalityViTConfig, width: int, inner_width: int, swiglu: bool = False) -> None:
         super().__init__()
         self.fc1 = nn.Linear(width, inner_width)
@@ -200,6 +119,8 @@ class LocalityViTMLP(nn.Module):
 
 
 class LayerScale(nn.Module):
+    """Multiplies each channel of (batch, tokens, width) by a learned factor (arXiv 2103.17239)."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.scale = nn.Parameter(torch.empty(width))
@@ -209,12 +130,14 @@ class LayerScale(nn.Module):
 
 
 class LocalityViTLayer(GradientCheckpointingLayer):
+    """One pre-norm block over (batch, tokens, width): attention and then an MLP, each added to its input."""
+
     def __init__(self, config: LocalityViTConfig, index: int) -> None:
         super().__init__()
         width = config.hidden_size
         scale = nn.Identity if config.layerscale_value is None else LayerScale
         self.layernorm_before = nn.LayerNorm(width, eps=config.layer_norm_eps)
-        self.attention = LocalityViTAttention(config)
+        self.attention = LocalityViTAttention(config, index)
         self.attention_scale = scale(width)
         self.layernorm_after = nn.LayerNorm(width, eps=config.layer_norm_eps)
         self.mlp = LocalityViTMLP(config, width, config.intermediate_size, config.use_swiglu_ffn)
@@ -231,7 +154,7 @@ class LocalityViTLayer(GradientCheckpointingLayer):
         return stochastic_depth(self.dropout(branch), self.drop_path_rate, "row", self.training)
 
     def forward(
-        self, tokens: Tensor, grid: Grid, jumbo_mlp: nn.Module | None = None, output_attentions: bool = False
+        self, tokens: Tensor, grid: Grid, jumbo_mlp: Callable | None = None, output_attentions: bool = False
     ) -> Tensor | tuple[Tensor, Tensor]:
         attended, probabilities = self.attention(self.layernorm_before(tokens), grid, output_attentions)
         tokens = tokens + self._drop(self.attention_scale(attended))
@@ -247,7 +170,7 @@ class LocalityViTLayer(GradientCheckpointingLayer):
 
 
 class LocalityViTPooler(LocalityAttention):
-    """SigLIP's pooling head (arXiv 2303.15343): one learned query attends to every token, registers included."""
+    """SigLIP's pooling head (arXiv 2303.15343): one learned query turns (batch, tokens, width) into (batch, width)."""
 
     def __init__(self, config: LocalityViTConfig) -> None:
         width = config.hidden_size
@@ -268,21 +191,10 @@ class LocalityViTPooler(LocalityAttention):
         return pooled + self.fc2(self.activation(self.fc1(self.layernorm(pooled))))
 
 
-def read_out(blocks: Sequence[Tensor], smoothing: float) -> Tensor:
-    """Average (batch, rows, columns, width) tokens over `blocks`, and blur them with a Gaussian of that deviation."""
-    patches = sum(blocks[1:], blocks[0]) / len(blocks)
-    if not smoothing:
-        return patches
-    weights = []
-    for length in patches.shape[1:3]:
-        places = torch.arange(length, device=patches.device, dtype=torch.float32)
-        exponents = -0.5 * ((places[:, None] - places) / smoothing) ** 2
-        weights.append(exponents.clamp_min(MIN_EXPONENT).softmax(1).to(patches.dtype))
-    return weights[1] @ (weights[0] @ patches.flatten(2)).view_as(patches)
-
-
 @dataclass
 class ProjectedOutput(BaseModelOutputWithPooling):
+    """The encoder's output, with CLIP's (batch, projection_dim) `image_embeds` (arXiv 2103.00020)."""
+
     image_embeds: Tensor | None = None
 
     def to_tuple(self) -> tuple[Any, ...]:  # unpacks like the output of an encoder without a projection
@@ -290,6 +202,8 @@ class ProjectedOutput(BaseModelOutputWithPooling):
 
 
 class LocalityViTPreTrainedModel(LocalityPreTrainedModel):
+    """The base of the ViT and of its task models, which initialises their weights."""
+
     config: LocalityViTConfig
     base_model_prefix = "vit"
     _no_split_modules = ["LocalityViTLayer"]
@@ -299,8 +213,6 @@ class LocalityViTPreTrainedModel(LocalityPreTrainedModel):
         if isinstance(module, LocalityViTEmbeddings | LocalityViTPooler):
             for parameter in module.parameters(recurse=False):
                 init.trunc_normal_(parameter, std=self.config.initializer_range)
-        elif isinstance(module, GaussianBias) and module.gate is not None:
-            init.zeros_(module.gate)
         elif isinstance(module, LayerScale):
             init.constant_(module.scale, self.config.layerscale_value)
         elif isinstance(module, MixedRoPE):
@@ -308,7 +220,11 @@ class LocalityViTPreTrainedModel(LocalityPreTrainedModel):
 
 
 class LocalityViTModel(LocalityViTPreTrainedModel):
-    """The encoder, for any height and width. `last_hidden_state` is after the final LayerNorm and before PRR."""
+    """The encoder, for (batch, channels, height, width) images of any size.
+
+    `last_hidden_state` is (batch, tokens, width), after the final LayerNorm and before PRR. Its tokens are CLS, the
+    registers, and then the patches row by row. `pooler_output` is what a classifier reads, as `config.pooling` says.
+    """
 
     _auto_class = "AutoModel"
 
@@ -330,20 +246,35 @@ class LocalityViTModel(LocalityViTPreTrainedModel):
             self.visual_projection = nn.Linear(self.pooled_width, config.projection_dim, bias=False)
         self.post_init()
         if config.mimetic_init and self.device.type != "meta":  # A model that is being loaded is on `meta`.
-            if Extensions.initialize_mimetic is None:
-                raise ValueError(f"`mimetic_init` {NEEDS_PACKAGE}")
-            Extensions.initialize_mimetic(self)
+            positions = self.embeddings.position_embeddings
+            assert positions is not None
+            initialize_mimetic(self.layers, self.embeddings.projection, positions, config.grid)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.embeddings.projection
+
+    @torch.no_grad()
+    def set_image_size(self, image_size: int | Sequence[int]) -> None:
+        """Rebuild the model for another size. That resizes the position table, and sets the Gaussians' grid."""
+        config = self.config
+        old_grid = config.grid
+        config.image_size = image_size
+        table = self.embeddings.position_embeddings
+        if table is not None:
+            resized = resize_position_table(table, old_grid, config.grid, config.interpolate_antialias)
+            self.embeddings.position_embeddings = nn.Parameter(resized)
+        for module in self.modules():
+            if isinstance(module, GaussianBias):
+                module.grid = config.grid
 
     @can_return_tuple
     def forward(self, pixel_values: Tensor, **kwargs: Any) -> BaseModelOutputWithPooling:
         optional = OptionalOutputs(self.config, kwargs)
         tokens, grid = self.embeddings(pixel_values)
         optional.add_stage(tokens)
+        jumbo_mlp = self.jumbo_mlp and self.jumbo_mlp.__call__  # Offloading would move a module that is an argument.
         for layer in self.layers:
-            tokens = layer(tokens, grid, self.jumbo_mlp, optional.wants_attentions)
+            tokens = layer(tokens, grid, jumbo_mlp, optional.wants_attentions)
             if optional.wants_attentions:
                 tokens, probabilities = tokens
                 optional.attentions.append(probabilities)
@@ -358,19 +289,21 @@ class LocalityViTModel(LocalityViTPreTrainedModel):
         return ProjectedOutput(tokens, pooled, image_embeds=self.visual_projection(pooled), **optional.fields(tokens))
 
     def normalize(self, tokens: Tensor) -> Tensor:
+        """Apply the final LayerNorm. Jumbo tokens have one of their own."""
         if self.jumbo_layernorm is None:
             return self.layernorm(tokens)
         jumbo, others = tokens.tensor_split([self.config.num_jumbo_tokens], dim=1)
         return torch.cat([self.jumbo_layernorm(jumbo.flatten(1)).view_as(jumbo), self.layernorm(others)], dim=1)
 
     def pool(self, tokens: Tensor) -> Tensor:
+        """Turn (batch, tokens, width) into the (batch, pooled_width) vectors that a classifier reads."""
         config = self.config
         if self.pooler is not None:
             return self.pooler(tokens)
         if config.pooling == "cls":
             return tokens[:, : config.num_class_tokens].flatten(1)
         if config.pooling == "prr":
-            return prr_pool(tokens, config.num_attention_heads, config.num_class_tokens).flatten(1)
+            return prr_pool(tokens, config.num_attention_heads, config.num_class_tokens)
         if config.pooling == "distilled":
             return tokens[:, :2].flatten(1)
         mean = tokens[:, config.num_prefix_tokens :].mean(1)
@@ -395,12 +328,18 @@ class LocalityViTModel(LocalityViTPreTrainedModel):
 
 
 class LocalityViTForImageClassification(ClassificationModel, LocalityViTPreTrainedModel):
+    """The ViT with a classifier, which gives (batch, classes) logits and trains on class ids or soft targets."""
+
     encoder_class = LocalityViTModel
 
 
 class LocalityViTForSemanticSegmentation(SegmentationModel, LocalityViTPreTrainedModel):
+    """The ViT with a segmentation head, which gives (batch, classes, height, width) logits."""
+
     encoder_class = LocalityViTModel
 
 
 class LocalityViTBackbone(BackboneModel, LocalityViTPreTrainedModel):
+    """The ViT as a backbone, which gives (batch, width, rows, columns) feature maps."""
+
     encoder_class = LocalityViTModel

@@ -4,15 +4,13 @@ import io
 import math
 import os
 import struct
-import traceback
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from ..models.image_modes import Pixels, rgb_tensor
+from ..models.image_modes import Pixels
 
 MAX_PIXELS = 178_956_970  # Pillow's own limit
 MAX_VALUES = 2**30  # over all bands
@@ -20,7 +18,6 @@ MAX_VALUES = 2**30  # over all bands
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIF_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
 _GDAL_NO_DATA = 42113  # the TIFF tag that holds the value of missing pixels
-_IS_CONVERTED = "locality_bands_are_chosen"  # a key of `Image.info`, which survives a pipeline's own conversions
 # By EXIF orientation: whether to swap rows and columns, and then the axes to reverse.
 _TURNS: dict[int, tuple[bool, int | tuple[int, ...]]] = {
     2: (False, 1),
@@ -130,35 +127,11 @@ def read_pixels(source: str | os.PathLike | bytes | Image.Image) -> tuple[Pixels
         return _read(file)
 
 
-def _is_called_by_pipeline() -> bool:
-    """Say whether a pipeline is calling. An image that one has clipped looks like any other 8-bit image."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any(name.startswith("transformers.pipelines.") for name in modules)
+def read_image(path: str | os.PathLike) -> Pixels:
+    """Read an image file with all its bits and bands, turned upright.
 
-
-def read_image(
-    image: str | os.PathLike | Pixels,
-    upright: bool,
-    window: Sequence[float] | None = None,
-    bands: Sequence[int] | None = None,
-) -> Image.Image:
-    """Return any image as 8-bit RGB for `LocalityImageProcessor`. Reading the result again leaves it as it is.
-
-    Args:
-        upright: Apply the EXIF orientation. This is False for an image that was passed straight to the processor.
-        window, bands: The processor's `intensity`. See `rgb_tensor`.
+    Returns:
+        A PIL image where Pillow loses nothing, and otherwise a (height, width, bands) array, in which a GeoTIFF's
+        no-data values are masked. `LocalityImageProcessor` takes either.
     """
-    if isinstance(image, Image.Image):
-        if _IS_CONVERTED in image.info:
-            return image.convert("RGB")
-        if window and _is_called_by_pipeline():
-            raise ValueError(
-                "This model reads sensor values of more than 8 bits, but the pipeline has clipped the image to 8 bits. "
-                "Call `pipe(pipe.image_processor.read_for_pipeline(path))`."
-            )
-    if not isinstance(image, np.ndarray):
-        pixels, exif_orientation = read_pixels(image)
-        image = turn(pixels, exif_orientation) if upright else pixels
-    picture = Image.fromarray(rgb_tensor(image, window, bands).permute(1, 2, 0).numpy())
-    picture.info[_IS_CONVERTED] = True
-    return picture
+    return turn(*read_pixels(path))

@@ -1,7 +1,5 @@
 """Builds a `LocalityImageProcessor`, also from another model's preprocessing, and applies its normalisation."""
 
-import copy
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,20 +10,15 @@ from torch import Tensor
 from transformers import BaseImageProcessor
 
 from ..core.options import checked_size
-from ..models import LocalityImageProcessor, as_pair
+from ..models import LocalityImageProcessor
+from ..models.image_processing_locality import SIZE_FIELDS, at_size, crop_settings, output_size
 
-_SIZE_FIELDS = ("do_resize", "size", "do_center_crop", "crop_size")
 _COLOR_FIELDS = ("resample", "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
 
 
 def cropping_processor(size: int | Sequence[int], crop_ratio: float = 1.0, **settings: Any) -> LocalityImageProcessor:
     """Return a processor that resizes the shorter side to `size / crop_ratio`, and then crops the centre to `size`."""
-    height, width = as_pair(size)
-    resized = {"shortest_edge": math.floor(height / crop_ratio)}
-    if height != width:  # the photo is squeezed into a rectangular size
-        resized = {"height": math.floor(height / crop_ratio), "width": math.floor(width / crop_ratio)}
-    crop = {"height": height, "width": width}
-    return LocalityImageProcessor(size=resized, do_center_crop=True, crop_size=crop, **settings)
+    return LocalityImageProcessor(**crop_settings(size, crop_ratio), **settings)
 
 
 def color_settings(processor: LocalityImageProcessor | None) -> dict[str, Any]:
@@ -60,40 +53,13 @@ def from_transformers_processor(processor: BaseImageProcessor) -> LocalityImageP
     if hasattr(processor, "data_config"):
         return from_timm_config(processor.data_config)
     settings = processor.to_dict()
-    names = [name for name in _SIZE_FIELDS + _COLOR_FIELDS if settings.get(name) is not None]
+    names = [name for name in SIZE_FIELDS + _COLOR_FIELDS if settings.get(name) is not None]
     return LocalityImageProcessor(**{name: settings[name] for name in names})
-
-
-def at_size(processor: LocalityImageProcessor, size: int | Sequence[int]) -> LocalityImageProcessor:
-    """Return a processor with another output size, and the same normalisation and crop ratio."""
-    current = output_size(processor)
-    height, width = as_pair(size)
-    if current == (height, width):
-        return processor
-    if current and not processor.do_center_crop:
-        framing = LocalityImageProcessor(size={"height": height, "width": width})
-    elif current and processor.do_resize:
-        framing = cropping_processor(size, min(current) / min(dict(processor.size).values()))
-    else:
-        framing = cropping_processor(size)
-    changed = copy.copy(processor)
-    for name in _SIZE_FIELDS:
-        setattr(changed, name, getattr(framing, name))
-    return changed
 
 
 def with_fixed_size(processor: LocalityImageProcessor, fallback: int | Sequence[int]) -> LocalityImageProcessor:
     """Return a processor with one output size, as batches need. A segmenter's has none, and gets its training size."""
     return processor if output_size(processor) else at_size(processor, processor.tile_size or fallback)
-
-
-def output_size(processor: BaseImageProcessor) -> tuple[int, int] | None:
-    """Return the (height, width) that an image processor gives every image, or None if it varies."""
-    for switch, name in (("do_center_crop", "crop_size"), ("do_resize", "size")):
-        size = dict(getattr(processor, name, None) or {})
-        if getattr(processor, switch, False) and size.get("height") and size.get("width"):
-            return size["height"], size["width"]
-    return None
 
 
 def seen_share(processor: LocalityImageProcessor, size: Sequence[int]) -> tuple[float, float]:

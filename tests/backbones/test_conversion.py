@@ -124,7 +124,7 @@ def test_what_cannot_be_reproduced_is_refused(make, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"use_gaussian_bias": False}, "left over"),
+        ({"qkv_bias": False}, "left over"),
         ({"layerscale_value": 1.0}, "left random"),
         ({"pooling": "cls_mean"}, "trained on `cls` pooling.*--pooling cls_mean"),
         ({"num_attention_heads": 4}, "cannot become 4"),

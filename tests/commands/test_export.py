@@ -60,7 +60,7 @@ def test_swin_is_refused_by_name(cli, tmp_path):
 @pytest.mark.slow
 def test_a_graph_that_differs_is_not_kept(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "modeling_locality.models.modeling_locality_vit.bicubic_weights",
+        "modeling_locality.models.positions.bicubic_weights",
         lambda old, new, *_: torch.ones(new, old),
     )
     source = save(tiny(interpolate_antialias=True, num_hidden_layers=1), tmp_path / "model")

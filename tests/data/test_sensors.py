@@ -103,7 +103,10 @@ def test_the_window_is_saved_and_used_by_predict_and_pipelines(tmp_path, bands):
     for form in [*forms, values // 4]:
         assert next(ml.predict(folder, form)).scores[0] == pytest.approx(expected, abs=1e-4)
     pipe = pipeline("image-classification", model=str(folder))
-    for form in forms:
+    if bands:
+        with pytest.raises(ValueError, match="read_image"):
+            pipe.image_processor.read_for_pipeline(path)
+    for form in [ml.read_image(path)] if bands else forms:
         assert pipe(pipe.image_processor.read_for_pipeline(form))[0]["score"] == pytest.approx(expected, abs=1e-4)
 
 

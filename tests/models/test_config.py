@@ -54,7 +54,7 @@ def test_overrides_at_loading_are_checked_too(tmp_path):
 
 def test_a_newer_format_asks_for_an_upgrade():
     with pytest.raises(StrictDataclassError, match="Upgrade"):
-        tiny_config(format_version=3)
+        tiny_config(format_version=99)
 
 
 def test_defaults_are_a_plain_vit_and_the_version_is_saved(tmp_path):

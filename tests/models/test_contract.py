@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 from modeling_locality import CutMixCollator, LocalityTrainer, analyze, convert
-from modeling_locality.models.modeling_locality_vit import MixedRoPE
+from modeling_locality.models.positions import MixedRoPE
 from tests.support.files import noise
 from tests.support.models import VARIANTS, build, save, tiny_processor
 

@@ -6,7 +6,7 @@ from transformers import SegformerImageProcessor, pipeline
 from transformers.modeling_outputs import SemanticSegmenterOutput
 
 from modeling_locality import LocalityImageProcessor
-from modeling_locality.extensions import segmentation
+from modeling_locality.models import image_processing_locality
 from tests.support.models import save, tiny
 
 
@@ -39,10 +39,10 @@ def test_images_load_as_they_look(image, color):
 
 
 def test_resizing_a_few_classes_at_a_time_changes_nothing(monkeypatch):
-    monkeypatch.setattr(segmentation, "SCORES_AT_ONCE", 2 * 13 * 17)
+    monkeypatch.setattr(image_processing_locality, "SCORES_AT_ONCE", 2 * 13 * 17)
     logits = torch.randn(7, 4, 5)
     expected = torch.nn.functional.interpolate(logits[None], (13, 17), mode="bilinear")[0].argmax(0)
-    assert torch.equal(segmentation.resized_argmax(logits, (13, 17)), expected)
+    assert torch.equal(image_processing_locality.resized_argmax(logits, (13, 17)), expected)
 
 
 @pytest.mark.parametrize("sizes", [None, [(9, 7), (4, 12)]])
@@ -68,3 +68,32 @@ def test_a_pipeline_refuses_to_clip_a_sensor_image_and_takes_one_that_was_read(t
     assert classify(classify.image_processor.read_for_pipeline(path))[0]["score"] == pytest.approx(expected, abs=1e-6)
     for form in (path, Image.open(path), Image.new("RGB", (16, 16), (51, 51, 51)), np.atleast_3d(Image.open(path))):
         assert torch.equal(processor(form, return_tensors="pt").pixel_values, by_hand.pixel_values)
+
+
+@pytest.mark.parametrize("reduce", [False, True])
+def test_segmentation_maps_become_segformers_labels(reduce, tmp_path):
+    photos = [Image.new("RGB", (13, 9), "red"), Image.new("RGB", (7, 20), "blue")]
+    values = np.array([0, 1, 150, 255], np.uint8)
+    masks = [Image.fromarray(np.random.default_rng(0).choice(values, photo.size[::-1])) for photo in photos]
+    settings = {"size": {"height": 8, "width": 12}, "do_reduce_labels": reduce}
+    LocalityImageProcessor(**settings).save_pretrained(tmp_path)
+    ours = LocalityImageProcessor.from_pretrained(tmp_path)(photos, segmentation_maps=masks, return_tensors="pt")
+    theirs = SegformerImageProcessor(**settings)(photos, masks, return_tensors="pt")
+    assert torch.equal(ours.labels, theirs.labels)
+    assert ours.labels.unique().tolist() == ([0, 149, 255] if reduce else [0, 1, 150, 255])
+    assert ours.pixel_values.shape == (2, 3, 8, 12)
+
+
+def test_a_mask_is_cropped_with_its_photo_and_padded_as_unlabelled():
+    processor = LocalityImageProcessor(do_resize=False, do_center_crop=True, crop_size=4)
+    labels = processor(Image.new("RGB", (6, 2)), np.array([[0, 1, 2, 3, 300, 5]] * 2), return_tensors="pt").labels
+    assert labels.tolist() == [[[255] * 4, [1, 2, 3, 300], [1, 2, 3, 300], [255] * 4]]
+    with pytest.raises(ValueError, match="2 segmentation maps for 1 images"):
+        processor(Image.new("RGB", (6, 2)), [np.zeros((2, 6), int)] * 2)
+
+
+def test_a_crops_mask_is_never_stretched_over_the_photo():
+    processor = LocalityImageProcessor(size={"shortest_edge": 4}, do_center_crop=True, crop_size=4)
+    outputs = SemanticSegmenterOutput(logits=torch.randn(1, 3, 4, 4))
+    with pytest.raises(ValueError, match="do_center_crop=False"):
+        processor.post_process_semantic_segmentation(outputs, [(4, 12)])

@@ -1,7 +1,7 @@
 import torch
 
 import modeling_locality as ml
-from modeling_locality.extensions.mimetic import sine_cosine_table
+from modeling_locality.models.mimetic import sine_cosine_table
 from tests.support.models import tiny_config
 
 SIZES = {"hidden_size": 96, "num_attention_heads": 3, "image_size": 32, "num_hidden_layers": 1}

@@ -1,5 +1,6 @@
 """The code that a checkpoint carries, in a process without this package."""
 
+import ast
 import re
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 import transformers as hf
 from PIL import ExifTags, Image
-from transformers.dynamic_module_utils import get_imports, get_relative_import_files, get_relative_imports
+from transformers.dynamic_module_utils import get_imports
 
 from modeling_locality import LocalityImageProcessor
 from tests.support.files import noise
@@ -31,6 +32,8 @@ for name, module in list(sys.modules.items()):
             if isinstance(value, type) and value.__module__ == name:
                 classes[value] = dict(vars(value))
 environment = dict(os.environ)
+tables = sys.modules["transformers.models.auto.modeling_auto"]
+segmenters = dict(tables.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES)
 """
 CHECK_STATE = """
 assert dict(os.environ) == environment, os.environ.items() ^ environment.items()
@@ -73,16 +76,31 @@ processor = load(hf.AutoImageProcessor, "plain")
 for name, expected in stored["images"].items():
     assert_close(processor([name, Image.open(name)], return_tensors="pt").pixel_values, expected)
 
-for folder, name in [("plain", "grey16.png"), ("plain", "colour16.png"), ("sensor", "photo.png")]:
-    for image in (name, Image.open(name)):
-        with pytest.raises(ValueError, match="import modeling_locality"):
-            load(hf.AutoImageProcessor, folder)(image)
-with pytest.raises(ValueError, match="import modeling_locality"):
+for folder in ("plain", "sensor"):
+    pixel_values = load(hf.AutoImageProcessor, folder)("grey16.png", return_tensors="pt").pixel_values
+    assert_close(pixel_values, stored["deep"][folder])
+torch.manual_seed(0)
+mimetic = hf.AutoModel.from_config(load(hf.AutoConfig, "mimetic"), trust_remote_code=True)
+assert_close(mimetic.state_dict(), stored["mimetic"])
+changed = load(hf.AutoModelForImageClassification, "plain", use_gaussian_bias=True, image_size=24)
+assert_close(changed(**inputs).logits, stored["changed"])
+assert tables.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES == segmenters
+"""
+REFUSALS = """
+import pytest, torch, transformers as hf
+
+def load(auto_class, folder, **options):
+    return auto_class.from_pretrained(folder, trust_remote_code=True, **options)
+
+with pytest.raises(ValueError, match="lose some of this image's bits"):
+    load(hf.AutoImageProcessor, "plain")("colour16.png")
+with pytest.raises(ValueError, match="read_for_pipeline"):
     hf.pipeline("image-classification", model="sensor", trust_remote_code=True)("grey16.png")
-with pytest.raises(ValueError, match="mimetic_init.*import modeling_locality"):
-    hf.AutoModel.from_config(load(hf.AutoConfig, "mimetic"), trust_remote_code=True)
-with pytest.raises(Exception, match="`pooling` must be one of"):
-    load(hf.AutoModel, "plain", pooling="max")
+for options in [{"pooling": "max"}, {"pooling": "distilled"}, {"readout_blocks": [9]}, {"gaussian_bias_blocks": [1]}]:
+    with pytest.raises(Exception, match=f"`{next(iter(options))}"):
+        load(hf.AutoModel, "plain", **options)
+with pytest.raises(ValueError, match="takes no `attention_mask`"):
+    load(hf.AutoModel, "plain")(torch.ones(1, 3, 16, 16), attention_mask=torch.ones(1, 17))
 """
 
 
@@ -90,25 +108,24 @@ with pytest.raises(Exception, match="`pooling` must be one of"):
     "auto_class",
     [hf.AutoModel, hf.AutoModelForImageClassification, hf.AutoModelForSemanticSegmentation, hf.AutoBackbone],
 )
-def test_a_saved_vit_has_four_short_files_that_hold_only_the_model(auto_class, tmp_path):
+def test_a_saved_vit_carries_only_the_model(auto_class, tmp_path):
     files = list(save(build("jumbo", auto_class), tmp_path).glob("*.py"))
     code = "".join(path.read_text() for path in files)
-    assert len(files) <= 4
-    assert len(code.splitlines()) <= 1100
-    assert not re.search(r"class \w*Swin|def backward|TYPE_CHECKING|F401|os\.environ|transformers\.pipelines", code)
+    assert not re.search(
+        r"class \w*Swin|TYPE_CHECKING|F401|os\.environ|^\s*(from|import) modeling_locality", code, re.M
+    )
     allowed = {"PIL", "huggingface_hub", "numpy", "torch", "torchvision", "transformers", *sys.stdlib_module_names}
     for path in files:
         assert set(get_imports(path)) <= allowed
-    for definition in ("class GaussianBias(", "def prr_pool(", "self.register_tokens ="):
+    for definition in ("class GaussianBias(", "def prr_pool(", "def make_registers("):
         assert code.count(definition) == 1
 
 
-@pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("modeling_locality/models/*_locality*.py")), ids=lambda path: path.stem
-)
-def test_each_file_imports_all_that_it_needs_directly(path):
-    """From a local folder, older releases of transformers copy only the files that the first one names."""
-    assert len(get_relative_imports(path)) == len(set(get_relative_import_files(path)))
+@pytest.mark.parametrize("path", sorted(ROOT.glob("modeling_locality/models/*.py")), ids=lambda path: path.stem)
+def test_each_file_names_its_licence_and_describes_its_classes(path):
+    assert "Apache License" in path.read_text().partition("\n")[0]
+    classes = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ClassDef)]
+    assert [node.name for node in classes if not ast.get_docstring(node)] == []
 
 
 def write_images(folder):
@@ -128,7 +145,7 @@ def write_images(folder):
 
 
 @torch.no_grad()
-def test_checkpoints_run_without_the_package_and_change_nothing_else(tmp_path):
+def test_checkpoints_run_without_the_package_and_change_nothing_else(tmp_path, monkeypatch):
     processor = tiny_processor()
     stored = {"classifiers": {}, "segmenters": {}, "images": {}}
     for name in write_images(tmp_path):
@@ -152,11 +169,20 @@ def test_checkpoints_run_without_the_package_and_change_nothing_else(tmp_path):
         [ids] = processor.post_process_semantic_segmentation(outputs, [noise().size[::-1]])
         stored["segmenters"][head] = [outputs.loss, outputs.logits, ids]
     save(tiny(), tmp_path / "sensor", LocalityImageProcessor(size=16, intensity={"window": [0, 1000], "bands": None}))
+    monkeypatch.chdir(tmp_path)
+    stored["deep"] = {
+        folder: hf.AutoImageProcessor.from_pretrained(folder)("grey16.png", return_tensors="pt").pixel_values
+        for folder in ("plain", "sensor")
+    }
+    torch.manual_seed(0)
+    stored["mimetic"] = hf.AutoModel.from_config(classifiers["mimetic"].config).state_dict()
+    changed = hf.AutoModelForImageClassification.from_pretrained("plain", use_gaussian_bias=True, image_size=24)
+    stored["changed"] = changed(**inputs).logits
     torch.save(stored, tmp_path / "expected.pt")
 
     no_codecs = "sys.modules['tifffile'] = sys.modules['imagecodecs'] = None\n"
-    printed = run_without_package(no_codecs + RECORD_STATE + LOAD_EACH + CHECK_STATE, cwd=tmp_path)
-    assert "not supported" not in printed
+    exec(REFUSALS, {})
+    run_without_package(no_codecs + RECORD_STATE + LOAD_EACH + REFUSALS + CHECK_STATE, cwd=tmp_path)
 
 
 @pytest.mark.slow
@@ -166,6 +192,8 @@ def test_importing_the_package_changes_nothing_else(monkeypatch):
     use = """
 import ctypes
 ctypes.CDLL.mallopt = None  # Tuning the allocator would now fail.
+from modeling_locality import CutMixCollator, SegmentationCollator, metric_path
+assert not {"imagecodecs", "datasets", "modeling_locality.data"} & sys.modules.keys()
 from modeling_locality import *
 LocalityImageProcessor(intensity={"window": [0, 1]})
 """

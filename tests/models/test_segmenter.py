@@ -9,7 +9,7 @@ from transformers import AutoModelForSemanticSegmentation, pipeline
 
 from modeling_locality import LocalityViTForSemanticSegmentation
 from tests.support.files import noise
-from tests.support.models import save, tiny, tiny_config
+from tests.support.models import SEGMENTER, save, tiny, tiny_config
 
 
 def segmenter(**fields):
@@ -97,3 +97,16 @@ def test_fsdp_does_not_round_or_overflow_the_count_of_labels(monkeypatch, dtype)
     finally:
         distributed.destroy_process_group()
     assert loss.item() == pytest.approx(math.log(3) / 2, rel=1e-5)
+
+
+def test_the_loss_alone_is_the_same_without_keeping_full_size_logits(monkeypatch):
+    model = tiny(SEGMENTER, num_labels=150).double()
+    pixels, masks = torch.randn(3, 3, 30, 22).double(), torch.randint(150, (3, 30, 22))
+    masks[0], masks[1, :9] = 255, -100
+    monkeypatch.setattr("modeling_locality.models.losses.LOGITS_AT_ONCE", 1)
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.numel()) or tensor, lambda t: t):
+        lean = model(pixels, masks, loss_only=True).loss
+    assert max(sizes) < masks.numel() * 150 / 10
+    gradients = (torch.autograd.grad(loss, list(model.parameters())) for loss in (lean, model(pixels, masks).loss))
+    torch.testing.assert_close(*gradients)

@@ -95,7 +95,7 @@ def test_stochastic_depth_acts_only_in_training():
 
 @pytest.mark.parametrize(
     "change",
-    [{"use_gaussian_bias": True}, {"num_register_tokens": 2}, {"image_size": 32, "ignore_mismatched_sizes": True}],
+    [{"num_register_tokens": 2}, {"patch_size": 8, "ignore_mismatched_sizes": True}],
 )
 def test_a_backbone_tensor_left_random_is_an_error(change, tmp_path):
     with pytest.raises(ValueError, match="convert"):

@@ -14,7 +14,8 @@ def dense_bias(query, module, built_for, grid):
     variance = side**2 * torch.sigmoid(module.variance(query) - shift) * min(grid) / min(built_for) + eps
     alpha = torch.nn.functional.softplus(module.strength(query))[..., 0]
     if module.gate is not None:
-        alpha = alpha * module.gate[:, None]
+        gate = module.gate if module.gate_scale is None else (module.gate_scale * module.gate.abs()).tanh()
+        alpha = alpha * gate[:, None]
     tokens = query.shape[2]
     prefix = tokens - grid[0] * grid[1]
     bias = query.new_zeros(*query.shape[:3], tokens)

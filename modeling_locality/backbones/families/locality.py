@@ -49,7 +49,7 @@ class LocalityViTFamily(TransformersFamily):
     def spec(self, model: PreTrainedModel) -> ModelSpec:
         config = model.config
         fields = {name: getattr(config, name) for name in option_types(type(config))}
-        fields |= label_fields(label_names(config))
+        fields |= label_fields(label_names(config)) | {"base_model_name": getattr(config, "base_model_name", None)}
         tensors = named_tensors(model)
         return ModelSpec(model_type=config.model_type, fields=fields, tensors=tensors, auto_class=auto_class_of(model))
 

@@ -1,3 +1,4 @@
+# Copyright 2026 The modeling-locality authors. Licensed under the Apache License, Version 2.0.
 """Attention with the Gaussian bias on the CPU, in memory that grows with the tokens and not with their square.
 
 SDPA's fused CPU kernel gives no gradient for a mask. So this scores a few heads and queries at a time, which keeps the
@@ -12,12 +13,24 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from ..models import Gaussian
+from .gaussian_bias import Gaussian, at_least_float32
 
 SCORES_PER_CHUNK = 2**20
 QUERIES_PER_CHUNK = 512
 LOG2_E = math.log2(math.e)  # The softmax works in base 2, because torch's `exp` takes twice as long on an EPYC.
+
+
+def eager_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Return attention as its formula reads: the (batch, heads, tokens, d) output, and the probabilities."""
+    scores = (query * scale) @ key.mT
+    if mask is not None:
+        scores = scores + mask
+    probabilities = F.dropout(at_least_float32(scores).softmax(-1).to(value.dtype), dropout_p)
+    return probabilities @ value, probabilities
 
 
 def is_short(query: Tensor) -> bool:
@@ -97,12 +110,24 @@ def _accumulate(total: Tensor, chunk: _Chunk, part: Tensor) -> None:
         total[chunk.heads].add_(part)
 
 
+def _differentiable_gradients(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    """Return the gradients through the plain formula, so that they can be differentiated again."""
+    query, key, value, _, _, strength, row_rate, column_rate, row_offsets, column_offsets = ctx.saved_tensors[:10]
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, strength: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        mask = Gaussian(strength, rows, columns, row_offsets, column_offsets).mask(query.dtype)
+        return eager_attention(query, key, value, mask, 0.0, ctx.scaling)[0].transpose(1, 2)
+
+    gradients = torch.func.vjp(attend, query, key, value, strength, row_rate, column_rate)[1](grad_output)
+    return *gradients[:3], None, *gradients[3:], None, None
+
+
 class LeanGaussianAttention(torch.autograd.Function):
     """Computes softmax(q k^T * scaling + bias) v, from (batch, heads, tokens, d) to (batch, tokens, heads, d)."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scaling: float, *parts: Tensor) -> Tensor:
-        batch, heads, tokens, width = query.shape
+        batch, heads, tokens, width = value.shape
         gaussian = Gaussian(*parts)
         output = value.new_empty(batch, tokens, heads, width)
         log_sums = torch.empty_like(gaussian.strength)
@@ -123,8 +148,9 @@ class LeanGaussianAttention(torch.autograd.Function):
         return output
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # `create_graph=True`, as for a Hessian-vector product
+            return _differentiable_gradients(ctx, grad_output)
         query, key, value, output, log_sums, *rest = ctx.saved_tensors
         gaussian = Gaussian(*rest[: len(Gaussian._fields)])
         kept = rest[len(Gaussian._fields) :]

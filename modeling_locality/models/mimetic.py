@@ -1,23 +1,22 @@
+# Copyright 2026 The modeling-locality authors. Licensed under the Apache License, Version 2.0.
 """Mimetic initialisation (arXiv 2305.09828): attention starts with the weights that pre-training tends to give."""
 
 import torch
 from torch import Tensor, nn
 
-from ..models import LocalityViTModel
-from ..models.locality_base import LocalityAttention
+from .attention import LocalityAttention
 
 
 @torch.no_grad()
-def initialize_mimetic(model: LocalityViTModel) -> None:
-    """Overwrite a new model's attention weights, patch projection and position table."""
-    for module in model.layers.modules():
+def initialize_mimetic(layers: nn.Module, projection: nn.Conv2d, positions: Tensor, grid: tuple[int, int]) -> None:
+    """Overwrite a new ViT's attention weights, its patch projection and its (1, tokens, width) position table."""
+    for module in layers.modules():
         if isinstance(module, LocalityAttention):
             _initialize_attention(module)
     # With weights of `initializer_range`, a patch's content would be a fifth of the size of its position embedding.
-    nn.init.kaiming_uniform_(model.embeddings.projection.weight, a=5**0.5)
-    table = sine_cosine_table(model.config.grid, model.config.hidden_size)
-    assert model.embeddings.position_embeddings is not None
-    model.embeddings.position_embeddings[0, -len(table) :] = table
+    nn.init.kaiming_uniform_(projection.weight, a=5**0.5)
+    table = sine_cosine_table(grid, positions.shape[2])
+    positions[0, -len(table) :] = table
 
 
 def _factors(noise: float, diagonal: float, width: int, rank: int) -> tuple[Tensor, Tensor]:
