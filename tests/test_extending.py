@@ -72,7 +72,7 @@ class ToyFamily(Family):
         return tiny_processor()
 
     def backbone(self, model):
-        parts = {"encoder": model, "blocks": [model.block], "projection": model.cut}
+        parts = {"encoder": model, "blocks": [model.block], "patch_size": (4, 4), "num_channels": 3}
         return Backbone(**parts, num_prefix=1, has_cls=True, pooled=lambda pixels: model(pixels)[:, 0])
 
     def spec(self, model):

@@ -8,10 +8,10 @@ import numpy as np
 from pydantic import PositiveInt
 from tqdm.auto import tqdm
 
-from ..backbones.backbone import Backbone
 from ..backbones.hooks import HookedModel
 from ..backbones.loading import Pretrained
-from ..backbones.registry import require_family
+from ..backbones.registry import find_family
+from ..backbones.tracing import NO_HINTS, LayoutHints
 from ..core.errors import UserError
 from ..core.locations import shown_name
 from ..core.options import Options
@@ -34,39 +34,47 @@ class AnalysisOptions(Options):
     rule: OutlierRule = field(default_factory=OutlierRule)
     probes: bool = False
     explorer_bytes: int = 0
+    hints: LayoutHints = NO_HINTS
+    device: str | None = None  # None leaves the model where it is
 
 
-def measure_locality(pretrained: Pretrained, backbone: Backbone, images: Images, options: AnalysisOptions) -> Analysis:
+def measure_locality(pretrained: Pretrained, images: Images, options: AnalysisOptions) -> Analysis:
     processor = pretrained.batch_processor(options.image_size)
+    batches = images.batches(processor, options.batch_size)
+    first = next(batches, None)
+    if first is None:
+        raise UserError("There are no images to analyse.")
+    size = first.pixel_values.shape[2:]
+    backbone = pretrained.backbone(first.pixel_values.shape[1:], options.hints)
+    if options.device is not None:
+        backbone.encoder.to(options.device)
+
     metrics = MetricsHook(LocalityAccumulator(options.rule, options.renormalize))
     samples = SampleHook()
     gaussians = GaussianHook()
     explorer = SnapshotHook(backbone, options.explorer_bytes)
     model = HookedModel(backbone, [metrics, samples, gaussians, explorer])
-    sizes: set[tuple[int, ...]] = set()
     bar = tqdm(desc="Analysing", total=images.count, unit="image", leave=False, delay=2, disable=None)
     with bar:
-        for batch in images.batches(processor, options.batch_size):
-            sizes.add(tuple(batch.pixel_values.shape[2:]))
-            if len(sizes) > 1:
-                raise UserError(f"All `pixel_values` must have one size; got {sorted(sizes)}.")
+        for batch in chain([first], batches):
+            if batch.pixel_values.shape[2:] != size:
+                sizes = [tuple(size), tuple(batch.pixel_values.shape[2:])]
+                raise UserError(f"All `pixel_values` must have one size; got {sizes}.")
             samples.start(batch, processor() if any(batch.sizes) else pretrained.stored_processor)
             model(batch.pixel_values)
             bar.update(len(batch.names))
-    if not sizes:
-        raise UserError("There are no images to analyse.")
     per_image = metrics.accumulator.per_image()
     if not all(np.isfinite(values).all() for values in chain.from_iterable(per_image.values())):
         raise UserError(f"{pretrained.name} gives NaN or infinite values here. Check its weights and the images.")
 
-    family = require_family(pretrained.model, "analyse")
+    family = find_family(pretrained.model)
     analysis = Analysis(
         name=shown_name(pretrained.name),
         per_image=per_image,
         layouts=list(model.layouts.values()),
         settings=AnalysisSettings(
             data=images.description,
-            image_size=list(sizes.pop()),
+            image_size=list(size),
             renormalize=options.renormalize,
             outlier_ratio=options.rule.ratio,
             outlier_threshold=options.rule.threshold,

@@ -1,7 +1,6 @@
 """A description of an encoder's parts that is the same for every family of models."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,12 +22,14 @@ class Backbone:
 
     encoder: nn.Module
     blocks: list[nn.Module]
-    projection: nn.Conv2d  # the convolution that cuts the image into patches
+    patch_size: tuple[int, int]  # the distance in pixels between the first block's patches
+    num_channels: int
+    projection: nn.Module | None = None  # the convolution that cuts the image into patches, if it is known
     num_prefix: int  # the number of tokens, such as CLS and registers, that come before the patches
+    num_suffix: int = 0  # how many of those the model puts after the patches. Hooks see them first, like the others.
+    added_tokens: dict[int, int] = field(default_factory=dict)  # by block: more tokens in front, such as EoMT's queries
     has_cls: bool  # whether the first prefix token is CLS
     pooled: Callable[[Tensor], Tensor]  # runs the encoder and returns one vector per image
-    # Returns a context in which every attention module calls torch's SDPA, where hooks see its queries and keys.
-    using_sdpa: Callable[[], AbstractContextManager[object]] = nullcontext
     final_norm: Callable[[Tensor], Tensor] = field(default_factory=nn.Identity)  # the LayerNorm after the last block
     readout: Readout | None = None  # what dense tasks get; None means the last block, unsmoothed
     # Maps normalised tokens to the (images, heads, tokens) weights of an attention-pooling head.
@@ -48,7 +49,7 @@ class Backbone:
     def last_stride(self) -> tuple[int, int]:
         """The distance in pixels between the last block's patches."""
         scale = 2 ** (self.stages - 1)
-        return self.projection.stride[0] * scale, self.projection.stride[1] * scale
+        return self.patch_size[0] * scale, self.patch_size[1] * scale
 
     def covered_size(self, size: tuple[int, ...]) -> tuple[int, int]:
         """Return the part of an input's (height, width) that whole patches cover, such as 378 of 384 at patch 14."""
@@ -58,9 +59,9 @@ class Backbone:
     def require_fit(self, pixel_values: Tensor) -> None:
         """Refuse a batch that the encoder cannot run on."""
         size = tuple(pixel_values.shape[2:])
-        patch = self.projection.kernel_size
-        if len(size) != 2 or pixel_values.shape[1] != self.projection.in_channels:
-            need = f"(batch, {self.projection.in_channels}, height, width)"
+        patch = self.patch_size
+        if len(size) != 2 or pixel_values.shape[1] != self.num_channels:
+            need = f"(batch, {self.num_channels}, height, width)"
         elif self.fixed_size and size not in (self.fixed_size, self.covered_size(self.fixed_size)):
             need = "exactly {}x{}".format(*self.fixed_size)
         elif size[0] < patch[0] or size[1] < patch[1]:

@@ -18,7 +18,8 @@ from ..data.decoding.photos import read_photo
 from ..data.records import distinct_names
 from ..data.sources.demo import read_demo
 from ..models import ClassificationModel, LocalityImageProcessor, SegmentationModel, as_pair
-from ..transforms.processors import at_size, with_fixed_size
+from ..transforms.processors import at_size, cropping_processor, with_fixed_size
+from .adapters import without_adapter
 from .families.locality import is_ours
 from .family import Family
 from .loading import ModelSource, Pretrained, load_pretrained
@@ -47,10 +48,13 @@ class Conversion:
 
 
 def convert_checkpoint(
-    source: ModelSource, options: Mapping[str, object], head: Head | None = None, classes: Sequence[str] = ()
+    source: ModelSource | Pretrained,
+    options: Mapping[str, object],
+    head: Head | None = None,
+    classes: Sequence[str] = (),
 ) -> Conversion:
     """Load `source` and change the config fields in `options`. With `head`, the result has that head for `classes`."""
-    pretrained = load_pretrained(source)
+    pretrained = source if isinstance(source, Pretrained) else load_pretrained(source)
     original, copy, drift = faithful_copy(pretrained)
     processor = pretrained.processor
     config = copy.config
@@ -111,8 +115,12 @@ def _is_same_head(
 
 def faithful_copy(pretrained: Pretrained) -> tuple[ModelSpec, PreTrainedModel, Drift | None]:
     """Return the source's spec, our model built from it, and for a foreign source the drift between the two."""
-    family = require_family(pretrained.model, "convert")
+    whole = without_adapter(pretrained.model)
+    family = require_family(whole)
+    pretrained = dataclasses.replace(pretrained, model=family.convertible_part(whole))
     spec = family.spec(pretrained.model)
+    if pretrained.model is not whole:
+        spec.notes.append(f"Kept only the vision tower of this {type(whole).__name__}.")
     spec.fields["problem_type"] = getattr(pretrained.config, "problem_type", None)
     with torch.random.fork_rng(devices=[]):
         model = spec.build()
@@ -123,7 +131,7 @@ def faithful_copy(pretrained: Pretrained) -> tuple[ModelSpec, PreTrainedModel, D
 
 def copy_with_options(model: PreTrainedModel, options: Mapping[str, object]) -> PreTrainedModel:
     """Copy one of our models with other options, none of which may need new weights."""
-    spec = require_family(model, "convert").spec(model)
+    spec = require_family(model).spec(model)
     changed = with_options(spec, {"problem_type": model.config.problem_type, **options}).build()
     changed.image_processor = model.image_processor
     return changed
@@ -132,7 +140,7 @@ def copy_with_options(model: PreTrainedModel, options: Mapping[str, object]) -> 
 def _require_same_outputs(family: Family, source: Pretrained, copy: PreTrainedModel) -> Drift:
     """Run both models on the source's device, to find variations that no tensor shows, such as another activation."""
     config = copy.config
-    pixel_values = sample_pixels(source.processor, config)[:1]
+    pixel_values = sample_pixels(source.stored_processor or cropping_processor(source.image_size), config)[:1]
     if family.checks_at_config_size:
         pixel_values = F.interpolate(pixel_values, as_pair(config.image_size), mode="bilinear")
     given = to_model(pixel_values, source.model)

@@ -1,27 +1,20 @@
 """The interface of a family of vision transformers, and the base class of those that transformers implements.
 
-A new family is one subclass in `families/` and one line in `registry.py`.
+A new family is one subclass in `families/` and one line in `registry.py`. A model of no family can still be analysed.
 """
 
+import inspect
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import AttentionInterface, GradientCheckpointingLayer, PreTrainedModel
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 from transformers.backbone_utils import BackboneMixin
-from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ..core.errors import UserError
-from ..models import LocalityImageProcessor
+from ..models import LocalityImageProcessor, as_pair
 from .backbone import Backbone
-from .compat import using_attention
 from .reading import stored_processor
 from .spec import ModelSpec, Rules, label_names, named_tensors, rename, square_side
-
-# This is transformers' SDPA under another name. Under "sdpa", our models take fast paths that never call it.
-_PLAIN_SDPA = "locality_plain_sdpa"
-AttentionInterface.register(_PLAIN_SDPA, AttentionInterface()["sdpa"])
 
 _COMMON_RULES = [
     (r"^encoder\.layers?\.", "layers."),
@@ -39,7 +32,7 @@ _COPIED_FIELDS += ["hidden_dropout_prob", "attention_probs_dropout_prob", "drop_
 class Family:
     """Knows how a family's checkpoints load, where its blocks are, and how its tensors map to ours."""
 
-    name: str  # the family's name in messages
+    name = "unknown"  # the family's name in messages
     gains_from_readout = False  # whether a pretrained model of this family gained from a readout in docs/convert.md
     checks_at_config_size = True  # whether a conversion is checked at the config's image size, and not the processor's
 
@@ -59,13 +52,30 @@ class Family:
         """Return the preprocessing that comes with `model`, if any. `location` is empty for a model made in memory."""
         return stored_processor(location)
 
-    def backbone(self, model: nn.Module) -> Backbone:
-        """Describe the model's encoder, so that hooks can be attached to it."""
-        raise UserError(f"Cannot analyse a {self.name} model.")
+    def encoder(self, model: nn.Module) -> nn.Module:
+        """Return the part of the model that takes `pixel_values`: its vision tower, if it has one."""
+        return model.get_encoder("image") if isinstance(model, PreTrainedModel) else model
+
+    def run(self, encoder: nn.Module, pixel_values: Tensor) -> Any:
+        """Call the encoder, allowing any image size where it has a flag for that."""
+        if not isinstance(encoder, PreTrainedModel):
+            return encoder(pixel_values)
+        flags = {"output_attentions": False, "output_hidden_states": False, "return_dict": True}
+        if "interpolate_pos_encoding" in inspect.signature(encoder.forward).parameters:
+            flags["interpolate_pos_encoding"] = True
+        return encoder(pixel_values, **flags)
+
+    def backbone(self, model: nn.Module) -> Backbone | None:
+        """Describe the model's encoder for hooks, or return None to have a forward pass work that out."""
+        return None
+
+    def convertible_part(self, model: nn.Module) -> nn.Module:
+        """Return the model, or only its vision tower if the rest is of another kind, as in LLaVA."""
+        return model
 
     def spec(self, model: nn.Module) -> ModelSpec:
         """Express `model` in our config fields and tensor names."""
-        raise UserError(f"Cannot convert a {self.name} model. `analyze` takes it.")
+        raise NotImplementedError
 
     def last_hidden_state(self, model: nn.Module, pixel_values: Tensor) -> Tensor:
         """Return the tokens after the final LayerNorm, which a converted copy must reproduce."""
@@ -73,22 +83,19 @@ class Family:
 
     def pooled_outputs(self, model: nn.Module, pixel_values: Tensor) -> dict[str, Tensor]:
         """Return an encoder's per-image vectors, under the names that they have in a converted copy's output."""
-        return {"pooler_output": self.backbone(model).pooled(pixel_values)}
+        backbone = self.backbone(model)
+        assert backbone is not None
+        return {"pooler_output": backbone.pooled(pixel_values)}
 
 
 class TransformersFamily(Family):
     """A family whose models load with `from_pretrained` and use transformers' attention registry."""
 
     model_types: tuple[str, ...]  # the `model_type` of each of the family's bare vision encoders
-    forward_flags: Mapping[str, bool] = {"interpolate_pos_encoding": True}  # the arguments that allow any image size
     num_class_tokens = 1  # the number of prefix tokens, not counting registers
     pools_cls = False  # whether CLS replaces the encoder's own pooler, a tanh layer that checkpoints often lack
     rules: Rules = ()  # the family's own rules for renaming tensors, which apply before the common ones
     dropped: Mapping[str, str] = {}  # a pattern for each group of tensors that our model lacks, and its description
-
-    def run(self, encoder: PreTrainedModel, pixel_values: Tensor) -> BaseModelOutputWithPooling:
-        flags = {"output_attentions": False, "output_hidden_states": False, "return_dict": True}
-        return encoder(pixel_values, **flags, **self.forward_flags)
 
     def encoder(self, model: nn.Module) -> PreTrainedModel:
         """Return the bare vision encoder under any task head or beside a text tower, or None if there is none."""
@@ -105,6 +112,7 @@ class TransformersFamily(Family):
         encoder = self.encoder(model)
         num_prefix = self.num_class_tokens + getattr(encoder.config, "num_register_tokens", 0)
         layers = [module for module in encoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+        projection = next(module for module in encoder.modules() if isinstance(module, nn.Conv2d))
         norms = [getattr(encoder, name, None) for name in ("layernorm", "post_layernorm", "norm")]
 
         def pooled(pixel_values: Tensor) -> Tensor:
@@ -116,13 +124,20 @@ class TransformersFamily(Family):
         return Backbone(
             encoder=encoder,
             blocks=[layer for layer in layers if hasattr(layer, "attention") or hasattr(layer, "self_attn")],
-            projection=next(module for module in encoder.modules() if isinstance(module, nn.Conv2d)),
+            patch_size=as_pair(projection.stride),
+            num_channels=projection.in_channels,
+            projection=projection,
             num_prefix=num_prefix,
             has_cls=num_prefix > 0,
             pooled=pooled,
             final_norm=next(filter(None, norms), nn.Identity()),
-            using_sdpa=partial(using_attention, encoder.config, _PLAIN_SDPA),
         )
+
+    def convertible_part(self, model: nn.Module) -> nn.Module:
+        encoder = self.encoder(model)
+        model_type = getattr(getattr(model, "config", None), "model_type", "")
+        is_own_model = encoder.config.model_type in (model_type, f"{model_type}_vision_model")
+        return model if is_own_model else encoder
 
     def spec(self, model: PreTrainedModel) -> ModelSpec:
         config = getattr(model.config, "vision_config", model.config)

@@ -4,29 +4,39 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from accelerate.utils import extract_model_from_parallel
 from torch import nn
 from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
+from .. import models
 from ..core.devices import announce_device, choose_device
 from ..core.errors import UserError, blaming_input
 from ..core.files import CONFIG_FILE, PROCESSOR_FILE
 from ..core.locations import is_hub_id, is_local_path
 from ..core.options import checked_size
 from ..core.storage import read_json
-from ..models import LocalityImageProcessor
+from ..models import LocalityImageProcessor, as_pair
 from ..transforms.photos import Intensity
-from ..transforms.processors import at_size, cropping_processor, from_transformers_processor, with_fixed_size
+from ..transforms.processors import (
+    at_size,
+    cropping_processor,
+    from_transformers_processor,
+    output_size,
+    with_fixed_size,
+)
+from .adapters import adapter_base, read_adapter
 from .backbone import Backbone
 from .exported import ExportedModel, find_export
 from .reading import read_model, stored_processor
-from .registry import FAMILIES, find_family, require_family
+from .registry import FAMILIES, find_family
+from .tracing import NO_HINTS, LayoutHints, trace_backbone
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +79,16 @@ class Pretrained:
 
         return processor
 
+    def backbone(self, shape: Sequence[int] | None = None, hints: LayoutHints = NO_HINTS) -> Backbone:
+        """Describe the encoder for hooks. An unknown one is run on `pixel_values` of this (channels, height, width)."""
+        family = find_family(self.model)
+        described = family.backbone(self.model) if hints == NO_HINTS else None
+        if described is not None:
+            return described
+        encoder = family.encoder(self.model)
+        shape = shape or (3, *as_pair(output_size(self.batch_processor()()) or self.image_size))
+        return trace_backbone(encoder, partial(family.run, encoder), shape, hints)
+
 
 def as_sources(model: ModelSource | Sequence[ModelSource]) -> list[ModelSource]:
     sources = list(model) if isinstance(model, list | tuple) else [model]
@@ -97,7 +117,8 @@ def has_readout(source: ModelSource) -> bool:
     """Return whether a model has a readout, without loading its weights."""
     if isinstance(source, nn.Module):
         return getattr(getattr(_unwrapped(source), "config", None), "has_readout", False)
-    config = _read_config(_location(source))
+    location = _location(source)
+    config = _read_config((Path(location).is_dir() and adapter_base(location)) or location)
     return bool(config.get("readout_blocks") or config.get("readout_smoothing"))
 
 
@@ -116,12 +137,12 @@ def load_pretrained(source: ModelSource, image_processor: BaseImageProcessor | N
     """Load a model. `image_processor` replaces the preprocessing that is stored with it."""
     location = _location(source)
     model = _unwrapped(source) if isinstance(source, nn.Module) else _load(location).eval()
-    family = find_family(model)
-    processor = None
     if image_processor is not None:
-        processor = from_transformers_processor(image_processor)
-    elif family is not None:
-        processor = family.image_processor(model, location)
+        processor: LocalityImageProcessor | None = from_transformers_processor(image_processor)
+    elif not isinstance(source, nn.Module) and adapter_base(location):
+        processor = stored_processor(location) or find_family(model).image_processor(model, _location(model))
+    else:
+        processor = find_family(model).image_processor(model, location)
     return Pretrained(model, source_name(source), processor)
 
 
@@ -130,7 +151,7 @@ def open_backbone(
 ) -> tuple[Pretrained, Backbone]:
     """Load a model, and describe its encoder for hooks. A model that is given as an object stays on its device."""
     pretrained = load_pretrained(source, image_processor)
-    backbone = require_family(pretrained.model, "analyse").backbone(pretrained.model)
+    backbone = pretrained.backbone()
     if not isinstance(source, nn.Module):
         backbone.encoder.to(choose_device(device))
     return pretrained, backbone
@@ -164,6 +185,8 @@ def _read_config(location: str) -> dict[str, Any]:
 
 
 def _load(location: str) -> nn.Module:
+    if (Path(location).is_dir() or is_hub_id(location)) and (base := adapter_base(location)):
+        return read_adapter(location, base, lambda name: getattr(models, name, None) or getattr(transformers, name))
     config = _read_config(location)
     for family in FAMILIES:
         model = family.load(location, config)

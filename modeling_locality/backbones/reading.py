@@ -21,7 +21,7 @@ LOAD_ERRORS = (OSError, RuntimeError, SafetensorError, pickle.UnpicklingError, S
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Hide transformers' loading report, because `read_model` raises an error for anything serious in it."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
@@ -34,7 +34,7 @@ def _quiet() -> Iterator[None]:
 def read_model(location: str, classes: types.ModuleType = transformers) -> PreTrainedModel:
     """Load the model with the class that its config names, which is looked up in the module `classes`."""
     # transformers refuses an unknown model type, and one that needs remote code, with a ValueError.
-    with blaming_input(f"Cannot load the model {location!r}", ValueError, *LOAD_ERRORS), _quiet():
+    with blaming_input(f"Cannot load the model {location!r}", ValueError, *LOAD_ERRORS), quietly():
         config = transformers.AutoConfig.from_pretrained(location, trust_remote_code=False)
         architecture = config.architectures[0] if config.architectures else ""
         model_class = getattr(classes, architecture, transformers.AutoModel)
@@ -55,7 +55,7 @@ def stored_processor(location: str) -> LocalityImageProcessor | None:
     if not location:
         return None
     try:
-        with _quiet():
+        with quietly():
             processor = transformers.AutoImageProcessor.from_pretrained(location, trust_remote_code=False)
     except (OSError, ValueError) as error:
         if Path(location, PROCESSOR_FILE).exists():

@@ -15,7 +15,6 @@ FAMILIES: list[Family] = [
     vit.ViTFamily(),
     vit.DeiTFamily(),
     vit.MAEFamily(),
-    vit.BeitFamily(),
     dino.Dinov2Family(),
     dino.Dinov3Family(),
     clip.CLIPFamily(),
@@ -24,17 +23,18 @@ FAMILIES: list[Family] = [
 ]
 
 
-def find_family(model: nn.Module) -> Family | None:
-    return next((family for family in FAMILIES if family.owns(model)), None)
+def find_family(model: nn.Module) -> Family:
+    """Return the model's family. A model that none claims gets the base class, which can analyse but not convert it."""
+    return next((family for family in FAMILIES if family.owns(model)), Family())
 
 
-def require_family(model: nn.Module, action: str) -> Family:
-    """Return the model's family, or raise an error that names the `action`, such as `convert`."""
+def require_family(model: nn.Module) -> Family:
+    """Return the family of a model that is to be converted."""
     family = find_family(model)
-    if family is None:
+    if type(family).spec is Family.spec:
         kind = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
         raise UserError(
-            f"Cannot {action} a {kind} model: it is not a vision transformer of a supported family. "
+            f"Cannot convert a {kind} model: it is not a vision transformer of a supported family. "
             f"The families are {', '.join(known.name for known in FAMILIES)}."
         )
     return family

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
 
@@ -10,7 +11,9 @@ from transformers import BaseImageProcessor
 
 from ..analysis.measuring import AnalysisOptions, measure_locality
 from ..analysis.snapshots import EXPLORER_BYTES
-from ..backbones.loading import ModelSource, announce, as_sources, open_backbone, stored_intensity
+from ..backbones.loading import ModelSource, announce, as_sources, load_pretrained, stored_intensity
+from ..backbones.tracing import LayoutHints
+from ..core.devices import choose_device
 from ..core.files import ANALYSIS_FILES, HISTORY_FILE
 from ..core.options import parse_options
 from ..core.output_folder import OutputFolder
@@ -38,11 +41,17 @@ def analyze(
     outlier_ratio: float = 3.0,
     outlier_threshold: float | None = None,
     probes: bool = False,
+    blocks: Sequence[nn.Module] | None = None,
+    grid: Sequence[int] | None = None,
+    num_prefix_tokens: int | None = None,
     device: str | None = None,
     output_dir: str | os.PathLike | None = None,
     **reading: Any,
 ) -> AnalysisResult | AnalysisResults:
     """Measure attention distance, entropy and outlier tokens, one layer of one batch at a time.
+
+    The model can be any ViT whose blocks call torch's SDPA or `MultiheadAttention`, or `gaussian_attention`. One
+    forward pass shows its `blocks`, `grid` and `num_prefix_tokens`. Where it cannot, the error asks for them.
 
     Args:
         model: A Hub id, a folder or a model. A list of them gives a list of results. A model is left exactly as it was.
@@ -56,6 +65,9 @@ def analyze(
         outlier_ratio: A patch is an outlier above this multiple of its image's median patch norm.
         outlier_threshold: An absolute norm to use instead.
         probes: Also test what the outlier tokens hold, in a second pass.
+        blocks: The model's blocks, each of which takes and returns (batch, tokens, width).
+        grid: The (rows, columns) of its patches.
+        num_prefix_tokens: How many tokens come before the patches.
         device: Where to run a model given by name. By default the accelerator, if there is one.
         output_dir: Also write the report here, as the result's `save` does.
         reading: The command's data flags, such as `eval_split` or `bands`.
@@ -71,6 +83,7 @@ def analyze(
         rule=OutlierRule(outlier_ratio, outlier_threshold),
         probes=probes,
         explorer_bytes=EXPLORER_BYTES // len(sources),
+        hints=LayoutHints(blocks=blocks and list(blocks), grid=grid, num_prefix_tokens=num_prefix_tokens),
     )
     announce(sources[0], None if isinstance(sources[0], nn.Module) else device)
     trained = stored_intensity(sources[0], image_processor)
@@ -79,13 +92,15 @@ def analyze(
         images = images.replayable()
     results = AnalysisResults()
     for source in sources:
-        pretrained, backbone = open_backbone(source, image_processor, device)
-        analysis = measure_locality(pretrained, backbone, images.for_model(pretrained.stored_processor), options)
+        pretrained = load_pretrained(source, image_processor)
+        place = None if isinstance(source, nn.Module) else str(choose_device(device))
+        own_images = images.for_model(pretrained.stored_processor)
+        analysis = measure_locality(pretrained, own_images, replace(options, device=place))
         results.append(AnalysisResult.of(analysis))
         history = Path(pretrained.name, HISTORY_FILE)
         if not isinstance(source, nn.Module) and history.is_file():
             results[-1].history = read_record(history)["evaluations"]
-        del pretrained, backbone  # free this model before the next one is loaded
+        del pretrained  # free this model before the next one is loaded
     if output_dir is not None:
         results.save(output_dir)
     return results if isinstance(model, list | tuple) else results[0]

@@ -3,23 +3,27 @@
 import logging
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
+from pydantic import PositiveInt
 from torch import nn
 from transformers import PreTrainedModel
 
 from ..analysis.features.registers import MAX_IMAGES, MIN_COSINE, calibrate
 from ..analysis.protocols.readout_choice import ReadoutChoice, choose_readout
-from ..backbones.conversion import convert_checkpoint
-from ..backbones.loading import ModelSource, announce, open_backbone
+from ..backbones.adapters import without_adapter
+from ..backbones.conversion import Head, convert_checkpoint
+from ..backbones.loading import ModelSource, Pretrained, announce, load_pretrained, open_backbone
+from ..backbones.registry import require_family
+from ..backbones.spec import label_names
 from ..core.devices import announce_device, choose_device
 from ..core.errors import UserError, some
 from ..core.files import CONFIG_FILE, MODEL_FILES, RUN_FILE
-from ..core.locations import is_local_path, shell_word
-from ..core.options import Options, Size, keys_of, parse_options
+from ..core.locations import is_hub_id, shell_word
+from ..core.options import Options, Size, coerce, keys_of, parse_options
 from ..core.output_folder import OutputFolder
 from ..data.inputs import ImageInput, find_images
 from ..data.options import DataOptions, MaskOptions
@@ -28,7 +32,7 @@ from ..models import SegmentationModel
 from ..reports.card import stage_card
 from ..reports.formatting import markdown_table
 from ..reports.scores import readout_table
-from ..tasks.registry import saved_card_section
+from ..tasks.registry import TASKS, find_task, saved_card_section
 from ..transforms.photos import Intensity
 from .in_memory import data_location
 
@@ -37,9 +41,11 @@ logger = logging.getLogger(__name__)
 
 @dataclass(kw_only=True, frozen=True)
 class ConvertOptions(Options):
-    """The changes that `convert` fits on data.
+    """The head that `convert` gives a model, and the changes that it fits on data.
 
     Attributes:
+        task: Give the model a head for `classification` or `segmentation`.
+        num_labels: The number of classes. Other classes than the source's give a new head.
         test_time_registers: Remove outlier tokens, calibrating on the photos of `data`. 16 photos are enough.
         min_cosine: The lowest cosine similarity to the original CLS or pooled vector that calibration may leave.
         readout: `auto` chooses `readout_blocks` and `readout_smoothing` on the training masks of `data`.
@@ -47,6 +53,8 @@ class ConvertOptions(Options):
         device: By default the accelerator, if there is one.
     """
 
+    task: Literal["classification", "segmentation"] | None = None
+    num_labels: PositiveInt | None = None
     test_time_registers: bool = False
     min_cosine: float = MIN_COSINE
     readout: Literal["auto"] | None = None
@@ -62,18 +70,22 @@ class ConversionPlan:
     data: DataOptions
     masks: MaskOptions
     config_fields: dict[str, Any]
+    class_names: list[str] | None = None
 
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> "ConversionPlan":
         declared = keys_of(ConvertOptions) | keys_of(DataOptions) | keys_of(MaskOptions)
         config_fields = {name: value for name, value in keywords.items() if name not in declared}
+        names = _class_names(config_fields.pop("id2label", None), config_fields.pop("label2id", None))
         given = {name: value for name, value in keywords.items() if name in declared and value is not None}
         if "data" in given:
             given["data"] = data_location(given["data"])
         options, data, masks = parse_options(given, ConvertOptions, DataOptions, MaskOptions)
-        return cls(options, data, masks, config_fields)
+        return cls(options, data, masks, config_fields, names)
 
     def __post_init__(self) -> None:
+        if self.class_names and self.options.num_labels not in (None, len(self.class_names)):
+            raise UserError(f"`num_labels` is {self.options.num_labels}, but `id2label` has {len(self.class_names)}.")
         needs_data = self.options.test_time_registers or self.options.readout is not None
         if needs_data != bool(self.data.data):
             raise UserError(
@@ -89,6 +101,23 @@ class ConversionPlan:
             raise UserError("`--readout auto` chooses `readout_blocks` and `readout_smoothing`. Leave those out.")
 
 
+def _class_names(id2label: object, label2id: Mapping[str, int] | None) -> list[str] | None:
+    """Return the names in id order. As in transformers, an id may be written as text."""
+    if id2label is None and label2id:
+        id2label = {index: name for name, index in label2id.items()}
+    if isinstance(id2label, Mapping):
+        by_id = {coerce("id2label", index, int): name for index, name in id2label.items()}
+        if sorted(by_id) != list(range(len(by_id))):
+            raise UserError(f"The ids of `id2label` must run from 0 to {len(by_id) - 1}; got {some(sorted(by_id))}.")
+        id2label = [by_id[index] for index in sorted(by_id)]
+    names = coerce("id2label", id2label, list[str] | None)
+    if names == []:
+        raise UserError("`id2label` names no class.")
+    if label2id and any(dict(enumerate(names)).get(int(index)) != str(name) for name, index in label2id.items()):
+        raise UserError("`label2id` disagrees with `id2label`. Give only `id2label`.")
+    return names
+
+
 def _changed_fields(options: DataOptions | MaskOptions) -> dict[str, Any]:
     """Return the options that differ from their defaults."""
     keys = keys_of(type(options))
@@ -101,15 +130,27 @@ class ConvertedModel(NamedTuple):
     readout_choice: ReadoutChoice | None
 
 
-def convert(source: ModelSource, *, output_dir: str | os.PathLike | None = None, **options: Any) -> PreTrainedModel:
-    """Load a pretrained model into the matching locality class. A classifier stays a classifier, with its labels.
+def convert(
+    source: ModelSource,
+    *,
+    task: str | None = None,
+    num_labels: int | None = None,
+    id2label: Mapping[int, str] | Sequence[str] | None = None,
+    output_dir: str | os.PathLike | None = None,
+    **options: Any,
+) -> PreTrainedModel:
+    """Load a pretrained model into the matching locality class, ready to train.
 
     An added Gaussian bias has a gate that starts at 0, so the outputs stay the same until it is trained. Other options
     can change the outputs, and the size of the change is logged. A weight left unused or uninitialised is an error.
 
     Args:
         source: A Hub id, a folder or a model: transformers' ViT, DeiT, MAE, DINOv2, DINOv3, CLIP, SigLIP or Swin, a
-            timm ViT, the LocAt authors' checkpoints, or ours.
+            timm ViT, the LocAt authors' checkpoints, or ours. Of a model such as LLaVA, the vision tower is taken.
+        task: `classification` or `segmentation`. By default the source's own, and classification if it has none but
+            classes are given.
+        num_labels: The number of classes. Other classes than the source's give a new head.
+        id2label: The names of the classes, as a list or by id.
         output_dir: Also save the model here, with its card.
         options: Config fields to change, such as `use_gaussian_bias` or `readout_blocks`; and the command's other
             flags, such as `readout="auto"` or `test_time_registers=True`, with `data`.
@@ -117,7 +158,8 @@ def convert(source: ModelSource, *, output_dir: str | os.PathLike | None = None,
     Returns:
         The model. Its preprocessing is `model.image_processor`, which `save_pretrained` saves too.
     """
-    converted = run_conversion(source, ConversionPlan.parse(options), output_dir)
+    plan = ConversionPlan.parse(options | {"task": task, "num_labels": num_labels, "id2label": id2label})
+    converted = run_conversion(source, plan, output_dir)
     if converted.register_outcome:
         logger.warning(converted.register_outcome)
     if converted.readout_choice:
@@ -157,13 +199,38 @@ def run_conversion(source: ModelSource, plan: ConversionPlan, output_dir: str | 
         output.require_free(*MODEL_FILES)
     device = choose_device(plan.options.device) if plan.data.data else torch.device("cpu")
     announce_device(device, "float32")
-    converted = _fit_on_data(convert_checkpoint(source, plan.config_fields).model.to(device), plan)
+    pretrained = load_pretrained(source)
+    model = convert_checkpoint(pretrained, plan.config_fields, *_head_and_classes(pretrained, plan)).model
+    model.image_processor = model.fit_processor(model.image_processor)
+    if is_hub_id(pretrained.name) and pretrained.name != type(pretrained.model).__name__:
+        model.config.base_model_name = pretrained.name
+    converted = _fit_on_data(model.to(device), plan)
     if output is not None:
-        base_model = source if isinstance(source, str) and not is_local_path(source) else None
         with output.writing("the model") as stage:
             converted.model.save_pretrained(stage)
-            stage_card(output, stage, saved_card_section(stage), base_model=base_model)
+            stage_card(output, stage, saved_card_section(stage), base_model=model.config.base_model_name)
+        # An adapter that is added later finds its base model by this name.
+        converted.model.name_or_path = converted.model.config.name_or_path = str(output.path)
     return converted
+
+
+def _head_and_classes(source: Pretrained, plan: ConversionPlan) -> tuple[Head | None, list[str]]:
+    """Return the head that the plan asks for and its classes, or None if the source keeps what it has."""
+    options = plan.options
+    if not (options.task or options.num_labels or plan.class_names):
+        return None, []
+    family = require_family(source.model)
+    spec = family.spec(family.convertible_part(without_adapter(source.model)))
+    own_task = find_task(spec.auto_class, spec.make_config()) if spec.has_head else None
+    task = TASKS[options.task] if options.task else own_task or TASKS["classification"]
+    if plan.class_names:
+        return task.head, plan.class_names
+    own_names = label_names(spec.make_config()) if task is own_task else []
+    if own_names and options.num_labels in (None, len(own_names)):
+        return None, []
+    if options.num_labels is None:
+        raise UserError(f"{source.name} has no head for {options.task}. Give `id2label` or `num_labels` for a new one.")
+    return task.head, [f"LABEL_{index}" for index in range(options.num_labels)]
 
 
 def _fit_on_data(model: PreTrainedModel, plan: ConversionPlan) -> ConvertedModel:

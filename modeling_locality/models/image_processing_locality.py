@@ -92,7 +92,7 @@ def _is_called_by_pipeline() -> bool:
     return any(name.startswith("transformers.pipelines.") for name in modules)
 
 
-class LocalityImageProcessorKwargs(ImagesKwargs, total=False):
+class LocalityImageProcessorKwargs(ImagesKwargs, total=False):  # type: ignore[call-arg]
     """transformers' arguments, and `do_reduce_labels`: ignore 0 in `segmentation_maps`, and lower the rest by 1."""
 
     do_reduce_labels: bool

@@ -254,7 +254,7 @@ class LocalityViTModel(LocalityViTPreTrainedModel):
         return self.embeddings.projection
 
     @torch.no_grad()
-    def set_image_size(self, image_size: int | Sequence[int]) -> None:
+    def set_image_size(self, image_size: int | list[int]) -> None:
         """Rebuild the model for another size. That resizes the position table, and sets the Gaussians' grid."""
         config = self.config
         old_grid = config.grid

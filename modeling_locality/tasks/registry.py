@@ -1,5 +1,6 @@
 """The tasks by name."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub.errors import StrictDataclassError
@@ -7,6 +8,7 @@ from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from ..analysis.protocols.options import EvaluationOptions
+from ..backbones.adapters import without_adapter
 from ..backbones.conversion import faithful_copy
 from ..backbones.exported import ExportedModel, find_export
 from ..backbones.families.locality import is_ours
@@ -56,7 +58,9 @@ def open_task_model(
         exported = ExportedModel(folder)
         return _require_task(exported.auto_class, exported.config, str(source)), exported, exported.image_processor
     pretrained = load_pretrained(source)
-    model = pretrained.model if is_ours(pretrained.model) else faithful_copy(pretrained)[1]
+    model = without_adapter(pretrained.model)
+    if not is_ours(model):
+        model = faithful_copy(replace(pretrained, model=model))[1]
     task = _require_task(auto_class_of(model), model.config, pretrained.name)
     if isinstance(source, nn.Module) and options.device is None:
         model.to(next(source.parameters()).device)

@@ -10,7 +10,7 @@ from transformers.trainer_callback import TrainerCallback, TrainerControl, Train
 
 from ..analysis.measuring import AnalysisOptions, measure_locality
 from ..analysis.result import Analysis
-from ..backbones.loading import open_backbone
+from ..backbones.loading import load_pretrained
 from ..core.files import HISTORY_FILE
 from ..core.output_folder import OutputFolder
 from ..core.storage import read_record
@@ -59,13 +59,13 @@ class LocalityCallback(TrainerCallback):
 
     def measure(self, model: PreTrainedModel, processor: BaseImageProcessor | None, images: Images) -> Analysis:
         """Analyse the model as it is now. Under FSDP, every process must call this together."""
-        pretrained, backbone = open_backbone(whole_model(model), processor)
+        pretrained = load_pretrained(whole_model(model), processor)
         if images is self.images:
             images = images.for_model(pretrained.stored_processor)
         else:
             images.intensity = Intensity.of(pretrained.stored_processor)  # as the collator reads the Trainer's rows
         options = AnalysisOptions(batch_size=self.batch_size)
-        return AnalysisResult.of(measure_locality(pretrained, backbone, images, options))
+        return AnalysisResult.of(measure_locality(pretrained, images, options))
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         path = Path(args.output_dir, HISTORY_FILE)

@@ -10,7 +10,6 @@ from ..spec import ModelSpec, split_packed
 class Dinov2Family(TransformersFamily):
     name = "DINOv2"
     model_types = ("dinov2", "dinov2_with_registers")
-    forward_flags = {}
     checks_at_config_size = False  # Its config says 518 px, which would only make the check slower.
     rules = [
         (r"\.norm1", ".layernorm_before"),
@@ -38,7 +37,6 @@ class Dinov2Family(TransformersFamily):
 class Dinov3Family(TransformersFamily):
     name = "DINOv3"
     model_types = ("dinov3_vit",)
-    forward_flags = {}
     rules = [(r"^(model\.)?layers?\.", "layers."), (r"patch_embeddings", "projection"), (r"^norm\.", "layernorm.")]
     rules += Dinov2Family.rules
 

@@ -23,7 +23,6 @@ def is_ours(model: nn.Module) -> bool:
 class LocalityViTFamily(TransformersFamily):
     name = "locality ViT"
     model_types = ("locality_vit",)
-    forward_flags = {}
 
     def load(self, location: str, config: Mapping[str, Any]) -> nn.Module | None:
         return read_model(location, models) if config.get("model_type") in self.model_types else None

@@ -1,7 +1,6 @@
 """timm's ViTs, either bare or in transformers' `TimmWrapper`. The LocAt family shares their tensor names."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import PreTrainedModel
 
-from ...core.compat import replaced
 from ...core.errors import UserError, blaming_input
 from ...models import LocalityImageProcessor
 from ...transforms.processors import from_timm_config
 from ..backbone import Backbone
 from ..family import Family
-from ..hooks import SdpaHook
+from ..hooks import SdpaHook, using_sdpa
 from ..reading import LOAD_ERRORS
 from ..spec import ModelSpec, label_names, rename, split_packed, square_side
 
@@ -69,15 +67,15 @@ class TimmFamily(Family):
     def image_processor(self, model: nn.Module, location: str) -> LocalityImageProcessor:
         return from_timm_config(_pretrained_cfg(model), _fixed_size(model))
 
-    def backbone(self, model: nn.Module) -> Backbone:
+    def encoder(self, model: nn.Module) -> nn.Module:
+        return _unwrapped(model)
+
+    def backbone(self, model: nn.Module) -> Backbone | None:
         from timm.layers import PatchEmbed
 
         vit = _unwrapped(model)
-        blocks = list(getattr(vit, "blocks", ()))
-        attentions = [getattr(block, "attn", None) for block in blocks]
-        has_grid = isinstance(getattr(vit, "patch_embed", None), PatchEmbed) and hasattr(vit, "num_prefix_tokens")
-        if not (has_grid and blocks and all(hasattr(attention, "fused_attn") for attention in attentions)):
-            raise UserError(f"Cannot analyse timm's {type(vit).__name__}: it is not a ViT with a supported layout.")
+        if not (isinstance(getattr(vit, "patch_embed", None), PatchEmbed) and hasattr(vit, "num_prefix_tokens")):
+            return None
         fixed_size = _fixed_size(model)
 
         def pooled(pixel_values: Tensor) -> Tensor:
@@ -95,12 +93,13 @@ class TimmFamily(Family):
             final_norm = getattr(vit, "fc_norm", final_norm)
         return Backbone(
             encoder=vit,
-            blocks=blocks,
+            blocks=list(vit.blocks),
+            patch_size=vit.patch_embed.proj.stride,
+            num_channels=vit.patch_embed.proj.in_channels,
             projection=vit.patch_embed.proj,
             num_prefix=vit.num_prefix_tokens,
             has_cls=getattr(vit, "cls_token", None) is not None,
             pooled=pooled,
-            using_sdpa=partial(_using_sdpa, attentions),
             final_norm=final_norm,
             pooling_attention=getattr(vit, "attn_pool", None) and partial(_pooling_attention, vit.attn_pool),
             fixed_size=fixed_size,
@@ -158,21 +157,13 @@ def _fixed_size(model: nn.Module) -> tuple[int, int] | None:
     return embedding.img_size if getattr(embedding, "strict_img_size", False) else None
 
 
-@contextmanager
-def _using_sdpa(modules: list[Any]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for module in modules:
-            stack.enter_context(replaced(module, "fused_attn", True))
-        yield
-
-
 def _pooling_attention(head: nn.Module, tokens: Tensor) -> Tensor:
     weights = []
 
     def keep_weights(query: Tensor, key: Tensor, mask: Tensor | None, scaling: float) -> None:
         weights.append((query @ key.mT * scaling).softmax(-1))
 
-    with _using_sdpa([head]), SdpaHook(keep_weights):
+    with using_sdpa(head), SdpaHook(keep_weights):
         head(tokens)
     return weights[0][:, :, 0]
 

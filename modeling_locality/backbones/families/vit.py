@@ -1,4 +1,6 @@
-"""transformers' ViT and its close relatives: DeiT, MAE and BEiT."""
+"""transformers' ViT and its close relatives: DeiT and MAE."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -7,7 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...core.compat import replaced
 from ...models import as_pair
-from ..family import Family, TransformersFamily
+from ..family import TransformersFamily
 from ..spec import ModelSpec
 
 
@@ -44,17 +46,10 @@ class MAEFamily(TransformersFamily):
     model_types = ("vit_mae",)
     dropped = {r"^decoder\.": "MAE's decoder"}
 
-    def run(self, encoder: PreTrainedModel, pixel_values: Tensor) -> BaseModelOutputWithPooling:
+    def run(self, encoder: Any, pixel_values: Tensor) -> BaseModelOutputWithPooling:
         height, width = as_pair(encoder.config.patch_size)
         num_patches = (pixel_values.shape[2] // height) * (pixel_values.shape[3] // width)
         # MAE shuffles the patches by sorting `noise`, so rising values keep them in order.
         noise = torch.arange(num_patches, device=pixel_values.device).expand(len(pixel_values), -1)
         with replaced(encoder.config, "mask_ratio", 0.0):
             return encoder(pixel_values, noise=noise, interpolate_pos_encoding=True, return_dict=True)
-
-
-class BeitFamily(TransformersFamily):
-    name = "BEiT"
-    model_types = ("beit",)
-    forward_flags = {}
-    spec = Family.spec  # BEiT can be analysed but not converted, as our ViT has no relative position bias.

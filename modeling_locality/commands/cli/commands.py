@@ -118,9 +118,11 @@ def _convert(parser: Parser) -> None:
     parser.epilog = "Every config field is also a flag, such as --use_gaussian_bias or --pooling prr."
     parser.add_argument("source", help="A Hub id or a folder.")
     parser.add_flag("output_dir", str, "Where the model goes.", required=True)
+    parser.add_flag("id2label", list[str] | None, "The names of the classes, in the order of their ids.")
     for owner in (ConvertOptions, DataOptions, MaskOptions):
         parser.add_options(owner)
     args, options = parser.parse(allow_undeclared=True)
+    options["id2label"] = args.id2label
     config_types: dict[str, object] = {}
     for model_type in MODEL_TYPES:
         config_types |= option_types(CONFIG_MAPPING[model_type])
