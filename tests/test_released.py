@@ -1,6 +1,8 @@
 """What users stored with a released version must keep opening. Never regenerate these files."""
 
+import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,8 +12,11 @@ from PIL import Image
 from safetensors.torch import load_file
 from transformers import AutoModelForImageClassification, AutoModelForSemanticSegmentation
 
-from modeling_locality import analyze, evaluate, predict
-from tests.support.files import read_json
+from modeling_locality import analyze, evaluate, predict, train
+from modeling_locality.commands.migration import seen_photos
+from modeling_locality.data.loading import load_labelled
+from modeling_locality.data.options import DataOptions
+from tests.support.files import class_folders, read_json, write_recipe
 from tests.support.processes import ROOT
 
 
@@ -98,9 +103,53 @@ def test_a_run_of_format_3_and_its_export_give_the_masks_and_the_score_that_they
     for prediction in predict(name, "masks/images"):
         expected = Image.open(tmp_path / "predicted/masks" / prediction.name.replace(".jpg", ".png"))
         assert (prediction.mask == np.asarray(expected)).mean() > 0.99
-    scores = evaluate(name, "masks", holdout_fraction=0.1)
+    scores = evaluate(name, "masks")
     assert scores["samples"] == 1
     assert scores["mean_iou"] == pytest.approx(read_json(tmp_path / "finished/all_results.json")["eval_mean_iou"], 0.01)
+
+
+def as_format_1(run, num_trained):
+    """Make a cut run of format 1 that held out a tenth of `data`. The stored ones have a test split."""
+    record = read_json(run / "run.json")
+    del record["data_version"], record["conditions"]["unlabelled images"]
+    record["conditions"] = {name: value for name, value in record["conditions"].items() if "the data" not in name}
+    record["conditions"]["training images"] = num_trained
+    record["holdout"]["data"] = "/moved/since"
+    (run / "run.json").write_text(json.dumps(record))
+    for name in ("all_results.json", "seen_photos.json", ".locality-files.jsonl"):
+        (run / name).unlink()
+
+
+def test_a_run_of_format_1_keeps_its_holdout(blank_plots, tmp_path):
+    data = class_folders(tmp_path / "data", train=20) / "train"
+    start = partial(train, write_recipe(tmp_path), data=data, output_dir=tmp_path / "run", num_train_epochs=1)
+    as_format_1(start().folder, num_trained=18)
+    for _ in range(2):  # worked out from the old record, and then recorded by the resumed run
+        options = DataOptions(data=str(data), seen=seen_photos(tmp_path / "run", str(data)))
+        scored = load_labelled(options, with_train=False).rows["eval"]
+        assert [row["name"] for row in scored] == ["green/13.png", "red/0.png"]  # as that release chose them
+        assert start().results["train_samples"] == 18
+
+
+@pytest.mark.parametrize(
+    ("version", "run", "photo"), [(2, "lora", "masks/*/train/0.*"), (3, "muon", "classes/*/*/1.*")]
+)
+def test_a_cut_run_whose_data_reads_otherwise_is_told_how_to_go_on(cli, unpack, tmp_path, version, run, photo):
+    unpack(version)
+    for path in tmp_path.glob(photo):
+        path.unlink()
+    checkpoint = max((tmp_path / "cut" / run).glob("checkpoint-*")).relative_to(tmp_path)
+    assert f"--model {checkpoint}` and another" in cli("train", f"cut/{run}/recipe.yaml", status=2)
+    flags = ("--model", checkpoint, "--output_dir", "next", "--max_steps", 1, "--locality_images", 0)
+    cli("train", f"cut/{run}/recipe.yaml", *flags)
+
+
+def test_an_old_run_whose_data_has_changed_says_that_its_holdout_is_unknown(unpack, tmp_path, caplog):
+    unpack(3)
+    for path in tmp_path.glob("masks/*/0.*"):
+        path.unlink()
+    assert evaluate("finished", "masks")["samples"] == 9
+    assert "the photos that it held out are not known" in caplog.text
 
 
 def distance(first, second):

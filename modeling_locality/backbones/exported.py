@@ -62,7 +62,6 @@ class ExportRecord(TypedDict):
     quantize: NotRequired[str]
     float_layers: NotRequired[list[str]]  # the layers that `quantize` left in float
     comparison: NotRequired[dict[str, Figures]]  # of the float graph, and of the quantised one
-    run_folder: NotRequired[str]  # the way from here to the run that knows which images were held out
     auto_class: str
     config: dict[str, Any]
     image_processor: dict[str, Any]
@@ -103,12 +102,6 @@ def find_export(source: object) -> Path | None:
             raise UserError(f"{path} is not a {ONNX_FILE} beside its {EXPORT_FILE}, as `locality export` writes them.")
         return path.parent
     return path if (path / EXPORT_FILE).exists() and not (path / CONFIG_FILE).exists() else None
-
-
-def run_behind(export: Path) -> Path | None:
-    """Return where the run that an export came from was, seen from the export."""
-    relative = read_record(export / EXPORT_FILE).get("run_folder")
-    return None if relative is None else export / relative
 
 
 def open_session(graph: Path) -> Any:

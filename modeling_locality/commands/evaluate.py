@@ -1,8 +1,9 @@
 """Scores one model or compares several, with their own heads or with a protocol on their frozen features."""
 
 import dataclasses
+import functools
 import json
-import logging
+import operator
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,28 +17,22 @@ from ..analysis.protocols.lost import score_lost
 from ..analysis.protocols.options import EvaluationOptions
 from ..analysis.protocols.pooled import score_knn, score_linear
 from ..analysis.protocols.scored import Scored, compared
-from ..backbones.exported import find_export, run_behind
 from ..backbones.loading import ModelSource, announce, as_sources, source_name
 from ..core import files
 from ..core.errors import UserError
-from ..core.locations import is_local_path, resolved_name, shown_name
+from ..core.locations import is_local_path, shown_name
 from ..core.options import parse_options, require_choice
 from ..core.output_folder import OutputFolder
-from ..core.run_record import RunRecord
-from ..core.storage import read_json, read_record, record_text, write_record
+from ..core.storage import read_json, record_text, write_record
 from ..data.options import DataOptions, MaskOptions
-from ..data.records import split_role
-from ..data.unlabeled import list_unlabeled
 from ..metrics.review import Curves, Review
 from ..reports.scores import Scores, comparison_section
 from ..tasks.registry import open_task_model
 from .in_memory import data_location
-from .migration import migrate_data_options
+from .migration import seen_photos
 
 if TYPE_CHECKING:
     import datasets
-
-logger = logging.getLogger(__name__)
 
 PROTOCOLS = {
     "knn": score_knn,
@@ -89,18 +84,13 @@ def evaluate(
     announce(sources[0], settings.device, settings.bf16)
     if protocol == "hummingbird":
         settings = with_equal_norms(settings, sources)
+    # Models that are compared are scored on the same photos, which none of them has trained on.
+    seen = functools.reduce(operator.or_, (seen_photos(source, data_options.data) for source in sources))
+    data_options = dataclasses.replace(data_options, seen=seen)
     results = []
     reviews = []
     for source in sources:
-        full_data = _data_trained_on_whole(source)
-        if data_options.holdout_fraction and full_data == resolved_name(data_options.data):
-            raise UserError(f"{source_name(source)} trained on all of this data, so none of it can be held out now.")
-        result = _score(protocol, source, sources, data_options, masks, settings)
-        if full_data and not _is_evaluation_split(result):
-            logger.warning(
-                f"{source_name(source)} trained on all of {full_data}, and held nothing out. If this is that data or a "
-                "copy of it, the score is of training images, and is too high."
-            )
+        result = _score(protocol, source, data_options, masks, settings)
         if result.review:
             reviews.append((shown_name(source_name(source)), _with_curves(result.review, source)))
         details = {"model": source_name(source), "data": data_options.data, "bf16": settings.bf16}
@@ -131,71 +121,10 @@ def _with_curves(review: Review, source: ModelSource) -> Review:
     return review
 
 
-def run_folder_of(model: ModelSource) -> Path | None:
-    """Return the folder of the run that trained a model, if the model is still in it, or its export can find it."""
-    export = find_export(model)
-    folder = run_behind(export) if export else Path(source_name(model)).expanduser()
-    if folder and folder.name.startswith(files.CHECKPOINT_PREFIX):
-        folder = folder.parent
-    return folder if folder and is_local_path(str(folder / files.RUN_FILE)) else None
-
-
-def _run_of(model: ModelSource) -> RunRecord | None:
-    folder = run_folder_of(model)
-    return read_record(folder / files.RUN_FILE) if folder else None
-
-
-def _data_trained_on_whole(model: ModelSource) -> str | None:
-    """Return the data of the model's run, if that run held nothing out."""
-    run = _run_of(model)
-    holdout = run.get("holdout") if run else None
-    return holdout["data"] if holdout and holdout["fraction"] == 0 else None
-
-
-def _is_evaluation_split(scored: Scored) -> bool:
-    return split_role(scored.record.get("split", "")) in ("validation", "test")
-
-
 def _score(
-    protocol: str | None,
-    source: ModelSource,
-    all_sources: Sequence[ModelSource],
-    data: DataOptions,
-    masks: MaskOptions,
-    options: EvaluationOptions,
+    protocol: str | None, source: ModelSource, data: DataOptions, masks: MaskOptions, options: EvaluationOptions
 ) -> Scored:
-    """Score one model. If its run held out part of this data, score that part again, and not its training images.
-
-    A model that comes from no run uses the holdout of the models that it is compared with.
-    """
-    own_run = _run_of(source)
-    runs = [own_run] if own_run else [run for run in map(_run_of, all_sources) if run]
-    holdout = None
-    if not data.eval_split and not data.holdout_fraction:
-        holdout = next((run["holdout"] for run in runs if run.get("holdout")), None)
-    if holdout and holdout["fraction"] and holdout["data"] == resolved_name(data.data):
-        data = dataclasses.replace(data, holdout_fraction=holdout["fraction"])
-        # The same images are held out only if the labels are read as they were in training.
-        if any(run["recipe"].get("sparse_labels") for run in runs):
-            masks = dataclasses.replace(masks, sparse_labels=True)
-        unlabeled_data = holdout.get("unlabeled_data", "")
-        if unlabeled_data == holdout["data"] or (unlabeled_data and is_local_path(unlabeled_data)):
-            _, data = list_unlabeled(unlabeled_data, data)
-    if data.holdout_fraction:
-        for run in runs:
-            data = migrate_data_options(data, run)
     if protocol is not None:
         return PROTOCOLS[protocol](source, data, masks, options)
-
     task, model, processor = open_task_model(source, options)
-    # A model that was copied out of its run's folder is of format 1 if its processor has no `intensity`.
-    if data.holdout_fraction and not runs and getattr(processor, "intensity", None) is None:
-        data = dataclasses.replace(data, data_version=1)
-    scored = task.evaluate(model, processor, data, masks, options)
-    is_held_out = data.holdout_fraction or _is_evaluation_split(scored)
-    if own_run and holdout and holdout["fraction"] and not is_held_out:
-        logger.warning(
-            f"The model trained on {holdout['data']}. If this is a copy of that data, the score includes its training "
-            f"images: give `--holdout_fraction {holdout['fraction']}` to score only the ones that it held out."
-        )
-    return scored
+    return task.evaluate(model, processor, data, masks, options)

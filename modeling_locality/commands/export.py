@@ -7,7 +7,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,9 +22,10 @@ from ..backbones.quantization import write_int8
 from ..backbones.spec import auto_class_of
 from ..core.devices import announce_device
 from ..core.errors import UserError, some
-from ..core.files import EXPORT_FILE, ONNX_FILE, ONNX_WEIGHTS_FILE
+from ..core.files import EXPORT_FILE, ONNX_FILE, ONNX_WEIGHTS_FILE, SEEN_PHOTOS_FILE
 from ..core.options import parse_options, require_choice
 from ..core.output_folder import OutputFolder
+from ..core.run_record import SeenPhotos
 from ..core.storage import write_record
 from ..data.inputs import Images, find_images
 from ..data.options import DataOptions, MaskOptions
@@ -36,8 +36,9 @@ from ..tasks.registry import find_task
 from ..tasks.task import PredictionOptions, SupervisedTask
 from ..transforms.photos import Intensity
 from ..transforms.processors import with_fixed_size
-from .evaluate import evaluate, run_folder_of
+from .evaluate import evaluate
 from .in_memory import data_location
+from .migration import seen_photos
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +79,7 @@ def export(
         raise UserError(f"`{next(iter(options))}` says how to read `data`, which is not given.")
     require_onnx()
     output = OutputFolder(output_dir)
-    output.require_free(ONNX_FILE, ONNX_WEIGHTS_FILE, EXPORT_FILE)
+    output.require_free(ONNX_FILE, ONNX_WEIGHTS_FILE, EXPORT_FILE, SEEN_PHOTOS_FILE)
     announce_device(torch.device("cpu"), "float32")
     pretrained = load_pretrained(model)
     processor = pretrained.processor
@@ -97,6 +98,7 @@ def export(
         found = find_images(data, TIMED_IMAGES, trained=Intensity.of(processor), options=data_options)
         timed_rows = list(found.for_model(processor, choose_window=False))
 
+    seen = seen_photos(model, data)
     with tempfile.TemporaryDirectory() as scratch:
         folders = {kind: Path(scratch, kind) for kind in ("float", quantize) if kind}
         for folder in folders.values():
@@ -114,26 +116,22 @@ def export(
             logger.info(f"Layers with high-norm inputs, which stay in float: {some(record['float_layers']) or 'none'}.")
         if data is not None:
             for folder in folders.values():
-                _write_description(record, model, folder, folder)
+                _write_description(record, seen, folder)
             record["comparison"] = _compare(folders, task, timed_rows, data, options)
 
         graph_files = list(folders[quantize or "float"].glob(f"{ONNX_FILE}*"))
         with output.writing("the ONNX model") as stage:
             for file in graph_files:
                 shutil.move(file, stage / file.name)
-            _write_description(record, model, stage, output.path)
+            _write_description(record, seen, stage)
     if len(graph_files) == 1:
         output.remove(ONNX_WEIGHTS_FILE)  # an earlier, larger export may have left one
     return output.path / ONNX_FILE
 
 
-def _write_description(record: ExportRecord, source: ModelSource, stage: Path, destination: Path) -> None:
-    record = record.copy()
-    run_folder = run_folder_of(source)
-    if run_folder is not None:
-        with suppress(ValueError):  # On Windows, no relative path leads to another drive.
-            record["run_folder"] = Path(os.path.relpath(run_folder.resolve(), destination.resolve())).as_posix()
-    write_record(stage / EXPORT_FILE, record)
+def _write_description(record: ExportRecord, seen: SeenPhotos, folder: Path) -> None:
+    write_record(folder / EXPORT_FILE, record)
+    seen.save(folder / SEEN_PHOTOS_FILE)
 
 
 def _compare(

@@ -1,40 +1,147 @@
-"""Opening a run that an earlier release started, so that it resumes with the settings that it began with."""
+"""Opens a run that an earlier release stored. This is the only code that knows what those releases did otherwise."""
 
+import glob
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any, cast
 
-from ..core.run_record import RunRecord
+import numpy as np
+
+from ..backbones.exported import find_export
+from ..backbones.loading import ModelSource, source_name
+from ..core import files
+from ..core.errors import UserError
+from ..core.locations import is_local_path
+from ..core.run_record import Holdout, RunRecord, SeenPhotos
+from ..core.storage import read_record
+from ..data.loading import Data
 from ..data.options import DataOptions
+from ..data.records import Record
+from ..data.sources.finding import find_source
+from ..data.splitting import limit, select, subset_indices, train_split
+from ..data.survey import Surveyor
 from ..tasks.settings import Settings
+from ..training.checkpoints import list_checkpoints
+from .recipes.files import read_recipe_file
 from .recipes.keys import AUTO_KEYS
 from .recipes.recipe import Recipe
 
-
-def migrate_data_options(options: DataOptions, record: RunRecord) -> DataOptions:
-    """Return the options under which today's code reads the same images and classes as the recorded run did."""
-    return replace(options, data_version=min(options.data_version, record.get("data_version", 1)))
+logger = logging.getLogger(__name__)
 
 
-def migrate(recipe: Recipe, stored: Recipe, record: RunRecord) -> tuple[Recipe, Settings]:
-    """Return the recipe and the settings with which the stored run goes on.
+def migrate(recipe: Recipe, folder: Path) -> tuple[Recipe, Settings]:
+    """Return the recipe and the settings with which the run in `folder` goes on.
 
     Shipped recipes change between releases, so the same command can give other keys than it did. If `recipe` differs
     from the stored one in more than those changes, it describes another run, and is returned as it is.
     """
-    version = record.get("data_version", 1)
+    stored = Recipe.of(read_recipe_file(folder / files.RECIPE_FILE))
+    record: RunRecord = read_record(folder / files.RUN_FILE)
     values: dict[str, Any] = dict(recipe.values)
     for name in (*AUTO_KEYS, "cutmix_views"):
         if values.get(name) == "auto" and name not in stored.values:
             del values[name]  # the recipe has gained this key since
     # In format 1, `cifar100/fast` had no mimetic initialisation, and used mean pooling.
-    if version == 1 and values.pop("mimetic_init", False) and "pooling" in stored.values:
+    if version_of(record) == 1 and values.pop("mimetic_init", False) and "pooling" in stored.values:
         values.setdefault("pooling", stored.value("pooling"))
     as_started = Recipe(values)
     if as_started.differences(stored):
         return recipe, recipe.parse()
 
     settings = as_started.parse()
-    settings = replace(settings, data=migrate_data_options(settings.data, record), data_version=version)
-    if version == 1:
-        settings = replace(settings, default_metric="loss")
-    return as_started, settings
+    if version_of(record) > 1:
+        return as_started, settings
+    # Format 1 chose the best checkpoint by the loss, and drew its holdout by another rule.
+    is_cut = not (folder / files.RUN_RESULTS_FILE).exists()
+    seen = seen_photos(folder, settings.data.data) if is_cut else SeenPhotos()
+    return as_started, replace(settings, data=replace(settings.data, seen=seen), default_metric="loss")
+
+
+def version_of(record: RunRecord) -> int:
+    return record.get("data_version", 1)
+
+
+def rereadings(record: RunRecord, settings: Settings, data: Data) -> list[str]:
+    """Return how today's rules read a stored run's images otherwise, beyond what its recorded conditions show."""
+    changes = []
+    if version_of(record) == 1 and data.intensity.window:
+        changes.append(f"intensity window: one for each image -> {data.intensity.window}")
+    if version_of(record) == 1 and record["holdout"] and not settings.data.seen.held_out:
+        changes.append("held-out images: others than it held out")
+    return changes
+
+
+def unrecorded_checkpoints(folder: Path) -> list[str]:
+    """Return patterns for the files that a run's checkpoints list. Format 1 kept no other record of its files."""
+    patterns = []
+    for checkpoint in list_checkpoints(folder):
+        with suppress(UserError, KeyError):
+            names = [*read_record(checkpoint / files.CHECKPOINT_MANIFEST_FILE)["files"], files.CHECKPOINT_MANIFEST_FILE]
+            patterns += [glob.escape(f"{checkpoint.name}/{name}") for name in names]
+    return patterns
+
+
+def seen_photos(model: ModelSource, data: str | None = None) -> SeenPhotos:
+    """Return the photos that a model's run has seen, or none if the model has left its run's or its export's folder.
+
+    Earlier releases did not record them. They are then worked out from the run's data, which may have moved to `data`.
+    """
+    folder = find_export(model) or Path(source_name(model)).expanduser()
+    if folder.name.startswith(files.CHECKPOINT_PREFIX):
+        folder = folder.parent
+    if is_local_path(str(folder / files.SEEN_PHOTOS_FILE)):
+        return SeenPhotos.load(folder / files.SEEN_PHOTOS_FILE)
+    if find_export(model):  # an export of format 3 points to its run
+        folder /= read_record(folder / files.EXPORT_FILE).get("run_folder", "")
+    if not is_local_path(str(folder / files.RUN_FILE)):
+        return SeenPhotos()
+    record: RunRecord = read_record(folder / files.RUN_FILE)
+    holdout = record.get("holdout")
+    if not holdout or "data" not in holdout:
+        return SeenPhotos()
+    for place in dict.fromkeys([holdout["data"], data]):
+        if place and (place == data or is_local_path(place)):
+            with suppress(UserError):
+                if seen := _seen_at(place, folder, record, holdout):
+                    return seen
+    logger.warning(
+        f"An earlier release trained {folder}, and its data has moved or changed, so the photos that it held out are "
+        "not known. A score on that data would include training images."
+    )
+    return SeenPhotos()
+
+
+def _seen_at(place: str, folder: Path, record: RunRecord, holdout: Holdout) -> SeenPhotos | None:
+    """Divide the data at `place` as the run did. Return None if it has another number of training images."""
+    keys = read_recipe_file(folder / files.RECIPE_FILE) | {"data": place}
+    if "unlabeled_data" in holdout:  # it matters only where it includes the labelled data
+        unlabeled = place if holdout["unlabeled_data"] == holdout["data"] else holdout["unlabeled_data"]
+        keys["unlabeled_data"] = unlabeled if is_local_path(unlabeled) else None
+    recipe = Recipe.of(keys)
+    settings = recipe.parse()
+    if version_of(record) == 1:
+        seen, num_trained = _seen_in_format_1(settings.data, holdout["fraction"], record["eval_split"])
+    else:
+        loaded = recipe.task.load_data(settings)
+        seen, num_trained = loaded.seen, loaded.num_trained
+    return seen if num_trained == record["conditions"]["training images"] else None
+
+
+def _seen_in_format_1(options: DataOptions, fraction: float, name: str) -> tuple[SeenPhotos, int | None]:
+    """Draw the holdout of format 1, which took files by a hash of their names, and a table's rows at random."""
+    splits = find_source(options).splits
+    records = cast(Sequence[Record], splits[train_split(splits, options)])
+    count = min(max(1, round(fraction * len(records))), len(records) - 1)
+    held = subset_indices(len(records), count)
+    if isinstance(records, list):
+        held = np.argsort([blake2b(ascii(record.name).encode()).digest() for record in records])[:count]
+    others = select(records, np.setdiff1d(np.arange(len(records)), held))
+    surveyor = Surveyor(options, "photo")
+    trained = surveyor(limit(others, options.max_train_samples), "train")
+    held_out = surveyor(select(records, held), "the holdout").photo_hashes()
+    seen = SeenPhotos(trained=trained.photo_hashes(), held_out=held_out, holdout_fraction=fraction, holdout_name=name)
+    return seen, len(trained.photos)

@@ -11,7 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import UserError
-from ..core.files import REPORT_FILE, RUN_RESULTS_FILE, STUDY_FILES
+from ..core.files import (
+    EFFECTS_FILE,
+    REPORT_FILE,
+    RUN_RESULTS_FILE,
+    STUDY_FILES,
+    SUMMARY_CSV_FILE,
+    SUMMARY_MARKDOWN_FILE,
+)
 from ..core.output_folder import OutputFolder
 from .in_memory import with_locations
 from .studies.page import write_study_report
@@ -64,9 +71,10 @@ def study(
         raise UserError("`parallel` and `pause_after_minutes` must be above 0.")
     deadline = time.monotonic() + 60 * (pause_after_minutes or math.inf)
     plan = Study.load(os.fspath(name), with_locations(keys))
-    output = OutputFolder(output_dir or f"runs/{plan.name}")
+    root = Path(output_dir or f"runs/{plan.name}").expanduser()
+    has_tables = all((root / name).exists() for name in (SUMMARY_CSV_FILE, SUMMARY_MARKDOWN_FILE, EFFECTS_FILE))
+    output = OutputFolder(root, STUDY_FILES if has_tables and any(root.glob(f"*/seed-*/{RUN_RESULTS_FILE}")) else ())
     output.require_free(*STUDY_FILES)
-    root = output.path
     result = StudyResult()
     if not report_only:
         match = re.fullmatch(r"(\d+)/(\d+)", shard)

@@ -1,13 +1,10 @@
 """`train`: one run, from its recipe to its finished folder."""
 
-import hashlib
 import logging
 import math
 import multiprocessing
 import os
-import shutil
 import time
-from collections.abc import Sized
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -19,22 +16,14 @@ from transformers.trainer_callback import ExportableState
 from ..core import files
 from ..core.devices import announce_device
 from ..core.errors import RunError, UserError, blaming_input
-from ..core.locations import is_local_path, resolved_name
 from ..core.options import coerce
-from ..core.output_folder import OutputFolder
-from ..core.run_record import Holdout, RunRecord
 from ..core.storage import read_record
-from ..data.inputs import Images
-from ..data.loading import Data
-from ..data.rows import ImageRows, Rows, sample_of
-from ..metrics.review import NO_SCORE, Curves
-from ..reports.analysis_page import analysis_sections, write_report
-from ..reports.card import stage_card
+from ..data.rows import ImageRows, sample_of
+from ..metrics.review import NO_SCORE
 from ..reports.formatting import cell_text, html_table
-from ..reports.review_page import write_reviews, write_unscored
 from ..tasks.settings import Settings
 from ..tasks.task import Setup, Task
-from ..training.checkpoints import restored_step, write_staged, writing_together
+from ..training.checkpoints import write_staged, writing_together
 from ..training.compat import is_worker_importing_script
 from ..training.hub.upload import require_license
 from ..training.locality_callback import LocalityCallback
@@ -44,13 +33,12 @@ from ..training.stopping import EarlyStopping
 from ..training.time_budget import TimeBudget
 from ..training.trainer import LocalityTrainer
 from .in_memory import with_locations
-from .recipes.arguments import require_main_guard, require_optimizer, training_arguments
+from .recipes.arguments import precision_of, require_main_guard, require_optimizer, training_arguments
 from .recipes.recipe import Recipe
 from .run_folder import RunFolder
+from .run_results import Results, final_results, write_results
 
 logger = logging.getLogger(__name__)
-
-Results = dict[str, Any]  # the Trainer's metrics by name, as `all_results.json` holds them
 
 
 @dataclass(frozen=True)
@@ -110,8 +98,10 @@ def is_finished(recipe: Recipe) -> bool:
     """Check a recipe and its folder without training, and say whether the folder holds the finished run."""
     folder = RunFolder(recipe)
     # A study may have kept only a finished run's small result files, without its recipe and its weights.
-    if not folder.output.owns(files.RUN_RESULTS_FILE) or (folder.path / files.RECIPE_FILE).exists():
-        folder.require_usable()
+    has_only_results = folder.has_results and not (folder.path / files.RECIPE_FILE).exists()
+    if has_only_results and "train_runtime" in read_record(folder.path / files.RUN_RESULTS_FILE):
+        return not recipe.overwrite
+    folder.require_usable()
     return folder.is_finished
 
 
@@ -149,7 +139,7 @@ def _run(task: Task, folder: RunFolder, args: TrainingArguments, deadline: float
     require_main_guard(args)
     started = time.monotonic()
     settings = folder.settings
-    announce_device(args.device, _precision(args), max(args.world_size, args.n_gpu))
+    announce_device(args.device, precision_of(args), max(args.world_size, args.n_gpu))
     if args.n_gpu > 1:
         logger.warning(
             f"One process has {args.n_gpu} GPUs and a batch of {args.train_batch_size}. Prefer `accelerate launch`."
@@ -157,10 +147,9 @@ def _run(task: Task, folder: RunFolder, args: TrainingArguments, deadline: float
 
     set_seed(args.seed)
     setup = task.set_up(settings, args)
-    if not settings.data.is_format_1:  # `evaluate` knows a model of format 1 by its processor having no `intensity`
-        setup.collator.processor.intensity = asdict(setup.data.intensity)
-    record = _describe(folder.recipe, settings, args, setup.data)
-    folder.require_same_conditions(record)
+    setup.collator.processor.intensity = asdict(setup.data.intensity)
+    record = folder.describe(args, setup.data)
+    resumes = folder.resumes(record, setup.data)
 
     locality = LocalityCallback(num_images=settings.run.locality_images, scores=[task.main_score])
     if settings.run.locality_images:
@@ -171,7 +160,7 @@ def _run(task: Task, folder: RunFolder, args: TrainingArguments, deadline: float
     trainer.accelerator.wait_for_everyone()  # every process has read the folder before the main one changes it
     with writing_together(args, "the recipe"):
         if trainer.is_world_process_zero():
-            folder.begin(record)
+            folder.begin(record, setup.data, resumes)
 
     num_trained = sum(parameter.numel() for parameter in setup.model.parameters() if parameter.requires_grad)
     scoring = f"scoring on {setup.data.eval_name}" if "eval" in setup.data.rows else "without a score"
@@ -180,61 +169,14 @@ def _run(task: Task, folder: RunFolder, args: TrainingArguments, deadline: float
     write_staged(args, folder.path, "the final model", lambda stage: trainer.save_model(stage, _internal_call=True))
 
     try:
-        if "eval" in setup.data.rows:
-            results |= _final_scores(trainer, setup.data.rows["eval"])
-        else:
-            results["step"] = trainer.state.global_step
-            if locality.num_images:
-                images = Images(setup.data.rows["train"], "a sample of the training images", locality.num_images)
-                locality.result = locality.measure(trainer.model, trainer.processing_class, images)
-        results["train_samples"] = _count_used_images(setup, trainer)
-        results["world_size"] = args.world_size
+        results |= final_results(trainer, setup, locality)
         if trainer.is_world_process_zero():
-            _write_results(task, trainer, setup, locality, results, folder)
+            write_results(task, trainer, setup, locality, results, folder)
     except (RunError, UserError) as error:
         raise type(error)(
             f"{error}\nThe trained model is saved in {folder.path}. To get its report too, fix that and run the same "
             "command, which resumes from the last checkpoint."
         ) from error
-
-
-def _precision(args: TrainingArguments) -> str:
-    if args.bf16:
-        return "bfloat16"
-    return "float16" if args.fp16 else "float32"
-
-
-def _length(rows: Rows | None) -> int | None:
-    return len(rows) if isinstance(rows, Sized) else None
-
-
-def _describe(recipe: Recipe, settings: Settings, args: TrainingArguments, data: Data) -> RunRecord:
-    name = settings.data.data
-    is_demo = name.startswith("demo:")
-    holdout = None
-    if data.holdout_fraction is not None:
-        holdout = Holdout(data=resolved_name(name), fraction=data.holdout_fraction)
-        if data.unlabeled is not None:
-            holdout["unlabeled_data"] = resolved_name(recipe.value("unlabeled_data"))
-    return RunRecord(
-        recipe=recipe.public_values(),
-        dataset=None if is_demo or is_local_path(name) else name,
-        data_name=name if is_demo else "a local data set",
-        eval_split=data.eval_name,
-        base_model=None if is_local_path(settings.run.model) else settings.run.model,
-        holdout=holdout,
-        data_version=settings.data_version,
-        license=settings.run.license,
-        precision=_precision(args),
-        conditions={
-            "processes": args.world_size,
-            "total batch size": args.train_batch_size * args.world_size * args.gradient_accumulation_steps,
-            "training images": _length(data.rows["train"]),
-            "unlabelled images": None if data.unlabeled is None else len(data.unlabeled),
-            "workers that share the stream": args.dataloader_num_workers if settings.data.streaming else None,
-            "fingerprint of the classes": hashlib.sha256(ascii(data.class_names).encode()).hexdigest()[:12],
-        },
-    )
 
 
 def _build_trainer(setup: Setup, settings: Settings, args: TrainingArguments, started: float) -> LocalityTrainer:
@@ -244,7 +186,7 @@ def _build_trainer(setup: Setup, settings: Settings, args: TrainingArguments, st
     if args.dataloader_num_workers and start_method == "fork" and isinstance(train_rows, ImageRows):
         train_rows.fill_cache()
     eval_rows = setup.data.rows.get("eval")
-    num_eval_rows = _length(eval_rows)
+    num_eval_rows = len(eval_rows) if isinstance(eval_rows, ImageRows) else None
     # A few images must not choose the best checkpoint.
     if eval_rows is not None and run.progress_samples and not args.load_best_model_at_end:
         eval_rows = sample_of(eval_rows, run.progress_samples)
@@ -272,64 +214,3 @@ def _build_trainer(setup: Setup, settings: Settings, args: TrainingArguments, st
         )
     show_progress(trainer, num_eval_rows, is_timed=bool(run.max_minutes))
     return trainer
-
-
-def _final_scores(trainer: LocalityTrainer, rows: Rows) -> Results:
-    """Score the kept weights on all of `rows`. The result also has the step and the epoch that they come from."""
-    history = trainer.state.log_history
-    best_step = restored_step(trainer.args, trainer.state)
-    scored_subsets = rows is not trainer.eval_dataset or trainer.cut_evaluations_short()
-    if best_step is None and not scored_subsets:
-        if not (trainer.last_scores and trainer.latest_results()):  # a resumed run has no scores in memory
-            trainer.evaluate()
-        return trainer.latest_results() | trainer.last_scores
-    trainer.evaluate(rows)
-    # This evaluation leaves the log, because it is of other images or of an earlier step than the curves there.
-    scores = history.pop() | trainer.last_scores
-    if best_step is not None:
-        scores["step"] = best_step
-        scores["epoch"] = next(entry["epoch"] for entry in history if entry["step"] == best_step)
-    return scores
-
-
-def _count_used_images(setup: Setup, trainer: LocalityTrainer) -> int | None:
-    available = _length(setup.data.rows["train"])
-    if setup.count_used_images is None:
-        return available
-    used = setup.count_used_images(trainer.state)
-    if used != available:
-        logger.warning(f"The run ended when it had used {used} of the {available} training images. Run it for longer.")
-    return used
-
-
-def _write_results(
-    task: Task, trainer: LocalityTrainer, setup: Setup, locality: LocalityCallback, results: Results, folder: RunFolder
-) -> None:
-    """Write the report, the model card and the scores."""
-    name = folder.path.resolve().name
-    config = trainer.model.config
-    curves = Curves.of(trainer.state.log_history, task.main_score)
-    scores = {key.removeprefix("eval_"): value for key, value in results.items()}
-    analysis = locality.result
-    if analysis is not None:
-        analysis.name = name
-    with folder.report.writing("the report") as stage:
-        if trainer.last_scorer is None:
-            write_unscored(stage, name, curves.training_loss, analysis_sections([analysis], stage) if analysis else [])
-        elif review := trainer.last_scorer.review(config, scores):
-            review.curves = curves
-            # The saved model is read again, because the trained one may be sharded among the processes.
-            task.add_pictures(review, folder.path, setup.collator.processor, setup.data.rows["eval"])
-            write_reviews(stage, [(name, review)], analysis_sections([analysis], stage) if analysis else [])
-        elif analysis is not None:
-            write_report([analysis], stage, task.report_sections(results, config))
-
-    output = OutputFolder(folder.path)
-    with output.writing("the model card") as stage:
-        trainer.state.save_to_json(str(stage / files.TRAINER_STATE_FILE))
-        # The card describes the config beside it.
-        shutil.copyfile(folder.path / files.CONFIG_FILE, stage / files.CONFIG_FILE)
-        if analysis is not None:
-            shutil.copyfile(folder.report.path / files.HEADS_PLOT_FILE, stage / files.CARD_PLOT_FILE)
-        stage_card(output, stage, task.card, results=results)
-    output.write_record(files.RUN_RESULTS_FILE, results)  # last, because it marks the run as finished

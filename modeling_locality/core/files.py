@@ -13,13 +13,6 @@ PROCESSOR_FILE = "preprocessor_config.json"
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_PATTERNS = ("model*.safetensors", "model.safetensors.index.json")  # a large model is saved in shards
 CODE_FILES = tuple(path.name for path in Path(__file__).parents[1].glob("models/[!_]*.py"))
-# Checkpoints of formats 1 and 2 carried these modules too. They are deleted when such a run is overwritten.
-OLD_CODE_FILES = tuple(
-    f"{name}.py"
-    for name in """attention attention_pooling block configuration_base cpu_bfloat16 embeddings gaussian_bias
-    image_files image_modes jumbo lean_attention losses mimetic modeling_base pipeline_images pooling readout
-    recomputed_attention recording requirements rope segmentation_heads swin_stage swin_windows""".split()  # noqa: SIM905
-)
 _SHARDS = ("model-*-of-*.safetensors", "model.safetensors.index.json")
 MODEL_FILES = (CONFIG_FILE, PROCESSOR_FILE, WEIGHTS_FILE, *_SHARDS, *CODE_FILES, "training_args.bin")
 CARD_FILE = "README.md"
@@ -28,6 +21,7 @@ CARD_PLOT_FILE = "locality.png"
 # A run
 RECIPE_FILE = "recipe.yaml"
 RUN_FILE = "run.json"
+SEEN_PHOTOS_FILE = "seen_photos.json"  # an export has a copy
 RUN_RESULTS_FILE = "all_results.json"
 HISTORY_FILE = "locality_history.json"
 TRAINER_STATE_FILE = "trainer_state.json"

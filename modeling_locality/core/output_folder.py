@@ -19,7 +19,6 @@ from safetensors import SafetensorError
 from .errors import RunError, UserError, blaming_input, some
 from .files import CONFIG_FILE, LOCK_FILE, RECORD_FILE, STAGING_FOLDER
 from .storage import write_failure, write_record, write_text
-from .unrecorded_files import unrecorded_own_files
 
 _STAGE_PREFIX = "locality-stage-"
 _ABANDONED_SECONDS = 3600
@@ -36,18 +35,23 @@ class OutputFolder:
     Files are first written to a staging folder (a "stage") and then moved into place. Before each move, a line of
     `[name, digest]` is appended to the record file, so the record is complete even if the process is killed. The names
     are relative, so the folder can be moved.
+
+    Args:
+        unrecorded: Glob patterns of the files that count as ours if the folder has no record.
     """
 
-    def __init__(self, path: str | os.PathLike) -> None:
+    def __init__(self, path: str | os.PathLike, unrecorded: Iterable[str] = ()) -> None:
         self.path = Path(path).expanduser()
+        self._unrecorded = tuple(unrecorded)
 
     @cached_property
     def _digests(self) -> dict[str, set[str]]:
         digests: dict[str, set[str]] = defaultdict(set)
         record = self.path / RECORD_FILE
         if not record.is_file():
-            for name in unrecorded_own_files(self.path):
-                digests[name].add(_digest(self.path / name))
+            for name in self._matches(self._unrecorded):
+                if (self.path / name).is_file():
+                    digests[name].add(_digest(self.path / name))
             return digests
         for line in record.read_bytes().splitlines():
             with suppress(ValueError, TypeError, RecursionError):  # a kill or a full disk can cut a line short
@@ -56,7 +60,7 @@ class OutputFolder:
         return digests
 
     def _record(self, new_digests: Mapping[str, str]) -> None:
-        """Append files to the record. A folder without a record first gets one of the files recognised as ours."""
+        """Append files to the record. A folder without a record first gets one of its `unrecorded` files."""
         record = self.path / RECORD_FILE
         if not record.exists():
             lines = []
@@ -148,10 +152,7 @@ class OutputFolder:
 
     def remove(self, *patterns: str) -> None:
         """Delete our files that match these glob patterns, and the subfolders that become empty."""
-        names = [name for name in self._matches(patterns) if self.owns(name)]
-        if names:
-            self._record({})  # unrecorded files are recognised by their neighbours, so record them before any goes
-        for name in names:
+        for name in filter(self.owns, self._matches(patterns)):
             (self.path / name).unlink()
             with suppress(OSError):  # the subfolder is not empty
                 for folder in Path(name).parents[:-1]:

@@ -172,7 +172,7 @@ def _from_places(places: Sequence[str], part: str, options: DataOptions, trained
     images = Images(_JoinedRows(places, [data.rows[part] for data in loaded]), intensity=options.intensity)
     for data in loaded:
         images.notices += data.notices
-        images.sensors.merge(data.sensors)
+        images.sensors.merge(data.train_survey.sensors)
     if len(places) > 1:
         return images
     place = places[0]

@@ -1,19 +1,20 @@
 """Loads a data set: finds its files, chooses its splits, checks its records and decides its classes."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ..core.errors import UserError, some
+from ..core.run_record import SeenPhotos
 from ..transforms.photos import Intensity
 from .classes.class_files import given_class_names
 from .classes.mask_classes import MaskClassFinder, must_read_by_color
 from .classes.matching import match_labels, match_model_labels, require_targets
 from .decoding.masks import MaskFormat
-from .decoding.sensors import SensorSurvey, choose_intensity
+from .decoding.sensors import choose_intensity
 from .options import DataOptions, MaskOptions
-from .records import Records, RecordStream, Source
+from .records import Records, RecordStream, Source, split_role
 from .rows import Decoder, ImageRows, Rows, as_rows, sample_of, with_decoding
 from .sources.finding import find_source
 from .splitting import (
@@ -26,7 +27,7 @@ from .splitting import (
     select,
     train_split,
 )
-from .survey import Survey, Surveyor, all_faults, shared_photos, unlabeled_advice
+from .survey import Survey, Surveyor, all_faults, unlabeled_advice
 from .unlabeled import list_unlabeled, usable_unlabeled
 
 logger = logging.getLogger(__name__)
@@ -42,12 +43,16 @@ class Data:
     unlabeled: ImageRows | None = None  # the photos of `unlabeled_data`
     eval_name: str  # describes the scored images, for reports
     class_names: list[str]
-    holdout_fraction: float | None = None
+    seen: SeenPhotos = field(default_factory=SeenPhotos)  # what a run on this data trains on and holds out
     mask_format: MaskFormat | None = None
     intensity: Intensity = field(default_factory=Intensity)
-    sensors: SensorSurvey = field(default_factory=SensorSurvey)
     notices: list[str] = field(default_factory=list)
-    train_survey: Survey = field(default_factory=Survey)  # the photo sizes and mask values of the training split
+    train_survey: Survey = field(default_factory=Survey)  # of the training split, or else of the only one
+
+    @property
+    def num_trained(self) -> int | None:
+        """The number of training images, which a stream does not know."""
+        return len(self.rows["train"]) if isinstance(self.rows["train"], ImageRows) else None
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -75,14 +80,16 @@ def load_labelled(
         unlabeled_data: Where to find more photos to train on, which need no masks.
     """
     trained = trained or Trained()
+    if masks and not masks.sparse_labels and _has_the_runs_sparse_labels(options):
+        masks = replace(masks, sparse_labels=True)
     options = replace(options, is_sparse=bool(masks and masks.sparse_labels))
     photos = None
     if unlabeled_data:
         photos, options = list_unlabeled(unlabeled_data, options)
-    choose = None if with_train else partial(certain_eval_split, options=options)
+    choose = None if with_train or options.seen.held_out else partial(certain_eval_split, options=options)
     source = find_source(options, "classes" if masks is None else "masks", choose)
     require_targets(source, options, wants_masks=masks is not None)
-    splits, eval_name, holdout_fraction = choose_splits(source, replace(options, max_eval_samples=None), with_train)
+    splits, eval_name, holdout_fraction = choose_splits(source, options, with_train)
     scored = splits.get("eval", [])
     if "eval" in splits:
         splits["eval"] = limit(scored, options.max_eval_samples)
@@ -91,22 +98,33 @@ def load_labelled(
         by_color |= trained.mask_format.by_color and trained.mask_format.sparse == masks.sparse_labels
     reading = replace(options, bands=options.intensity.over(trained.intensity).bands)
     surveyor = Surveyor(reading, "label" if masks is None else "mask", by_color, distributed=True)
-    surveys = _drop_or_refuse_bad_files(source, splits, surveyor)
+    surveys = {key: surveyor(records, key) for key, records in splits.items()}
+    _refuse_bad_files(source, splits, surveys, options)
     survey = Survey.total(surveys.values())
 
     given = given_class_names(options)
     mask_format = label_ids = None
     if masks is not None:
-        if not options.is_format_1 and must_read_by_color(source, survey, masks):
-            survey = Survey.total(map(replace(surveyor, by_color=True), splits.values(), splits))
-            surveys["train"] = survey  # the training split's own survey still counts indices
+        if must_read_by_color(source, survey, masks):
+            surveys = {key: replace(surveyor, by_color=True)(records, key) for key, records in splits.items()}
+            survey = Survey.total(surveys.values())
         mask_format, names = MaskClassFinder(source, survey, masks, given).find(trained.classes, trained.mask_format)
     elif trained.classes:
         names, label_ids = match_model_labels(source, survey, given, trained.classes)
     else:
         names, label_ids = match_labels(source.class_names, survey, given)
-    choose_window = not options.is_format_1 and not trained.classes
-    intensity, notices = choose_intensity(survey.sensors, options.intensity, trained.intensity, choose_window)
+    intensity, notices = choose_intensity(survey.sensors, options.intensity, trained.intensity, not trained.classes)
+
+    seen = _seen_photos(surveys, options.is_sparse)
+    if holdout_fraction is not None:
+        held_out = replace(surveyor, options=replace(options, check_data=False), target="photo")(scored, "the holdout")
+        hashes = held_out.photo_hashes() | surveys.get("eval", Survey()).photo_hashes()
+        seen = replace(seen, held_out=hashes, holdout_fraction=holdout_fraction, holdout_name=eval_name)
+    left_out = {key: set(each.faults) for key, each in surveys.items()}
+    if "eval" in splits and split_role(options.eval_split) != "train":
+        must_be_unseen = bool(holdout_fraction) and not with_train
+        left_out["eval"] |= _trained_on(surveys["eval"], seen.trained | options.seen.trained, must_be_unseen, source)
+    splits = {key: _without(records, left_out[key]) for key, records in splits.items()}
     source.notices += notices + few_images_notice(splits.get("eval"))
     unlabeled = None
     if photos is not None:
@@ -119,7 +137,7 @@ def load_labelled(
         unlabeled=unlabeled,
         eval_name=eval_name,
         class_names=names,
-        holdout_fraction=holdout_fraction,
+        seen=seen,
         mask_format=mask_format,
         intensity=intensity,
         notices=source.notices,
@@ -127,10 +145,46 @@ def load_labelled(
     )
 
 
+def _has_the_runs_sparse_labels(options: DataOptions) -> bool:
+    """Say whether the data holds labels that the model's run read as clicks or scribbles."""
+    if not options.seen.sparse_labels or options.streaming:
+        return False
+    options = replace(options, is_sparse=True, check_data=False)
+    survey = Surveyor(options, "mask")(joined(find_source(options, "masks").splits.values()), "the labels")
+    return any(photo.labelled in options.seen.sparse_labels for photo in survey.photos.values())
+
+
+def _seen_photos(surveys: dict[str, Survey], is_sparse: bool) -> SeenPhotos:
+    train = surveys.get("train", Survey())
+    sparse_labels = frozenset(photo.labelled for photo in train.photos.values() if is_sparse)
+    return SeenPhotos(trained=train.photo_hashes(), sparse_labels=sparse_labels)
+
+
+def _trained_on(scored: Survey, trained: frozenset[str], must_be_unseen: bool, source: Source) -> set[int]:
+    """Return the indices of the photos to leave out of the score. If that would be all of them, it is none."""
+    names = {index: photo.name for index, photo in scored.photos.items() if photo.is_among(trained)}
+    if not names:
+        return set()
+    if len(names) < len(scored.photos):
+        listed = some(sorted(names.values()), 3)
+        source.notices.append(f"{len(names)} photos are left out of the score, since they are trained on: {listed}.")
+        return set(names)
+    if must_be_unseen:
+        raise UserError("All of this holdout was trained on, so none of it can be held out now. Give other data.")
+    source.notices.append("Every scored photo is also trained on, so the score is of training images, and is too high.")
+    return set()
+
+
+def _without(records: Records, left_out: Collection[int]) -> Records:
+    if not left_out or isinstance(records, RecordStream):
+        return records
+    return select(records, [index for index in range(len(records)) if index not in left_out])
+
+
 def load_photos(options: DataOptions, part: str = "eval", trained: Intensity | None = None) -> Data:
     """Return the photos of `find_photos`, read with a model's `trained` intensity or else with the set's own."""
     data = find_photos(options, part, trained)
-    data.intensity, notices = choose_intensity(data.sensors, options.intensity, trained, not options.is_format_1)
+    data.intensity, notices = choose_intensity(data.train_survey.sensors, options.intensity, trained)
     log_notices(notices)
     data.rows[part] = with_decoding(data.rows[part], intensity=data.intensity)
     return data
@@ -159,17 +213,19 @@ def find_photos(options: DataOptions, part: str = "eval", trained: Intensity | N
     if source.bad_files:  # labels are not needed here, so a faulty or unpaired one does not stop the command
         source.notices.append(f"Left out: {some(source.bad_files, 3, '; ')}.")
         source.bad_files = []
-    splits = {part: limit(records, options.max_train_samples if part == "train" else options.max_eval_samples)}
-    surveyor = Surveyor(replace(options, bands=options.intensity.over(trained).bands))
-    survey = _drop_or_refuse_bad_files(source, splits, surveyor)[part]
+    records = limit(records, options.max_train_samples if part == "train" else options.max_eval_samples)
+    reading = replace(options, bands=options.intensity.over(trained).bands)
+    survey = Surveyor(reading, "photo" if part == "train" else None)(records, part)
+    _refuse_bad_files(source, {part: records}, {part: survey}, options)
     log_notices(source.notices)
 
     names = []
     if source.class_names and survey.labels.total() == survey.sizes.total() > 0:
         names = source.class_names
     label_ids = {label: index for index, label in enumerate(names)} or None
-    rows = as_rows(splits[part], Decoder(label_ids=label_ids, ignore_exif=options.ignore_exif), options.skip_bad_files)
-    return Data(rows={part: rows}, eval_name=name, class_names=names, sensors=survey.sensors, notices=source.notices)
+    decode = Decoder(label_ids=label_ids, ignore_exif=options.ignore_exif)
+    rows = as_rows(_without(records, survey.faults), decode, options.skip_bad_files)
+    return Data(rows={part: rows}, eval_name=name, class_names=names, train_survey=survey, notices=source.notices)
 
 
 def load_for_pretraining(options: DataOptions) -> Data:
@@ -182,10 +238,12 @@ def load_for_pretraining(options: DataOptions) -> Data:
         logger.warning("The data has no split to score k-NN accuracy on. `--holdout_fraction 0.1` makes one.")
     photos = load_photos(options, "train")
     train = with_decoding(photos.rows["train"], label_ids=None)
+    seen = SeenPhotos(trained=photos.train_survey.photo_hashes())
+    data = replace(photos, rows={"train": train}, class_names=[], seen=seen)
     if options.holdout_fraction == 0:
-        return replace(photos, rows={"train": train}, eval_name="no images", class_names=[], holdout_fraction=0)
-    rows = {"train": train, "eval": sample_of(train, options.max_eval_samples or _PRETRAINING_EVAL_IMAGES)}
-    return Data(rows=rows, eval_name="a sample of the training images", class_names=[], intensity=photos.intensity)
+        return replace(data, eval_name="no images", seen=replace(seen, holdout_fraction=0))
+    data.rows["eval"] = sample_of(train, options.max_eval_samples or _PRETRAINING_EVAL_IMAGES)
+    return replace(data, eval_name="a sample of the training images")
 
 
 def log_notices(notices: Sequence[str]) -> None:
@@ -193,22 +251,17 @@ def log_notices(notices: Sequence[str]) -> None:
         logger.warning(notice)
 
 
-def _drop_or_refuse_bad_files(source: Source, splits: dict[str, Records], surveyor: Surveyor) -> dict[str, Survey]:
-    """Survey each split. Unusable records are an error, or with `skip_bad_files` are removed from `splits`."""
-    surveys = {key: surveyor(records, key) for key, records in splits.items()}
-    source.notices += shared_photos(surveys)
+def _refuse_bad_files(
+    source: Source, splits: dict[str, Records], surveys: dict[str, Survey], options: DataOptions
+) -> None:
+    """Raise an error that lists the unusable files. With `skip_bad_files` it is a notice, unless no file is left."""
     faults = all_faults(source, surveys)
     if faults:
         listed = some(faults, 10, "\n  ")
-        if not surveyor.options.skip_bad_files:
+        if not options.skip_bad_files:
             advice = unlabeled_advice(faults) if "train" in splits else ""
             raise UserError(f"Some files cannot be used. Fix them, or give `--skip_bad_files`:\n  {listed}{advice}")
         source.notices.append(f"Skipped {len(faults)} files:\n  {listed}")
     for key, records in splits.items():
-        if not isinstance(records, RecordStream):
-            bad = surveys[key].faults
-            if len(records) == len(bad):
-                raise UserError(f"The {key} split of {surveyor.options.data} has no usable images.")
-            if bad:
-                splits[key] = select(records, [index for index in range(len(records)) if index not in bad])
-    return surveys
+        if not isinstance(records, RecordStream) and len(records) == len(surveys[key].faults):
+            raise UserError(f"The {key} split of {options.data} has no usable images.")

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt
 
 from ..core.errors import UserError, some
 from ..core.options import NOT_A_RECIPE_KEY, Options
-from ..core.run_record import DATA_VERSION
+from ..core.run_record import SeenPhotos
 from ..transforms.photos import Intensity
 
 
@@ -32,9 +32,7 @@ class DataOptions(Options):
         ignore_exif: Read photos as stored, not turned upright.
         bands: The three bands to use, or the one, counted from 1.
         intensity_window: The values to show as black and white, in images of over 8 bits. By default from the data.
-        data_version: The rules to read by, so that an earlier release's run resumes on the same images and classes.
-            Version 2 added image formats and label files, the stratified holdout, one intensity window, comparing
-            palettes and normalising labels. Version 3 obeys the data's legends, split lists and no-data tags.
+        seen: The photos that the model's run has seen. Its holdout is scored again, and its training photos are not.
         is_sparse: Tells the readers that `sparse_labels` was given.
         unlabeled_photos: The keys of the photos of `unlabeled_data`. Where these lack labels, they are left out.
     """
@@ -55,17 +53,9 @@ class DataOptions(Options):
     ignore_exif: bool = False
     bands: list[int] | None = None
     intensity_window: list[float] | None = None
-    data_version: int = field(default=DATA_VERSION, metadata=NOT_A_RECIPE_KEY)
+    seen: SeenPhotos = field(default=SeenPhotos(), metadata=NOT_A_RECIPE_KEY)
     is_sparse: bool = field(default=False, metadata=NOT_A_RECIPE_KEY)
     unlabeled_photos: frozenset[str] = field(default=frozenset(), metadata=NOT_A_RECIPE_KEY)
-
-    @property
-    def is_format_1(self) -> bool:
-        return self.data_version == 1
-
-    @property
-    def follow_descriptions(self) -> bool:
-        return self.data_version >= 3
 
     @property
     def intensity(self) -> Intensity:

@@ -3,7 +3,9 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import replace
 from hashlib import blake2b
+from typing import cast
 
 import numpy as np
 from torch.utils.data import ConcatDataset
@@ -13,6 +15,7 @@ from ..core.progress import progress
 from .decoding.masks import count_values, record_mask
 from .options import DataOptions
 from .records import LazyRecords, Record, Records, RecordStream, Source, clean_name, split_role
+from .survey import Surveyor
 
 DEFAULT_HOLDOUT = 0.1
 FEW_SCORED_IMAGES = 30
@@ -23,6 +26,10 @@ ChosenSplits = tuple[dict[str, Records], str, float | None]
 
 def select(records: Sequence[Record], indices: Sequence[int] | np.ndarray) -> LazyRecords:
     return LazyRecords(records.__getitem__, np.asarray(indices, dtype=np.int64))
+
+
+def only_labelled(records: Sequence[Record]) -> LazyRecords:
+    return select(records, np.flatnonzero([record.mask is not None or record.label is not None for record in records]))
 
 
 def joined(splits: Iterable[Records]) -> LazyRecords:
@@ -132,30 +139,46 @@ def _stratified_holdout(records: Sequence[Record], fraction: float, has_masks: b
     return held[: len(records) - 1]
 
 
-def _unstratified_holdout(records: Sequence[Record], fraction: float) -> np.ndarray:
-    """Return the indices to hold out. Files are chosen by a hash of their names, and a table's rows at random."""
-    count = min(max(1, round(fraction * len(records))), len(records) - 1)
-    if not isinstance(records, list):
-        return subset_indices(len(records), count)
-    return np.argsort([blake2b(ascii(record.name).encode()).digest() for record in records])[:count]
-
-
-def _hold_out(records: Records, fraction: float, has_masks: bool, stratify: bool) -> dict[str, Records]:
+def _hold_out(records: Records, fraction: float, has_masks: bool) -> dict[str, Records]:
     if isinstance(records, RecordStream):
         advice = "Name a split with `--eval_split`, or do not stream."
         raise UserError(f"Nothing can be held out of a stream. {advice} {_TRAIN_ON_ALL}")
     if len(records) < 2:
         raise UserError(f"The data has one image, too few to both train and score. {_TRAIN_ON_ALL}")
-    is_held = np.zeros(len(records), dtype=bool)
-    if stratify:
-        is_held[_stratified_holdout(records, fraction, has_masks)] = True
-    else:
-        is_held[_unstratified_holdout(records, fraction)] = True
-    return {"train": select(records, np.flatnonzero(~is_held)), "eval": select(records, np.flatnonzero(is_held))}
+    return _divide(records, _stratified_holdout(records, fraction, has_masks))
+
+
+def _divide(records: Sequence[Record], held: Sequence[int]) -> dict[str, Records]:
+    return {
+        "train": select(records, np.setdiff1d(np.arange(len(records)), held)),
+        "eval": select(records, sorted(held)),
+    }
+
+
+def _recorded_holdout(source: Source, options: DataOptions) -> dict[str, Records] | None:
+    """Divide the split that the model's run held photos out of, or return None if this is other data."""
+    seen = options.seen
+    asks_for_other = options.eval_split or options.holdout_fraction not in (None, seen.holdout_fraction)
+    if not seen.held_out or asks_for_other or options.streaming:
+        return None
+    # Decoding also finds converted copies. It is not worth the time in data that has another split to score.
+    decodes = options.check_data and eval_split(source.splits, options, source.unlabelled) is None
+    surveyor = Surveyor(replace(options, check_data=decodes), "photo")
+    for name, records in source.splits.items():
+        if name in source.unlabelled or split_role(name) in ("validation", "test"):
+            continue
+        labelled = only_labelled(cast(Sequence[Record], records))
+        photos = surveyor(labelled, name).photos
+        held = [index for index, photo in photos.items() if photo.is_among(seen.held_out)]
+        if held and any(photo.is_among(seen.trained) for photo in photos.values()):
+            return _divide(labelled, held)
+    return None
 
 
 def choose_splits(source: Source, options: DataOptions, with_train: bool) -> ChosenSplits:
     """Return the `eval` and, `with_train`, the `train` records; a name for the former; and the share held out."""
+    if recorded := _recorded_holdout(source, options):
+        return _limited(recorded, options, with_train), options.seen.holdout_name, options.seen.holdout_fraction
     scored = eval_split(source.splits, options, source.unlabelled)
     if scored is None and not with_train and not options.holdout_fraction:
         scored = train_split(source.splits, options)
@@ -180,14 +203,16 @@ def choose_splits(source: Source, options: DataOptions, with_train: bool) -> Cho
     splits = {key: source.splits[name] for key, name in (("train", trained), ("eval", scored)) if name}
     if scored is None or (scored == trained and not options.eval_split):
         fraction = options.holdout_fraction or DEFAULT_HOLDOUT
-        splits = _hold_out(splits["train"], fraction, source.has_masks, stratify=not options.is_format_1)
-        scored = f"{fraction:.0%} of {trained}, held out" + ("" if options.is_format_1 else " by class")
+        splits = _hold_out(splits["train"], fraction, source.has_masks)
+        scored = f"{fraction:.0%} of {trained}, held out by class"
         if not options.holdout_fraction:
             source.notices.append(f"The data has no labelled validation or test split, so {scored}, is scored.")
         if with_train and few_images_notice(splits["eval"]):
             source.notices.append(f"There are few images to hold out. {_TRAIN_ON_ALL}")
-    chosen = {}
-    if with_train:
-        chosen["train"] = limit(splits["train"], options.max_train_samples)
-    chosen["eval"] = limit(splits["eval"], options.max_eval_samples)
-    return chosen, scored, fraction
+    return _limited(splits, options, with_train), scored, fraction
+
+
+def _limited(splits: dict[str, Records], options: DataOptions, with_train: bool) -> dict[str, Records]:
+    """Return the splits without `train`, or with no more than `max_train_samples` in it."""
+    train = {"train": limit(splits["train"], options.max_train_samples)} if with_train else {}
+    return train | {"eval": splits["eval"]}

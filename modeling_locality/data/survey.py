@@ -2,27 +2,25 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from hashlib import blake2b
+from typing import NamedTuple
 
-import numpy as np
 import torch.distributed as dist
-from PIL import Image
 from tqdm.auto import tqdm
 
 from ..core.devices import usable_cores
 from ..core.errors import UserError, some
 from ..core.progress import batched
-from ..models.image_modes import Pixels, is_deep
 from ..transforms.image_files import turn
 from ..transforms.photos import open_pixels
 from .decoding.masks import NO_MASK, count_values, mask_name, no_data_values, palette_entries, record_mask
 from .decoding.photos import upright_size
 from .decoding.sensors import SensorSurvey
+from .hashing import hash_file, hash_pixels, hash_values, short_hash
 from .options import DataOptions
 from .records import Record, Records, RecordStream, Source
 
@@ -30,12 +28,23 @@ STREAM_SAMPLE = 256  # a stream cannot be read twice cheaply, so only this many 
 _RECORDS_PER_TASK = 64
 _SENSOR_SAMPLE = 64
 _MAX_PALETTE_ENTRIES = 4096
-_FINGERPRINT_SIDE = 128
+
+
+class Photo(NamedTuple):
+    """The hashes of one record."""
+
+    name: str
+    file: str
+    pixels: str  # the same as `file` if the photo was not decoded
+    labelled: str  # of the file together with its label or mask
+
+    def is_among(self, hashes: Container[str]) -> bool:
+        return self.file in hashes or self.pixels in hashes
 
 
 @dataclass
 class Survey:
-    """Counts of what some records hold. Only `fingerprints` and `faults` grow with the number of records."""
+    """Counts of what some records hold. Only `photos` and `faults` grow with the number of records."""
 
     faults: dict[int, str] = field(default_factory=dict)  # the message for each unusable record, by its index
     sizes: Counter[tuple[int, int]] = field(default_factory=Counter)  # photos by (width, height)
@@ -47,7 +56,7 @@ class Survey:
     palette_entries: dict[tuple[int, int], str] = field(default_factory=dict)  # the first mask with (index, colour)
     skips_indices: bool = False  # whether a palette mask does, which never happens if its palette was made for it alone
     sensors: SensorSurvey = field(default_factory=SensorSurvey)
-    fingerprints: dict[bytes, str] = field(default_factory=dict)  # each photo's name, by a hash of its pixels
+    photos: dict[int, Photo] = field(default_factory=dict)  # by the record's index, so a total of splits lacks some
     num_rotated: int = 0  # photos that their EXIF tag rotates or flips
     by_color: bool = False  # whether palette masks were counted by their colours, and not by their indices
 
@@ -66,31 +75,24 @@ class Survey:
                 total.palette_entries = survey.palette_entries | total.palette_entries
             total.skips_indices |= survey.skips_indices
             total.sensors.merge(survey.sensors)
-            total.fingerprints |= survey.fingerprints
+            total.photos |= survey.photos
             total.num_rotated += survey.num_rotated
             total.by_color |= survey.by_color
         return total
 
-
-def fingerprint_pixels(pixels: Pixels) -> bytes:
-    """Return a hash that is equal for equal pixels, in whatever lossless format they are stored."""
-    if isinstance(pixels, Image.Image) and not is_deep(pixels):
-        if pixels.mode != "RGB":
-            pixels = pixels.convert("RGB")
-        pixels = np.asarray(pixels.reduce(1 + max(pixels.size) // _FINGERPRINT_SIDE))
-    return blake2b(np.ascontiguousarray(pixels).data, digest_size=8).digest()
+    def photo_hashes(self) -> frozenset[str]:
+        return frozenset(itertools.chain.from_iterable((photo.file, photo.pixels) for photo in self.photos.values()))
 
 
 def shared_photos(surveys: Mapping[str, Survey]) -> list[str]:
     notices = []
     for first, second in itertools.combinations(surveys, 2):
-        ours = surveys[first].fingerprints
-        theirs = surveys[second].fingerprints
-        pairs = sorted(f"{ours[key]} and {theirs[key]}" for key in ours.keys() & theirs.keys())
+        names = {photo.pixels: photo.name for photo in surveys[first].photos.values()}
+        theirs = surveys[second].photos.values()
+        pairs = sorted(f"{names[photo.pixels]} and {photo.name}" for photo in theirs if photo.pixels in names)
         if pairs and not ("train" in first and "train" in second):  # VOC's `trainaug` includes its `train`
             notices.append(
-                f"{len(pairs)} photos are the same in the {first} and the {second} split, which flatters the score: "
-                f"{some(pairs, 3, '; ')}."
+                f"{len(pairs)} photos are the same in the {first} and the {second} split: {some(pairs, 3, '; ')}."
             )
     return notices
 
@@ -111,7 +113,7 @@ class Surveyor:
     """Surveys a split on several threads."""
 
     options: DataOptions
-    target: str | None = None  # "label", "mask", "fingerprint", or None if the photos only need to be readable
+    target: str | None = None  # "label", "mask", "photo", or None if the photos need no hashes
     by_color: bool = False
     distributed: bool = False  # whether all processes call it together, to read a share each and get the whole result
 
@@ -143,15 +145,15 @@ class Surveyor:
         survey = Survey(by_color=self.by_color)
         for index in indices:
             try:
-                self._add_record(records[index], survey)
+                self._add_record(records[index], index, survey)
             except UserError as error:
                 survey.faults[index] = str(error)
         return survey
 
-    def _add_record(self, record: Record, survey: Survey) -> None:
+    def _add_record(self, record: Record, index: int, survey: Survey) -> None:
         if self.target == "label" and record.label is None:
             raise UserError(f"{record.name} has no label")
-        size = None
+        size = pixel_hash = None
         is_rotated = False
         if self.options.check_data:
             pixels, orientation = open_pixels(record.image, record.name)
@@ -160,18 +162,23 @@ class Surveyor:
             size = upright_size(pixels, orientation, self.options.ignore_exif)
             if self.target is not None:
                 pixels = turn(pixels, orientation) if is_rotated else pixels  # `predict` writes upright copies
-                survey.fingerprints[fingerprint_pixels(pixels)] = record.name
+                pixel_hash = hash_pixels(pixels)
             del pixels  # frees the photo's memory before the mask is decoded
+        label = record.label
         if self.target == "mask":
-            size = self._add_mask(record, size, is_rotated, survey)
+            size, label = self._add_mask(record, size, is_rotated, survey)
+        if self.target is not None:
+            file_hash = hash_file(record.image, record.name)
+            labelled = short_hash(ascii((file_hash, label)).encode())
+            survey.photos[index] = Photo(record.name, file_hash, pixel_hash or file_hash, labelled)
         if size:
             survey.sizes[size] += 1
         if record.label is not None:
             survey.labels[record.label] += 1
         survey.num_rotated += is_rotated
 
-    def _add_mask(self, record: Record, size: tuple | None, is_rotated: bool, survey: Survey) -> tuple[int, int]:
-        """Count a mask's values, and return its (width, height), which must be the photo's `size` if that is known."""
+    def _add_mask(self, record: Record, size: tuple | None, is_rotated: bool, survey: Survey) -> tuple[tuple, str]:
+        """Count a mask's values, and return its (width, height) and hash. It must have the photo's `size`, if known."""
         values, picture = record_mask(record, self.by_color, self.options.is_sparse)
         height, width = values.shape
         if size and size != (width, height):
@@ -183,9 +190,8 @@ class Surveyor:
         survey.pixels.update(counts)
         survey.first_file = dict.fromkeys(counts, mask_name(record)) | survey.first_file
         survey.uniform_masks[min(counts) if len(counts) == 1 else None] += 1
-        if self.options.follow_descriptions:
-            survey.no_data |= no_data_values(picture, values) & counts.keys()
+        survey.no_data |= no_data_values(picture, values) & counts.keys()
         entries = [] if self.by_color else palette_entries(picture, counts)
         survey.palette_entries = dict.fromkeys(entries, mask_name(record)) | survey.palette_entries
         survey.skips_indices |= bool(entries) and max(counts) >= len(counts)
-        return width, height
+        return (width, height), hash_values(values)

@@ -12,7 +12,7 @@ from ..core.locations import resolved_name
 from .options import DataOptions
 from .records import LazyRecords, Record, Records, Source, split_role
 from .sources.finding import find_source
-from .splitting import joined, select
+from .splitting import joined, only_labelled, select
 from .survey import Surveyor
 
 MAX_UNLABELED = 500  # checking more would use up a short run's time, in which the model labels only a few hundred
@@ -23,8 +23,8 @@ def mask_files(records: Iterable[Record]) -> set[Path]:
     return {Path(record.mask).resolve() for record in records if isinstance(record.mask, str)}
 
 
-def _fingerprints(splits: Iterable[Records], surveyor: Surveyor) -> set[bytes]:
-    return set(surveyor(joined(splits), "labelled photos").fingerprints)
+def _photo_hashes(splits: Iterable[Records], surveyor: Surveyor) -> frozenset[str]:
+    return surveyor(joined(splits), "labelled photos").photo_hashes()
 
 
 def list_unlabeled(location: str, options: DataOptions) -> tuple[Sequence[Record], DataOptions]:
@@ -56,27 +56,26 @@ def usable_unlabeled(
         source.notices.append(f"Of the {len(order)} photos of `unlabeled_data`, a fixed sample of {limit} is read.")
     photos = select(photos, np.array([index for _, index in sorted(order)[:limit]], dtype=int))
 
-    surveyor = replace(surveyor, options=replace(surveyor.options, check_data=True), target="fingerprint")
+    surveyor = replace(surveyor, options=replace(surveyor.options, check_data=True), target="photo")
     survey = surveyor(photos, "unlabelled photos")
     if survey.faults:
         listed = some(list(survey.faults.values()), 10, "\n  ")
         if not surveyor.options.skip_bad_files:
             raise UserError(f"Some unlabelled photos cannot be used. Fix them, or give `--skip_bad_files`:\n  {listed}")
         source.notices.append(f"Skipped {len(survey.faults)} unlabelled photos:\n  {listed}")
-    name_of = survey.fingerprints
-    for key in _fingerprints([trained], surveyor):
-        name_of.pop(key, None)
-    leaked = sorted(name_of.pop(key) for key in _fingerprints([scored, *held_out], surveyor) & name_of.keys())
+    index_of = {photo.pixels: index for index, photo in survey.photos.items()}
+    for key in _photo_hashes([trained], surveyor):
+        index_of.pop(key, None)
+    scored_keys = _photo_hashes([scored, *held_out], surveyor) & index_of.keys()
+    leaked = sorted(survey.photos[index_of.pop(key)].name for key in scored_keys)
     if leaked:
         source.notices.append(f"{len(leaked)} photos of `unlabeled_data` are scored, and left out: {some(leaked, 3)}.")
-    if not name_of:
+    if not index_of:
         raise UserError("Every photo in `unlabeled_data` is already trained on or scored. Add others, or leave it out.")
-    names = set(name_of.values())
-    return select(photos, np.flatnonzero([record.name in names for record in photos]))
+    return select(photos, sorted(index_of.values()))
 
 
 def labelled_records(options: DataOptions) -> LazyRecords:
     """Return the photos in `options.data` that have a mask or a label. The folder may hold others that have none."""
     _, options = list_unlabeled(options.data, options)
-    records = joined(find_source(options).splits.values())
-    return select(records, np.flatnonzero([record.mask is not None or record.label is not None for record in records]))
+    return only_labelled(joined(find_source(options).splits.values()))

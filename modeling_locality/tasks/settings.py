@@ -8,7 +8,6 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from ..core.errors import UserError
 from ..core.options import Options
-from ..core.run_record import DATA_VERSION
 from ..data.options import DataOptions
 from ..training.optimizers import OptimizerOptions
 
@@ -66,4 +65,3 @@ class Settings(Generic[TaskOptions]):
     config: dict[str, Any]  # the fields that the recipe sets on the model's config
     training: dict[str, Any]  # the fields that it sets on `TrainingArguments`, some of which may still be `auto`
     default_metric: str  # the score that chooses the best checkpoint, unless `metric_for_best_model` names one
-    data_version: int = DATA_VERSION  # the version of the rules that the data is read by

@@ -18,7 +18,7 @@ from ..backbones.loading import ModelSource
 from ..core.errors import UserError
 from ..core.options import Options, Size
 from ..core.output_folder import OutputFolder
-from ..data.loading import Data
+from ..data.loading import Data, load_labelled
 from ..data.options import DataOptions, MaskOptions
 from ..data.rows import Row, Rows
 from ..metrics.review import Review
@@ -89,6 +89,10 @@ class Task(ABC):
     def owns(self, auto_class: str, config: PreTrainedConfig) -> bool:
         """Say whether a model that `auto_class` builds from `config` is one of this task's."""
         return auto_class == self.head.auto_class
+
+    def load_data(self, settings: Settings) -> Data:
+        """Load the data that a run trains on and scores."""
+        return load_labelled(settings.data)
 
     @abstractmethod
     def set_up(self, settings: Settings, args: TrainingArguments) -> Setup:

@@ -81,8 +81,11 @@ def test_a_users_files_under_our_names_are_untouched(cli, tmp_path, command):
             assert contents(folder) == before and "Training " not in printed, chosen
 
 
-@pytest.mark.parametrize("has_record", [True, False], ids=["recorded", "format-1"])
-@pytest.mark.parametrize("command", [name for name in COMMANDS if name not in ("convert", "features", "suggest")])
+@pytest.mark.parametrize(
+    ("command", "has_record"),
+    [(name, True) for name in COMMANDS if name not in ("convert", "features", "suggest")]
+    + [("train", False), ("study", False)],
+)
 def test_a_command_replaces_its_own_files_and_no_others(cli, tmp_path, command, has_record):
     for index, use in enumerate(USES[command]):
         folder = tmp_path / f"out-{index}"

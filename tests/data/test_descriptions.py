@@ -120,7 +120,6 @@ def test_label_files_that_would_go_unused_are_named(tmp_path, name, content, mes
         check(tmp_path)
     with pytest.raises(UserError, match=message):
         load_labelled(DataOptions(data=str(tmp_path)))
-    assert load_labelled(DataOptions(data=str(tmp_path), data_version=2)).class_names == ["cat", "dog"]
 
 
 @pytest.mark.parametrize("mask", ["shots/{}.npy", "masks/{}.npy", "shots/{}_seg.npy"])
@@ -296,7 +295,6 @@ def test_a_validation_split_that_names_the_training_photos_is_held_out_instead(t
     assert [row["name"][:12] for row in data.rows["eval"]] == ["images/train"]
     assert len(data.rows["train"]) == 2
     assert "`val: images/train`" in notices(tmp_path)
-    assert load_labelled(DataOptions(data=str(tmp_path), data_version=2), MaskOptions()).eval_name == "val"
 
 
 @pytest.mark.parametrize("folder", ["masks", "semantic"])
@@ -366,14 +364,12 @@ def test_a_legend_with_every_cell_in_quotes(tmp_path):
     assert shares(tmp_path) == [("a", 0.25), ("b", 0.75)]
 
 
-def test_a_legend_that_does_not_fit_or_came_after_the_run_is_not_used(tmp_path):
+def test_a_legend_that_does_not_fit_is_not_used(tmp_path):
     write(pairs(tmp_path, bands(0, 1, 2, 2), bands(0, 1, 2, 2)), {"labelmap.txt": "road\ncar"})
     assert [name for name, _ in shares(tmp_path)] == ["0", "1", "2"]
     assert "labelmap.txt is not used" in notices(tmp_path)
     write(tmp_path, {"labelmap.txt": "sky\nroad\ncar"})
     assert load_masks(tmp_path).class_names == ["sky", "road", "car"]
-    for version in (1, 2):
-        assert load_masks(tmp_path, {"data_version": version}).class_names == ["0", "1", "2"]
 
 
 def test_vocs_trainaug_split(tmp_path):

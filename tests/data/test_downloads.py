@@ -1,7 +1,6 @@
 """Mask folders, label files and splits as people download them."""
 
 import os
-import re
 import shutil
 
 import numpy as np
@@ -194,25 +193,12 @@ def test_a_rare_mask_class_is_on_both_sides_of_the_holdout(tmp_path):
     assert [mask[0][2] for mask in masks_of(load_masks(tmp_path), "eval")].count(2) == 1
 
 
-def test_a_released_run_keeps_its_holdout(tmp_path):
-    data, recipe = class_folders(tmp_path / "data", train=20) / "train", write_recipe(tmp_path)
-    assert list(names(load_labelled(DataOptions(data=str(data), data_version=1)))) == ["green/13.png", "red/0.png"]
-    run = ml.train(recipe, data=data, output_dir=tmp_path / "run")
-    assert ml.evaluate(run.folder, data)["samples"] == 3
-    record = run.folder / "run.json"
-    record.write_text(re.sub(r'"data_version": \d+,', "", record.read_text()).replace('images": 17', 'images": 18'))
-    for name in ("all_results.json", ".locality-files.jsonl"):
-        (run.folder / name).unlink()
-    assert ml.train(recipe, data=data, output_dir=run.folder).results["train_samples"] == 18
-    assert ml.evaluate(run.folder, data)["samples"] == 2
-
-
-def test_the_same_photo_in_two_splits_is_pointed_out(tmp_path, caplog):
+def test_a_photo_in_two_splits_is_left_out_of_the_score(tmp_path, caplog):
     write_images(tmp_path, "train/a/1.png", "train/b/2.png", "val/a/3.png")
-    load(tmp_path)
-    assert "are the same" not in caplog.text
-    load(write_images(tmp_path, "val/a/copy.bmp"))
-    assert "train/a/1.png and val/a/copy.bmp" in caplog.text
+    write_images(tmp_path, "val/a/copy.bmp")
+    assert list(names(load(tmp_path))) == ["val/a/3.png"]
+    assert "since they are trained on: val/a/copy.bmp" in caplog.text
+    assert "train/a/1.png and val/a/copy.bmp" in " ".join(ml.check(tmp_path)["notices"])
 
 
 def test_file_names_that_are_not_utf8(cli, tmp_path, blank_plots):

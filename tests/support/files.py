@@ -65,6 +65,7 @@ def mask_folders(root, train=8, val=5):
             mask = np.zeros((height, width), np.uint8)
             mask[:, 6 + index :], mask[-5:] = 1, 2
             photo = np.array([[20, 20, 20], [230, 230, 230], [230, 20, 20]], np.uint8)[mask]
+            photo += np.uint8(2 * (split == "val"))  # a copy of a training photo would be left out of the score
             mask[: index % 4] = 255
             write_image(root / "images" / split / f"{index}.jpg", photo, quality=95)
             write_image(root / "masks" / split / f"{index}.png", mask)

@@ -9,7 +9,6 @@ import pytest
 from huggingface_hub import ModelCard
 
 import modeling_locality as ml
-from modeling_locality.core.unrecorded_files import unrecorded_own_files
 from tests.support.files import TINY_DINO, class_folders, mask_folders, read_json, write_images, write_recipe
 from tests.support.models import assert_same_weights, save, tiny
 from tests.support.processes import at_step, send
@@ -33,7 +32,6 @@ def assert_unscored(folder, printed, num_images):
     results = read_json(folder / "all_results.json")
     assert results["train_samples"] == num_images
     assert [name for name in results if name.startswith("eval")] == []
-    assert "all_results.json" in unrecorded_own_files(folder)
     card = ModelCard.load(folder / "README.md")
     assert not card.data.eval_results
     for text in (printed, card.text, (folder / "report/report.html").read_text()):
@@ -76,7 +74,10 @@ def test_one_mask_trains_within_a_time_and_is_never_taken_for_held_out(cli, tmp_
 
     assert "the score is of training images" in cli("evaluate", run, "--data", data, "--output_dir", tmp_path / "own")
     assert read_json(tmp_path / "own/results.json")["split"] == "train"
-    assert "none of it can be held out" in cli("evaluate", run, "--data", data, "--holdout_fraction", 0.5, status=2)
+    twice = shutil.copytree(data, tmp_path / "twice")
+    for folder, suffix in (("images", "jpg"), ("masks", "png")):
+        shutil.copy(data / f"{folder}/train/0.{suffix}", twice / f"{folder}/train/1.{suffix}")
+    assert "none of it can be held out" in cli("evaluate", run, "--data", twice, "--holdout_fraction", 0.5, status=2)
     assert "leaves nothing to score" in cli("evaluate", run, "--data", data, "--holdout_fraction", 0, status=2)
     other = mask_folders(tmp_path / "other", train=1, val=2)
     assert "training images" not in cli("evaluate", run, "--data", other, "--output_dir", tmp_path / "scores")
@@ -90,7 +91,7 @@ def test_one_mask_trains_within_a_time_and_is_never_taken_for_held_out(cli, tmp_
         (("--load_best_model_at_end",), "no score to follow"),
         (("--lr_scheduler_type", "reduce_lr_on_plateau"), "no score to follow"),
         (("--eval_split", "test"), "Give one of them"),
-        (("--holdout_fraction", -0.1), "at least 0 and below 1"),
+        (("--holdout_fraction", -0.1), "greater than or equal to 0"),
     ],
 )
 def test_what_needs_a_score_is_refused(train, flags, message):

@@ -66,18 +66,6 @@ def test_a_recipe_can_compile_the_model(train, tmp_path):
     assert_same_weights(tmp_path / "eager", tmp_path / "compiled", atol=1e-6)
 
 
-def test_a_run_that_held_images_out_is_scored_on_those(cli, tmp_path):
-    data = class_folders(tmp_path / "data", train=30) / "train"
-    cli("train", write_recipe(tmp_path), "--data", data, "--output_dir", tmp_path / "run")
-    cli("evaluate", tmp_path / "run/checkpoint-14", "--data", data, "--output_dir", tmp_path)
-    assert read_json(tmp_path / "results.json")["samples"] == 3
-
-    moved = data.rename(tmp_path / "moved")
-    assert "--holdout_fraction 0.1" in cli("evaluate", tmp_path / "run", "--data", moved)
-    cured = cli("evaluate", tmp_path / "run", "--data", moved, "--holdout_fraction", 0.1, "--output_dir", tmp_path)
-    assert "training images" not in cured and read_json(tmp_path / "results.json")["samples"] == 3
-
-
 def test_a_finished_or_different_run_is_never_overwritten_unasked(train, tmp_path):
     train("run")
     weights = tmp_path / "run/model.safetensors"
@@ -237,10 +225,10 @@ def test_the_model_is_kept_whatever_fails_after_training(train, tmp_path, monkey
             stray.unlink()
         elif fault == "full disk":
             full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            patch.setattr("modeling_locality.commands.train.write_reviews", Mock(side_effect=full))
+            patch.setattr("modeling_locality.reports.run_report.write_reviews", Mock(side_effect=full))
             assert "The trained model is saved" in train("run", *flags, status=1)
         else:
-            patch.setattr("modeling_locality.commands.train._final_scores", Mock(side_effect=ZeroDivisionError))
+            patch.setattr("modeling_locality.commands.run_results._final_scores", Mock(side_effect=ZeroDivisionError))
             with pytest.raises(ZeroDivisionError):
                 train("run", *flags)
     assert_same_weights(tmp_path / "whole", tmp_path / "run")

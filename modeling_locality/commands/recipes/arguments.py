@@ -239,3 +239,9 @@ def require_optimizer(args: TrainingArguments, model: nn.Module) -> None:
         optimizer_class, settings = Trainer.get_optimizer_cls_and_kwargs(args, model)
         if issubclass(optimizer_class, torch.optim.Optimizer) and optimizer_class.__module__.startswith("torch."):
             optimizer_class([torch.zeros(1, device=args.device)], **settings)
+
+
+def precision_of(args: TrainingArguments) -> str:
+    if args.bf16:
+        return "bfloat16"
+    return "float16" if args.fp16 else "float32"

@@ -44,14 +44,9 @@ def require_distinct(items: Sequence[object], where: object, what: str) -> None:
         raise UserError(f"{where} repeats one of its {what} (entry {items.index(item) + 1}). Make them distinct.")
 
 
-def read_class_names(path: Path, detect_header: bool = True) -> list[str]:
+def read_class_names(path: Path) -> list[str]:
     """Return the names in id order, from JSON or from a text file with a name per line, optionally after its id."""
-    if path.suffix.lower() == ".json":
-        pairs = _json_pairs(path)
-    elif detect_header:
-        pairs = _table_pairs(path)
-    else:
-        pairs = _numbered_names([line for _, line in content_lines(path)])
+    pairs = _json_pairs(path) if path.suffix.lower() == ".json" else _table_pairs(path)
     return _rename_repeats(list(map(clean_name, in_id_order(pairs, path))), path)
 
 
@@ -59,7 +54,7 @@ def given_class_names(options: DataOptions) -> list[str] | None:
     """Return the user's `class_names`, which are the names themselves or the path of one file."""
     given = options.class_names or []
     if len(given) == 1:
-        return read_class_names(Path(given[0]).expanduser(), detect_header=not options.is_format_1)
+        return read_class_names(Path(given[0]).expanduser())
     return _rename_repeats(list(map(clean_name, given)), "`class_names`") if given else None
 
 

@@ -39,13 +39,13 @@ class DataYaml:
         # Paths are absolute while the splits are sought, since those may lie outside the listed folder.
         self.top = _absolute(listing.root)
         self.files = [(*self.top.parts, *parts) for parts in listing.files]
-        self.may_leave = options.follow_descriptions and suffix(options.data) != ".zip"
+        self.may_leave = suffix(options.data) != ".zip"
         self.is_given = suffix(options.data) in YAML_SUFFIXES
         self.split_of: dict[Parts, str] = {}
         first_in_folder = {parts[:-1]: parts for parts in reversed(found)}
         for parts in sorted(first_in_folder.values()):
             self._add_splits(parts, found[parts])
-        self.listing = self._data_listing() if self.split_of and options.follow_descriptions else listing
+        self.listing = self._data_listing() if self.split_of else listing
         depth = len(_absolute(self.listing.root).parts)
         self.split_of = {photo[depth:]: split for photo, split in self.split_of.items()}
 

@@ -1,6 +1,5 @@
 """Recognises the layout of the data that `--data` points to, and calls its reader."""
 
-import re
 from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Literal, cast
@@ -32,9 +31,6 @@ Wanted = Literal["classes", "masks", "either", "any labels", "photos"]
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 _LABEL_SUFFIXES = (".json", *YAML_SUFFIXES, *_TABLE_SUFFIXES)
-_UNREAD_IN_FORMAT_1 = re.compile(  # some image formats, Roboflow's class names, and Oxford Pets' masks
-    r"\.(apng|heif|hif|j2k|jp2|jpf|jpx|mpo|pbm|pnm|tga)$|(^|/)(_classes\.csv$|annotations/trimaps/)"
-)
 _MAX_CARD_PICTURES = 9  # a repository of parquet files may also hold a few pictures for its card
 
 
@@ -48,7 +44,7 @@ def find_source(options: DataOptions, wanted: Wanted = "either", choose: SplitCh
     source = _read_source(options, wanted, choose)
     if options.unlabeled_photos and source.has_masks and not options.streaming:
         _drop_unlabeled(source, options.unlabeled_photos)
-    if _has_unique_labels(source) and options.follow_descriptions:
+    if _has_unique_labels(source):
         message = f"Nearly every row has a value of its own in the column `{source.label_column}`"
         if wanted == "any labels":
             source.class_names = None
@@ -93,8 +89,6 @@ def _read_source(options: DataOptions, wanted: Wanted, choose: SplitChooser | No
 
     listing = _list_files(path)
     listing = listing.without(own_outputs(listing))
-    if options.is_format_1:
-        listing = listing.without(parts for parts in listing.files if _UNREAD_IN_FORMAT_1.search(shown(parts).lower()))
     unread = list(map(shown, listing.with_suffix(*UNREAD_SUFFIXES)))
     notice = f"{len(unread)} images are in formats that are not read ({some(unread, 3)}). Save them as PNG or TIFF."
     if unread and not listing.images:
@@ -126,7 +120,7 @@ def _read_tables(listing: Listing, options: DataOptions) -> Source | None:
     from .tables import read_parquet, read_saved
 
     notices: list[str] = []
-    legend = find_legend(listing, notices) if options.follow_descriptions and not options.class_names else None
+    legend = None if options.class_names else find_legend(listing, notices)
     id_names = legend.names if legend else []
     if saved:
         source = read_saved(listing.path(saved[0]).parent, options, id_names)
@@ -187,7 +181,7 @@ def _read_image_files(listing: Listing, options: DataOptions, wanted: Wanted) ->
             if suffix(parts[-1]) in YAML_SUFFIXES:
                 source.notices.append(f"{shown(parts)} is empty, faulty or has no `names`, so it names no classes.")
     has_own_lists = source.layout.startswith(("PASCAL", "Oxford")) or (described and described.split_of)
-    if options.follow_descriptions and wanted != "photos" and not has_own_lists:
+    if wanted != "photos" and not has_own_lists:
         apply_split_lists(source, listing)
     return source
 
@@ -195,14 +189,15 @@ def _read_image_files(listing: Listing, options: DataOptions, wanted: Wanted) ->
 def _read_mask_files(listing: Listing, described: DataYaml | None, options: DataOptions) -> Source | None:
     if not listing.images:
         return None
-    source = read_semantic_masks(described) if described and options.follow_descriptions else None
+    source = read_semantic_masks(described) if described else None
     source = source or read_label_studio(listing, options) or read_cityscapes(listing) or read_pets(listing)
     if source is not None:
         return source
-    source = read_pascal(listing) or read_mask_folders(listing, is_partly_labelled=bool(options.unlabeled_photos))
+    is_partly_labelled = bool(options.unlabeled_photos or options.seen.held_out)
+    source = read_pascal(listing) or read_mask_folders(listing, is_partly_labelled)
     if source is not None and not options.class_names:
-        add_class_list(source, listing, options)
-        if options.follow_descriptions and not source.class_names:
+        add_class_list(source, listing)
+        if not source.class_names:
             source.legend = find_legend(listing, source.notices)
     return source
 
@@ -235,9 +230,9 @@ def _read_classes(listing: Listing, described: DataYaml | None, options: DataOpt
     try:
         listed = read_metadata(listing, tables, options) if tables else None
         is_stray = listed and has_classes and _has_unique_labels(listed) and not options.label_column
-        if listed and not (is_stray and options.follow_descriptions):  # a table of captions leaves the folders to count
+        if listed and not is_stray:  # a table of captions leaves the folders to count
             return listed
-        is_confirmed = has_classes and wanted != "masks" and (options.class_names or not options.follow_descriptions)
+        is_confirmed = has_classes and wanted != "masks" and options.class_names
         if not is_confirmed:
             require_no_unused_labels(source, listing, wants_masks=wanted == "masks")
     except UserError:

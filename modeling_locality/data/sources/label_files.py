@@ -117,11 +117,10 @@ def read_metadata(listing: Listing, files: list[Parts], options: DataOptions) ->
         rows, file_column, label_column = _read_rows(path, options)
         for number, cells in rows:
             name, label, split = (clean_name(cells.get(column, "")) for column in (file_column, label_column, "split"))
-            if not options.is_format_1:
-                label = normalize_label(label)
-                is_usual = split_role(_split_key(split)) or re.search("train|val", split.lower())
-                if not is_usual and (correction := suggest(_split_key(split), ("train", "validation"))):
-                    raise UserError(f"{path}, line {number}: there is no split {split!r}.{correction}")
+            label = normalize_label(label)
+            is_usual = split_role(_split_key(split)) or re.search("train|val", split.lower())
+            if not is_usual and (correction := suggest(_split_key(split), ("train", "validation"))):
+                raise UserError(f"{path}, line {number}: there is no split {split!r}.{correction}")
             found = finder.find(name)
             if len(found) != 1:
                 bad_files.append(f"{path}, line {number}: {not_found(name, found)}")
@@ -148,8 +147,7 @@ def read_metadata(listing: Listing, files: list[Parts], options: DataOptions) ->
         elif not split and parts not in listed and split_role(folder_split(parts[depth:])) in ("validation", "test"):
             split = folder  # such as Kaggle's `test_images`
         split = split or "train"
-        if not options.is_format_1:
-            split = first_spelling.setdefault(_split_key(split), split)
+        split = first_spelling.setdefault(_split_key(split), split)
         record = listing.record(parts, label or None)
         if Path(parts[0]).is_absolute():  # names end up in reports, so this one keeps only its own folder
             record = record._replace(name=shown((Path(parts[0]).name, parts[-1])))

@@ -8,7 +8,6 @@ from pathlib import Path
 from ...core.errors import UserError, some
 from ...core.files import LEGEND_FILE
 from ..classes.class_files import content_lines, read_class_names, read_color_map
-from ..options import DataOptions
 from ..records import Legend, Record, Source, split_role
 from .listing import FileFinder, Listing, Parts, is_photo, photos_left_out, shown, stem, wrapper_depth
 
@@ -20,11 +19,11 @@ _LEGEND_NAME = re.compile(
 _HAS_COLORS = re.compile(r'#[0-9a-f]{6}|(\d[\d.e+]*[ \t,;:"]+){2}\d', re.IGNORECASE)
 
 
-def add_class_list(source: Source, listing: Listing, options: DataOptions) -> None:
+def add_class_list(source: Source, listing: Listing) -> None:
     """Take the class names from a list at the top of the data, or from Roboflow's list in each split."""
     top = wrapper_depth(listing.images) + 1
     lists = [parts for parts in listing.named(*_CLASS_LISTS) if len(parts) <= top][:1] or listing.named("_classes.csv")
-    found = [read_class_names(listing.path(parts), not options.is_format_1) for parts in lists]
+    found = [read_class_names(listing.path(parts)) for parts in lists]
     if any(names != found[0] for names in found):
         raise UserError(f"{some(list(map(shown, lists)))} list different classes. Export the splits together.")
     if found:

@@ -9,10 +9,10 @@ from ...core.errors import UserError, blaming_input
 from ..classes.class_files import content_lines, read_class_names
 from ..decoding import shapes
 from ..options import DataOptions
-from ..records import MAX_CLASSES, Source, find_split_name, split_role
+from ..records import MAX_CLASSES, Source
 from .data_yaml import DataYaml
 from .drawn_masks import DrawnMasks
-from .listing import Listing, Parts, folded, shown, stem
+from .listing import Listing, Parts, folded, shown, split_of_photo, stem
 from .unused_labels import BOXES_ONLY
 
 MAX_LABEL_BYTES = 2**26
@@ -79,19 +79,6 @@ def label_files(listing: Listing) -> dict[Parts, Parts]:
     return found
 
 
-def _split_of_photos(listing: Listing, described: DataYaml | None, options: DataOptions) -> dict[Parts, str]:
-    """Return each photo's split, as the YAML file gives it or else as its folder names it."""
-    split_of = dict(described.split_of) if described else {}
-    if split_of and options.follow_descriptions:
-        return split_of
-    roles = set(map(split_role, split_of.values()))
-    for photo in listing.images:
-        split = find_split_name(photo[:-1]) or (None if roles else "train")
-        if split and split_role(split) not in roles:
-            split_of.setdefault(photo, split)
-    return split_of
-
-
 def read_yolo(listing: Listing, described: DataYaml | None, options: DataOptions) -> Source | None:
     found = label_files(listing)
     labels = {photo: listing.path(parts) for photo, parts in found.items()}
@@ -105,7 +92,7 @@ def read_yolo(listing: Listing, described: DataYaml | None, options: DataOptions
         raise UserError(f"The YOLO labels: {BOXES_ONLY}")
 
     names = _class_names(listing, described, labels.values())
-    split_of = _split_of_photos(listing, described, options)
+    split_of = (described and described.split_of) or {photo: split_of_photo(photo) for photo in listing.images}
     labelled = {split for photo, split in split_of.items() if photo in labels}
     drawn = DrawnMasks(listing, options)
     unlisted = [photo for photo, split in split_of.items() if photo not in labels and split in labelled]

@@ -6,7 +6,7 @@ from transformers import TrainingArguments
 
 from ...backbones.conversion import Head
 from ...core.errors import UserError
-from ...data.loading import load_for_pretraining
+from ...data.loading import Data, load_for_pretraining
 from ...metrics.review import titles_of
 from ...reports.card import CardSection, Citation
 from ...training.parallel import will_shard
@@ -41,6 +41,9 @@ class DinoTask(Task):
         citations=lambda recipe: [_DINO],
     )
 
+    def load_data(self, settings: Settings) -> Data:
+        return load_for_pretraining(settings.data)
+
     def set_up(self, settings: Settings[DinoTaskOptions], args: TrainingArguments) -> Setup:
         if settings.run.trainable != "all" or settings.run.trainable_blocks:
             raise UserError("DINO trains the whole backbone, so `trainable` must be all, with no `trainable_blocks`.")
@@ -49,7 +52,7 @@ class DinoTask(Task):
         if args.load_best_model_at_end:
             raise UserError("`load_best_model_at_end` does not apply to DINO, whose result is the final teacher.")
         options = settings.task
-        data = load_for_pretraining(settings.data)
+        data = self.load_data(settings)
         encoder, inherited = build_model(settings, self.head, [])
         processor = framing_processor(options.framing, options.collator.crop_size, encoder.config, inherited)
         crop_size = options.collator.crop_size or output_size(processor) or encoder.config.image_size

@@ -24,7 +24,7 @@ from ...core.options import Options, checked_size, require_choice
 from ...core.output_folder import OutputFolder
 from ...core.progress import progress
 from ...data.decoding.masks import MaskFormat
-from ...data.loading import Trained, load_labelled
+from ...data.loading import Data, Trained, load_labelled
 from ...data.options import DataOptions, MaskOptions, UnlabeledOptions
 from ...data.rows import ImageRows, Row
 from ...metrics.review import titles_of
@@ -120,6 +120,9 @@ class SegmentationTask(SupervisedTask):
         options=("segmentation_head",),
     )
 
+    def load_data(self, settings: Settings[SegmentationOptions]) -> Data:
+        return load_labelled(settings.data, settings.task.masks, unlabeled_data=settings.task.unlabeled.unlabeled_data)
+
     def set_up(self, settings: Settings[SegmentationOptions], args: TrainingArguments) -> Setup:
         options = settings.task
         if options.stages.head_first_steps and (settings.data.streaming or will_shard(args)):
@@ -131,7 +134,7 @@ class SegmentationTask(SupervisedTask):
                 "`cutmix_views` needs `head_first_steps` above 0, and `unlabeled_data` needs both of those. "
                 "The recipe `segmentation/fast` sets them."
             )
-        data = load_labelled(settings.data, options.masks, unlabeled_data=unlabeled_data)
+        data = self.load_data(settings)
         assert data.mask_format is not None
         ignore_index = _config_ignore_index(data.mask_format, options.masks.ignore_index)
         model, inherited = build_model(settings, self.head, data.class_names, semantic_loss_ignore_index=ignore_index)
