@@ -16,8 +16,9 @@ from pycocotools.coco import COCO
 from modeling_locality.core.output_folder import OutputFolder
 from modeling_locality.data.loading import load_labelled
 from modeling_locality.data.options import DataOptions, MaskOptions
+from modeling_locality.tasks.prediction_folder import Photo, PredictionFolder
 from modeling_locality.tasks.segmentation import polygons
-from modeling_locality.tasks.segmentation.predictions import MaskPrediction, write_masks
+from modeling_locality.tasks.segmentation.predictions import MaskPrediction, MaskWriter
 from modeling_locality.tasks.task import PredictionOptions
 
 
@@ -26,7 +27,8 @@ def round_trip(mask: np.ndarray, names: list[str], folder: Path) -> tuple[dict[s
     prediction = MaskPrediction("a", mask, names, np.zeros((*mask.shape, 3), np.uint8), np.ones(mask.shape))
     drawn = {}
     for format in ("labelme", "coco"):
-        write_masks([prediction], names, OutputFolder(folder / format), PredictionOptions(format=format))
+        writer = MaskWriter(names, PredictionOptions(format=format))
+        PredictionFolder(OutputFolder(folder / format), writer, {}).add([(Photo("a", 0), prediction)])
         data = load_labelled(DataOptions(data=str(folder / format)), MaskOptions(), with_train=False)
         drawn[f"ours, {format}"] = next(iter(data.rows["eval"]))["mask"].numpy()
 

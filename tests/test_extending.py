@@ -19,11 +19,11 @@ from modeling_locality.backbones.conversion import Head
 from modeling_locality.backbones.family import Family
 from modeling_locality.backbones.registry import FAMILIES
 from modeling_locality.backbones.spec import ModelSpec, rename
-from modeling_locality.core.storage import write_csv
 from modeling_locality.data.loading import load_labelled
 from modeling_locality.metrics.scorer import Scorer
 from modeling_locality.reports.card import CardSection
 from modeling_locality.tasks.building import build_model
+from modeling_locality.tasks.prediction_folder import PredictionWriter, Table
 from modeling_locality.tasks.registry import TASKS
 from modeling_locality.tasks.task import Setup, SupervisedTask
 from modeling_locality.transforms.collator import TaskCollator
@@ -152,10 +152,16 @@ class RednessTask(SupervisedTask):
     def predict(self, model, processor, rows, options):
         return (model(**processor(row["image"], return_tensors="pt")).logits.item() for row in rows)
 
-    def write_predictions(self, predictions, config, output, options):
-        with output.writing("the predictions") as stage:
-            write_csv(stage / "redness.csv", ["redness"], ([value] for value in predictions))
-        return output.path
+    def prediction_writer(self, config, options):
+        return RednessWriter()
+
+
+class RednessWriter(PredictionWriter):
+    def __init__(self):
+        self.shared_files = [Table("redness.csv", ["file", "redness"])]
+
+    def add(self, prediction, stage, stem):
+        self.shared_files[0].rows.append([stem, prediction])
 
 
 @pytest.fixture

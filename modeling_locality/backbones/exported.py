@@ -17,6 +17,7 @@ from transformers.modeling_outputs import ImageClassifierOutput
 from ..core.errors import UserError, blaming_input
 from ..core.files import CONFIG_FILE, EXPORT_FILE, ONNX_FILE
 from ..core.locations import is_local_path
+from ..core.output_folder import file_digest
 from ..core.storage import read_record
 from ..models import LocalityImageProcessor, LocalityViTConfig
 from ..transforms.photos import Intensity
@@ -129,7 +130,11 @@ class ExportedModel(PreTrainedModel):
         self.image_processor = LocalityImageProcessor.from_dict(record["image_processor"])
         self.stride = self.config.patch_size
         self.placeholder = nn.Parameter(torch.empty(0))  # Callers read the device and the dtype from a parameter.
+        self.folder = folder
         self.session = open_session(folder / ONNX_FILE)
+
+    def graph_digests(self) -> list[str]:
+        return [file_digest(path) for path in sorted(self.folder.glob(f"{ONNX_FILE}*"))]
 
     def forward(self, pixel_values: Tensor) -> ImageClassifierOutput:
         # int8 scales a layer's input by its range in the batch, which would let one image change another's result.

@@ -1,58 +1,109 @@
 """Predicts labels or masks for images."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import replace
+import zlib
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import asdict, replace
+from functools import partial
+from inspect import GEN_CLOSED, getgeneratorstate
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedModel
 
+from ..analysis.features.disk_cache import digest
+from ..backbones.exported import ExportedModel
 from ..backbones.loading import ModelSource, announce
+from ..backbones.spec import label_names
 from ..core.errors import UserError
 from ..core.options import parse_options
 from ..core.output_folder import OutputFolder
 from ..core.progress import progress, read_ahead
 from ..data.inputs import ImageInput, find_images
 from ..data.options import DataOptions
+from ..data.rows import Row
+from ..models import LocalityImageProcessor
+from ..tasks.prediction_folder import Photo, PredictionFolder
 from ..tasks.registry import open_task_model
 from ..tasks.task import PredictionOptions, SupervisedTask
 from ..transforms.photos import Intensity
 from . import NOT_FOR_PREDICTING
+
+# These options change which files are written, or where the model runs, but not a prediction.
+_NEUTRAL_OPTIONS = ("batch_size", "format", "save_confidence", "overwrite", "device")
 
 
 class Predictions(Iterator[Any]):
     """An iterator that computes one prediction per image on demand. It can be consumed, or saved, only once."""
 
     def __init__(
-        self, task: SupervisedTask, config: PreTrainedConfig, options: PredictionOptions, predictions: Iterator[Any]
+        self,
+        task: SupervisedTask,
+        model: PreTrainedModel,
+        processor: LocalityImageProcessor,
+        rows: Iterable[Row],
+        options: PredictionOptions,
     ) -> None:
         self._task = task
-        self._config = config
+        self._model = model
+        self._processor = processor
         self._options = options
-        self._predictions = predictions
+        self._pairs = _with_photos(partial(task.predict, model, processor, options=options), rows)
 
     def __next__(self) -> Any:
-        return next(self._predictions)
+        return next(self._pairs)[1]
 
     def __repr__(self) -> str:
         return "<lazy predictions: iterate over them, make a list of them, or call save(output_dir)>"
 
-    def save(self, output_dir: str | os.PathLike, *, format: str | None = None, save_confidence: bool = False) -> Path:
+    def save(
+        self,
+        output_dir: str | os.PathLike,
+        *,
+        format: str | None = None,
+        save_confidence: bool = False,
+        overwrite: bool = False,
+    ) -> Path:
         """Write the remaining predictions, as `locality predict` does, and return the file or folder to look at.
 
         Args:
-            output_dir: Where the files go.
+            output_dir: Where the files go. They are added to those that the same model and options wrote there.
             format: Also write a segmenter's masks as polygons to correct: `labelme` or `coco`.
             save_confidence: Also write a segmenter's confidence in each pixel, as a grey picture.
+            overwrite: Delete the predictions that the folder holds, instead of adding to them.
         """
+        if getgeneratorstate(self._pairs) == GEN_CLOSED:
+            raise UserError("No predictions are left to save, since each is computed only once. Call `predict` again.")
         options = replace(
             self._options,
             format=format or self._options.format,
             save_confidence=save_confidence or self._options.save_confidence,
+            overwrite=overwrite or self._options.overwrite,
         )
         self._task.check_outputs(options)
-        return self._task.write_predictions(self, self._config, OutputFolder(output_dir), options)
+        writer = self._task.prediction_writer(self._model.config, options)
+        maker = {name: repr(value) for name, value in asdict(options).items() if name not in _NEUTRAL_OPTIONS}
+        folder = PredictionFolder(OutputFolder(output_dir), writer, {"model": self._model_digest(), **maker})
+        return folder.add(self._pairs, options.overwrite)
+
+    def _model_digest(self) -> str:
+        model = self._model
+        weights = model.graph_digests() if isinstance(model, ExportedModel) else model.state_dict().values()
+        return digest(label_names(model.config), self._processor.to_json_string(), *weights)
+
+
+def _with_photos(predict_rows: Callable[[Iterable[Row]], Iterator[Any]], rows: Iterable[Row]) -> Generator[tuple]:
+    """Yield each row's `Photo` with its prediction. A task may read several rows before it predicts the first."""
+    waiting: deque[Photo] = deque()
+
+    def note(row: Row) -> Row:
+        pixels = row["image"].permute(1, 2, 0) if "image" in row else row["pixel_values"].float()
+        waiting.append(Photo(row["name"], zlib.crc32(pixels.contiguous().numpy(force=True).data)))
+        return row
+
+    for prediction in predict_rows(map(note, rows)):
+        yield waiting.popleft(), prediction
 
 
 def predict(model: ModelSource, images: ImageInput, **options: Any) -> Predictions:
@@ -81,4 +132,4 @@ def predict(model: ModelSource, images: ImageInput, **options: Any) -> Predictio
     found = found.for_model(processor, choose_window=False)
     # A generator is not read ahead, since it may be a camera that reuses its buffer or waits for the last prediction.
     rows = progress(found if found.count is None else read_ahead(found), "Predicting", found.count)
-    return Predictions(task, loaded.config, settings, task.predict(loaded, processor, rows, settings))
+    return Predictions(task, loaded, processor, rows, settings)

@@ -24,7 +24,7 @@ _STAGE_PREFIX = "locality-stage-"
 _ABANDONED_SECONDS = 3600
 
 
-def _digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:24]
 
@@ -51,7 +51,7 @@ class OutputFolder:
         if not record.is_file():
             for name in self._matches(self._unrecorded):
                 if (self.path / name).is_file():
-                    digests[name].add(_digest(self.path / name))
+                    digests[name].add(file_digest(self.path / name))
             return digests
         for line in record.read_bytes().splitlines():
             with suppress(ValueError, TypeError, RecursionError):  # a kill or a full disk can cut a line short
@@ -79,7 +79,8 @@ class OutputFolder:
     def owns(self, name: str) -> bool:
         """Whether the file still holds what we wrote."""
         path = self.path / name
-        return self.wrote(name) and path.is_file() and not path.is_symlink() and _digest(path) in self._digests[name]
+        is_plain_file = path.is_file() and not path.is_symlink()
+        return self.wrote(name) and is_plain_file and file_digest(path) in self._digests[name]
 
     def _matches(self, patterns: Iterable[str]) -> list[str]:
         found: set[Path] = set()
@@ -87,11 +88,16 @@ class OutputFolder:
             found.update(self.path.glob(pattern))
         return sorted(path.relative_to(self.path).as_posix() for path in found)
 
+    def written(self, *patterns: str) -> list[str]:
+        """Return the files that match these glob patterns and that we wrote, even if they have been edited since."""
+        return [name for name in self._matches(patterns) if self.wrote(name)]
+
     def require_free(self, *patterns: str) -> None:
         """Refuse the folder if writing files that match these glob patterns could replace one that is not ours."""
-        self._require_free([*patterns, *self._matches(patterns)])
+        self.require_unchanged([*patterns, *self._matches(patterns)])
 
-    def _require_free(self, names: Iterable[str]) -> None:
+    def require_unchanged(self, names: Iterable[str]) -> None:
+        """Refuse the folder if one of these files exists and does not hold what we wrote."""
         taken = set()
         folders = {self.path, self.path / STAGING_FOLDER}
         for name in names:
@@ -133,8 +139,8 @@ class OutputFolder:
     def take(self, stage: Path) -> None:
         """Move the contents of `stage` into this folder. A new subfolder is moved in one step, with all its files."""
         names = sorted(path.relative_to(stage).as_posix() for path in stage.rglob("*") if path.is_file())
-        self._require_free(names)
-        self._record({name: _digest(stage / name) for name in names})
+        self.require_unchanged(names)
+        self._record({name: file_digest(stage / name) for name in names})
         _move_contents(stage, self.path)
 
     def discard(self, stage: Path) -> None:
@@ -148,7 +154,7 @@ class OutputFolder:
 
     def adopt(self, name: str) -> None:
         """Record a file that the user edited as ours. The caller must keep those edits when it rewrites the file."""
-        self._record({name: _digest(self.path / name)})
+        self._record({name: file_digest(self.path / name)})
 
     def remove(self, *patterns: str) -> None:
         """Delete our files that match these glob patterns, and the subfolders that become empty."""

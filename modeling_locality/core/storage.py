@@ -84,16 +84,20 @@ def write_record(path: Path, record: Mapping[str, object]) -> None:
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Write a table. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    write_text(path, csv_text([header, *rows]))
+
+
+def csv_text(rows: Iterable[Sequence[object]]) -> str:
     buffer = io.StringIO()
-    writer = csv.writer(buffer)
-    for row in (header, *rows):
-        writer.writerow([f"'{cell}" if _is_formula(cell) else cell for cell in row])
-    write_text(path, buffer.getvalue())
+    csv.writer(buffer).writerows(map(csv_cell, row) for row in rows)
+    return buffer.getvalue()
 
 
-def _is_formula(cell: object) -> bool:
-    return isinstance(cell, str) and cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
+def csv_cell(cell: object) -> str:
+    """Return a cell's text. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    if isinstance(cell, str) and cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")):
+        return f"'{cell}"
+    return "" if cell is None else str(cell)
 
 
 def write_failure(error: BaseException, folder: Path) -> str:

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +16,6 @@ from ..backbones.exported import Tiling
 from ..backbones.loading import ModelSource
 from ..core.errors import UserError
 from ..core.options import Options, Size
-from ..core.output_folder import OutputFolder
 from ..data.loading import Data, load_labelled
 from ..data.options import DataOptions, MaskOptions
 from ..data.rows import Row, Rows
@@ -28,6 +26,7 @@ from ..reports.formatting import cell_text
 from ..reports.page import Section
 from ..training.trainer import LocalityTrainer
 from ..transforms.collator import TaskCollator
+from .prediction_folder import PredictionWriter
 from .settings import Settings
 
 
@@ -57,6 +56,7 @@ class PredictionOptions(Options):
         merge_tokens: Merge this share of a segmenter's patch tokens in its later blocks, to save time. Try 0.5.
         format: Also write a segmenter's masks as polygons to correct: labelme or coco.
         save_confidence: Also write a segmenter's confidence in each pixel, as a grey picture.
+        overwrite: Delete the predictions that the output folder holds, instead of adding to them.
         device: By default the accelerator, if there is one.
         bf16: Run under bfloat16 autocast.
     """
@@ -69,6 +69,7 @@ class PredictionOptions(Options):
     merge_tokens: float = 0.0
     format: str | None = None
     save_confidence: bool = False
+    overwrite: bool = False
     device: str | None = None
     bf16: bool = False
 
@@ -147,7 +148,5 @@ class SupervisedTask(Task):
         """Yield one prediction per row, in order."""
 
     @abstractmethod
-    def write_predictions(
-        self, predictions: Iterable[Any], config: PreTrainedConfig, output: OutputFolder, options: PredictionOptions
-    ) -> Path:
-        """Write what `predict` yields, and return the file or folder to look at. Check `output` before predicting."""
+    def prediction_writer(self, config: PreTrainedConfig, options: PredictionOptions) -> PredictionWriter:
+        """Return what turns the predictions that `predict` yields into files."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional as F
 
 from ..core.errors import UserError
+from ..models import IGNORE
 from .image_files import MAX_PIXELS
 from .randomness import RowRandom
 
@@ -30,9 +31,14 @@ def resize(image: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def resize_mask(mask: Tensor, size: Sequence[int]) -> Tensor:
-    """Resize (..., height, width) class ids. Plain `nearest` would shift them half a pixel against the photo."""
+    """Resize (..., height, width) class ids. Plain `nearest` would shift them half a pixel against the photo.
+
+    In a smaller mask, a pixel is unlabelled only if all that it covers is, so that no click is lost.
+    """
     batch = mask.reshape(-1, 1, *mask.shape[-2:]).float()
     resized = torch.nn.functional.interpolate(batch, tuple(size), mode="nearest-exact")
+    if resized.numel() < batch.numel() and resized.min() == IGNORE:
+        resized = torch.where(resized == IGNORE, torch.nn.functional.adaptive_max_pool2d(batch, tuple(size)), resized)
     return resized.reshape(*mask.shape[:-2], *size).to(mask.dtype)
 
 

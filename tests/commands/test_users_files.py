@@ -23,7 +23,7 @@ USES = {
     "analyze": ["classifier --data photos --max_images 2"],
     "convert": ["classifier --use_gaussian_bias"],
     "evaluate": ["classifier --data photos", "segmenter --data masks"],
-    "predict": ["classifier photos/test", "segmenter masks/images/val"],
+    "predict": ["classifier photos/test --overwrite", "segmenter masks/images/val --overwrite"],
     "suggest": ["classifier photos/test --count 2 --input_size 16"],
     "export": ["classifier"],
     "features": ["classifier photos/test"],

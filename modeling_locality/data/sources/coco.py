@@ -7,10 +7,11 @@ from itertools import chain
 from typing import Any
 
 from ...core.errors import UserError, blaming_input
+from ...core.files import COCO_FOLDER
 from ..classes.class_files import require_distinct
 from ..decoding import shapes
 from ..options import DataOptions
-from ..records import Source, class_name, distinct_names, find_split_name, split_role
+from ..records import CLASSES_KEY, Source, class_name, distinct_names, find_split_name, split_role
 from .drawn_masks import FORMAT_ERRORS, DrawnMasks
 from .listing import FileFinder, Listing, Parts, not_found, shown, split_of_photo, stem, words_of
 from .unused_labels import BOXES_ONLY
@@ -91,7 +92,8 @@ def _add_file(drawn: DrawnMasks, file: Parts, content: dict[str, Any], names: di
     beside = [parts for parts in drawn.listing.images if parts[: len(file) - 1] == file[:-1]]
     finder = FileFinder(beside or drawn.listing.images)
     file_split = _file_split(file)
-    matches = [finder.find(str(image["file_name"]), file_split) for image in content["images"]]
+    folder = f"{COCO_FOLDER}/" if CLASSES_KEY in content else ""  # `predict` puts the photos there
+    matches = [finder.find(f"{folder}{image['file_name']}", file_split) for image in content["images"]]
     if not any(matches):
         drawn.notices.append(f"None of the photos of {shown(file)} is here, so it is left out.")
         return

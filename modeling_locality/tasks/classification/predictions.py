@@ -9,14 +9,13 @@ from transformers import PreTrainedModel
 from ...analysis.protocols.classification import is_regressor
 from ...core.devices import evaluating, precision, to_model
 from ...core.files import LABELS_FILE
-from ...core.output_folder import OutputFolder
-from ...core.storage import write_csv
 from ...data.inputs import Images
 from ...data.rows import Row
 from ...models import LocalityImageProcessor
 from ...reports.formatting import html_table
 from ...transforms.processors import with_fixed_size
 from ..framing import require_patches
+from ..prediction_folder import PredictionWriter, Table
 from ..task import PredictionOptions
 
 
@@ -56,19 +55,20 @@ def predict_labels(
             yield LabelPrediction(name, [config.id2label[index] for index in ids], scores)
 
 
-def write_labels(predictions: Iterable[LabelPrediction], output: OutputFolder) -> Path:
-    """Write `predictions.csv`, with the columns `file, label, score`, then `label_2, score_2` and so on."""
-    output.require_free(LABELS_FILE)
-    header = ["file", "label", "score"]
-    table = []
-    for prediction in predictions:
+class LabelWriter(PredictionWriter):
+    """Writes `predictions.csv`, with the columns `file, label, score`, then `label_2, score_2` and so on."""
+
+    main_file = LABELS_FILE
+
+    def __init__(self, top_k: int) -> None:
+        header = ["file", "label", "score"]
+        for rank in range(2, top_k + 1):
+            header += [f"label_{rank}", f"score_{rank}"]
+        self._table = Table(LABELS_FILE, header)
+        self.shared_files = [self._table]
+
+    def add(self, prediction: LabelPrediction, stage: Path, stem: str) -> None:
         row: list[object] = [prediction.name]
         for label, score in zip(prediction.labels, prediction.scores, strict=True):
             row += [label, round(score, 6)]
-        table.append(row)
-    top_k = max(map(len, table), default=0) // 2
-    for rank in range(2, top_k + 1):
-        header += [f"label_{rank}", f"score_{rank}"]
-    with output.writing("the predictions") as stage:
-        write_csv(stage / LABELS_FILE, header, table)
-    return output.path / LABELS_FILE
+        self._table.rows.append(row)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
@@ -16,7 +15,6 @@ from ...backbones.spec import label_names
 from ...core.devices import evaluating, precision
 from ...core.errors import UserError
 from ...core.options import checked_size
-from ...core.output_folder import OutputFolder
 from ...core.progress import batched, progress
 from ...data.loading import Trained, load_labelled
 from ...data.options import DataOptions, MaskOptions, require_no_mask_options
@@ -32,7 +30,7 @@ from ..framing import CropFraming, framing_processor, require_whole_patch
 from ..settings import Settings
 from ..task import PredictionOptions, Setup, SupervisedTask
 from .patch_classes import classify_patches
-from .predictions import LabelPrediction, predict_labels, write_labels
+from .predictions import LabelPrediction, LabelWriter, predict_labels
 
 
 @dataclass(frozen=True)
@@ -114,11 +112,5 @@ class ClassificationTask(SupervisedTask):
             processor = at_size(processor, checked_size("input_size", options.input_size))
         return predict_labels(model, processor, rows, options)
 
-    def write_predictions(
-        self,
-        predictions: Iterable[LabelPrediction],
-        config: PreTrainedConfig,
-        output: OutputFolder,
-        options: PredictionOptions,
-    ) -> Path:
-        return write_labels(predictions, output)
+    def prediction_writer(self, config: PreTrainedConfig, options: PredictionOptions) -> LabelWriter:
+        return LabelWriter(min(options.top_k, config.num_labels))

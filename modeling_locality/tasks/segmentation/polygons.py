@@ -4,11 +4,9 @@ import base64
 import io
 import json
 import logging
-import shutil
-import tempfile
-import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,9 +20,9 @@ from scipy.spatial import KDTree
 
 from ...core.errors import UserError
 from ...core.files import COCO_FILE, COCO_FOLDER, LABELME_FOLDER
-from ...core.output_folder import OutputFolder
 from ...core.storage import write_text
-from ...data.decoding.shapes import checked_points, require_few_shapes, require_pixel_coordinates
+from ...data.decoding.masks import count_values
+from ...data.decoding.shapes import checked_points, polygon_shape, require_few_shapes, require_pixel_coordinates
 from ...data.records import CLASSES_KEY, background_id
 
 logger = logging.getLogger(__name__)
@@ -35,6 +33,7 @@ _CONTOUR_LEVEL = 0.51
 _TOLERANCE = 1 / 400  # of the photo's longer side, is the most that an outline may move
 _MAX_EXACT_BORDER = 32  # a border of up to this many pixels is not simplified
 _MIN_AGREEMENT = 0.995  # the share of pixels that simplified outlines must give their own class
+_MIN_IOU = 0.95  # and the IoU that each class must keep, however small it is
 _LABELME_VERSION = "5.4.0"
 _UNREADABLE = "{} gets one mask per class instead of polygons, which `train` would refuse: {}."
 
@@ -49,7 +48,7 @@ class Region(NamedTuple):
     holes: list[np.ndarray]
 
 
-def _class_boxes(mask: np.ndarray) -> Iterator[tuple[int, slice, slice]]:
+def class_boxes(mask: np.ndarray) -> Iterator[tuple[int, slice, slice]]:
     """Yield the id of each class in the mask, with the rows and the columns that it spans."""
     for class_id, box in enumerate(find_objects(mask.astype(np.int32) + 1)):
         if box is not None:
@@ -68,7 +67,7 @@ def _corners(ring: np.ndarray) -> np.ndarray:
 def _trace(mask: np.ndarray) -> list[Region]:
     """Return the regions, largest first, with a vertex at every pixel's edge."""
     regions: list[Region] = []
-    for class_id, rows, columns in _class_boxes(mask):
+    for class_id, rows, columns in class_boxes(mask):
         inside = np.pad(mask[rows, columns] == class_id, 1)
         x = np.arange(columns.start - 1, columns.stop + 1) + 0.5
         y = np.arange(rows.start - 1, rows.stop + 1) + 0.5
@@ -80,7 +79,7 @@ def _trace(mask: np.ndarray) -> list[Region]:
     return sorted(regions, key=lambda region: -np.ptp(region.outline, axis=0).prod())
 
 
-def _simplify(ring: np.ndarray, class_id: int, padded_mask: np.ndarray, tolerance: float) -> np.ndarray:
+def _simplify(ring: np.ndarray, class_id: int, padded_mask: np.ndarray, tolerances: dict[int, float]) -> np.ndarray:
     """Apply Douglas-Peucker to the border with each neighbour. Both sides keep the same vertices, and so still meet."""
     border = ring.round(1)
     x, y = (2 * border - ring + 1).astype(int).T
@@ -88,7 +87,8 @@ def _simplify(ring: np.ndarray, class_id: int, padded_mask: np.ndarray, toleranc
     starts = np.flatnonzero(neighbours != np.roll(neighbours, 1)).tolist() or [np.lexsort(border.T)[0]]
     is_kept = np.ones(len(ring), bool)
     for start, end in pairwise([*starts, starts[0] + len(ring)]):
-        if end - start > _MAX_EXACT_BORDER:
+        tolerance = min(tolerances[class_id], tolerances.get(neighbours[start], np.inf))
+        if tolerance >= 1 and end - start > _MAX_EXACT_BORDER:  # a finer tolerance saves few vertices
             indices = np.arange(start, end) % len(ring)
             direction = 1 if class_id < neighbours[start] else -1
             line = shapely.LineString(np.column_stack([border[indices], indices])[::direction])  # z is the index
@@ -100,21 +100,42 @@ def _simplify(ring: np.ndarray, class_id: int, padded_mask: np.ndarray, toleranc
 
 
 def _regions(mask: np.ndarray) -> list[Region]:
-    """Return the regions with the simplest outlines that still agree with the mask, or else with exact ones."""
+    """Return the regions with the simplest outlines that still agree with the mask. A thin class's may be exact."""
     exact = _trace(mask)
     padded_mask = np.pad(mask.astype(np.int16), 1, constant_values=[(-1, -2), (-3, -4)])  # each side is a neighbour
-    tolerance = _TOLERANCE * max(mask.shape)
-    while tolerance >= 1:  # a finer one saves few vertices
+    tolerances = {region.class_id: _TOLERANCE * max(mask.shape) for region in exact}
+    while True:
         regions = []
-        drawn = Image.new("I", mask.shape[::-1], -1)
         for class_id, outline, holes in exact:
-            outline, *holes = [_simplify(ring, class_id, padded_mask, tolerance) for ring in (outline, *holes)]
-            ImageDraw.Draw(drawn).polygon(outline.ravel().tolist(), class_id)
+            outline, *holes = [_simplify(ring, class_id, padded_mask, tolerances) for ring in (outline, *holes)]
             regions.append(Region(class_id, outline, holes))
-        if np.mean(np.asarray(drawn) == mask) >= _MIN_AGREEMENT:
+        simplified = {class_id for class_id, tolerance in tolerances.items() if tolerance >= 1}
+        too_coarse = simplified and simplified & _distorted_classes(regions, mask)
+        if not too_coarse:
             return regions
-        tolerance /= 1.5
-    return [Region(class_id, _corners(outline), list(map(_corners, holes))) for class_id, outline, holes in exact]
+        for class_id in too_coarse:
+            tolerances[class_id] /= 1.5
+
+
+def _distorted_classes(regions: list[Region], mask: np.ndarray) -> set[int]:
+    """Return the classes that LabelMe or pycocotools would draw too far from the mask."""
+    by_labelme = Image.new("I", mask.shape[::-1], -1)
+    by_coco = np.full(mask.shape, -1, np.int32)
+    for class_id, outline, _ in regions:
+        ImageDraw.Draw(by_labelme).polygon(outline.ravel().tolist(), class_id)
+        if shape := polygon_shape([outline], mask.shape[::-1]):
+            inside = coco_masks.decode(shape.runs).astype(bool)
+            by_coco[shape.top :, shape.left :][: inside.shape[0], : inside.shape[1]][inside] = class_id
+    areas = count_values(mask)
+    distorted = set()
+    for drawn in (np.asarray(by_labelme), by_coco):
+        is_wrong = drawn != mask
+        if is_wrong.mean() > 1 - _MIN_AGREEMENT:
+            return set(areas)
+        lost = Counter(mask[is_wrong].tolist())
+        gained = Counter(drawn[is_wrong].tolist())
+        distorted |= {each for each, area in areas.items() if area - lost[each] < _MIN_IOU * (area + gained[each])}
+    return distorted
 
 
 def _stacked(mask: np.ndarray, background: int | None) -> list[Polygon]:
@@ -158,7 +179,7 @@ def labelme_shapes(mask: np.ndarray, names: Sequence[str], photo: str) -> list[d
             shapes.append({"label": names[class_id], "shape_type": "polygon", "points": points.tolist()})
     except UserError as error:
         logger.warning(_UNREADABLE.format(photo, error))
-        for class_id, rows, columns in _class_boxes(mask):
+        for class_id, rows, columns in class_boxes(mask):
             if class_id != background:
                 png = io.BytesIO()
                 Image.fromarray(np.uint8(mask[rows, columns] == class_id)).save(png, "PNG")
@@ -178,7 +199,7 @@ def coco_annotations(mask: np.ndarray, names: Sequence[str], photo: str) -> list
             objects.append((class_id, outlines, coco_masks.frPyObjects(outlines, *mask.shape)[0]))
     except UserError as error:
         logger.warning(_UNREADABLE.format(photo, error))
-        for class_id, _, _ in _class_boxes(mask):
+        for class_id, _, _ in class_boxes(mask):
             if class_id != background:
                 runs = coco_masks.encode(np.asfortranarray(mask == class_id, np.uint8))
                 objects.append((class_id, runs | {"counts": runs["counts"].decode()}, runs))
@@ -196,15 +217,17 @@ def coco_annotations(mask: np.ndarray, names: Sequence[str], photo: str) -> list
 
 def _write_photo(path: Path, photo: np.ndarray) -> None:
     """Write the photo as the model saw it, upright and in 8 bits, so that it fits its polygons in every program."""
-    path.parent.mkdir(parents=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(photo).save(path, compress_level=1)
 
 
 class LabelMeWriter:
     """Writes `labelme/NAME.json`, with the photo beside it."""
 
-    def __init__(self, names: list[str], output: OutputFolder) -> None:
-        output.require_free(f"{LABELME_FOLDER}/**/*.json", f"{LABELME_FOLDER}/**/*.png")
+    photo_files = (f"{LABELME_FOLDER}/**/*.json", f"{LABELME_FOLDER}/**/*.png")
+    shared_files = ()
+
+    def __init__(self, names: list[str]) -> None:
         self._names = names
 
     def add(self, stage: Path, stem: str, photo: np.ndarray, mask: np.ndarray) -> None:
@@ -222,39 +245,53 @@ class LabelMeWriter:
         }
         write_text(path.with_suffix(".json"), json.dumps(content))
 
-    def finish(self, stage: Path) -> None:
-        """Do nothing, since each photo's file is complete."""
-
 
 class CocoWriter:
-    """Writes `annotations.json`, with the photos in `coco/`. Until then, the annotations wait in a temporary file."""
+    """Writes `annotations.json`, with the photos in `coco/`.
 
-    def __init__(self, names: list[str], output: OutputFolder) -> None:
-        output.require_free(COCO_FILE, f"{COCO_FOLDER}/**/*.png")
+    The file's first line has all but the annotations. Those have a line each, so they need not stay in memory.
+    """
+
+    name = COCO_FILE
+    photo_files = (f"{COCO_FOLDER}/**/*.png",)
+    _LAST_LINE = "]}\n"
+
+    def __init__(self, names: list[str]) -> None:
+        self.shared_files = (self,)
         self._names = names
-        self._images: list[dict[str, Any]] = []
+        self._images: dict[str, dict[str, Any]] = {}  # by file name
         self._num_annotations = 0
-        self._annotations = tempfile.TemporaryFile("w+")  # noqa: SIM115 (it closes with this object)
-        weakref.finalize(self, self._annotations.close)
+        self._new_lines: list[str] = []
+
+    def read(self, path: Path) -> None:
+        with path.open() as file:
+            images = json.loads(next(file) + self._LAST_LINE)["images"]
+            self._num_annotations = sum(line != self._LAST_LINE for line in file)
+        self._images = {image["file_name"]: image for image in images}
 
     def add(self, stage: Path, stem: str, photo: np.ndarray, mask: np.ndarray) -> None:
-        name = f"{COCO_FOLDER}/{stem}.png"
-        _write_photo(stage / name, photo)
+        name = f"{stem}.png"  # CVAT matches it with the names of the photos that it was given
+        _write_photo(stage / COCO_FOLDER / name, photo)
+        if name in self._images:
+            return
         image_id = len(self._images) + 1
-        self._images.append({"id": image_id, "file_name": name, "height": mask.shape[0], "width": mask.shape[1]})
+        self._images[name] = {"id": image_id, "file_name": name, "height": mask.shape[0], "width": mask.shape[1]}
         for annotation in coco_annotations(mask, self._names, stem):
-            self._annotations.write(",\n" if self._num_annotations else "\n")
+            comma = "," if self._num_annotations else ""
             self._num_annotations += 1
-            self._annotations.write(json.dumps({"id": self._num_annotations, "image_id": image_id, **annotation}))
+            line = json.dumps({"id": self._num_annotations, "image_id": image_id, **annotation})
+            self._new_lines.append(f"{comma}{line}\n")
 
-    def finish(self, stage: Path) -> None:
+    def write(self, path: Path, earlier: Path) -> None:
         categories = [{"id": index, "name": name} for index, name in enumerate(self._names, 1)]
-        header = {"info": {}, CLASSES_KEY: self._names, "categories": categories, "images": self._images}
-        self._annotations.seek(0)
-        with (stage / COCO_FILE).open("w") as file:
-            file.write(json.dumps(header).removesuffix("}") + ', "annotations": [')
-            shutil.copyfileobj(self._annotations, file)
-            file.write("]}\n")
+        header = {"info": {}, CLASSES_KEY: self._names, "categories": categories, "images": [*self._images.values()]}
+        with path.open("w") as file:
+            file.write(json.dumps(header).removesuffix("}") + ', "annotations": [\n')
+            if earlier.exists():
+                with earlier.open() as lines:
+                    file.writelines(line for line in islice(lines, 1, None) if line != self._LAST_LINE)
+            file.writelines([*self._new_lines, self._LAST_LINE])
+        self._new_lines.clear()
 
 
 POLYGON_WRITERS: dict[str, type[LabelMeWriter | CocoWriter]] = {"labelme": LabelMeWriter, "coco": CocoWriter}

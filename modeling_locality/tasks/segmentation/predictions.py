@@ -1,31 +1,29 @@
 """Predicts the masks of photos, and writes them as files."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from scipy import ndimage
 from transformers import PreTrainedModel
 
 from ...analysis.protocols.tiling import segment, top_probability
 from ...backbones.spec import label_names
 from ...core.devices import evaluating, precision, to_model
 from ...core.errors import some
-from ...core.files import CONFIDENCE_FOLDER, LABELS_FILE, LEGEND_FILE, MASKS_FOLDER, OVERLAYS_FOLDER
-from ...core.locations import take_stem
-from ...core.output_folder import OutputFolder
-from ...core.storage import write_csv
+from ...core.files import CONFIDENCE_FOLDER, LABELS_FILE, LEGEND_FILE, MASKS_FOLDER, OVERLAYS_FOLDER, REGIONS_FILE
 from ...data.decoding.masks import count_values
-from ...data.records import clean_name, distinct_names
+from ...data.records import background_id, clean_name, distinct_names
 from ...data.rows import Row
 from ...models import LocalityImageProcessor, as_pair
 from ...reports.overlays import PALETTE, class_color, overlay, with_legend
 from ...transforms.processors import as_photo
 from ..framing import require_patches
+from ..prediction_folder import PredictionWriter, Table
 from ..task import PredictionOptions
-from .polygons import POLYGON_WRITERS
+from .polygons import POLYGON_WRITERS, class_boxes
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,22 +91,24 @@ def predict_masks(
         yield MaskPrediction(row["name"], ids, names, photo, np.asarray(confidence))
 
 
-def _write_pictures(prediction: MaskPrediction, stage: Path, stem: str, save_confidence: bool) -> None:
-    def path(folder: str, suffix: str) -> Path:
-        (stage / folder / stem).parent.mkdir(parents=True)
-        return stage / folder / f"{stem}{suffix}"
+def _region_rows(prediction: MaskPrediction) -> Iterator[list[object]]:
+    """Yield a row for each set of connected pixels of one class, except of the background."""
+    assert prediction.confidence is not None
+    background = background_id(prediction.class_names)
+    for class_id, rows, columns in class_boxes(prediction.mask):
+        if class_id == background:
+            continue
+        inside = prediction.mask[rows, columns] == class_id
+        regions, _ = ndimage.label(inside, np.ones((3, 3)))  # a thin line's pixels may touch only at their corners
+        areas = np.bincount(regions[inside])
+        confidences = np.bincount(regions[inside], prediction.confidence[rows, columns][inside])
+        for number, (y, x) in enumerate(ndimage.find_objects(regions), 1):
+            box = [columns.start + x.start, rows.start + y.start, x.stop - x.start, y.stop - y.start]
+            confidence = round(confidences[number] / areas[number], 6)
+            yield [prediction.name, prediction.class_names[class_id], areas[number], *box, confidence]
 
-    mask = Image.fromarray(prediction.mask)
-    if prediction.mask.dtype == np.uint8:
-        mask.putpalette(PALETTE.tobytes())  # viewers show it in colour, and the values stay class ids
-    mask.save(path(MASKS_FOLDER, ".png"))
-    prediction.overlay().save(path(OVERLAYS_FOLDER, ".jpg"), quality=90)
-    if save_confidence:
-        assert prediction.confidence is not None
-        Image.fromarray(np.rint(255 * prediction.confidence).astype(np.uint8)).save(path(CONFIDENCE_FOLDER, ".png"))
 
-
-def _table_row(prediction: MaskPrediction) -> list[object]:
+def _photo_row(prediction: MaskPrediction) -> list[object]:
     assert prediction.confidence is not None
     row: list[object] = [prediction.name, round(float(prediction.confidence.mean()), 6)]
     counts = count_values(prediction.mask)
@@ -118,44 +118,41 @@ def _table_row(prediction: MaskPrediction) -> list[object]:
     return row
 
 
-def write_masks(
-    predictions: Iterable[MaskPrediction], class_names: Sequence[str], output: OutputFolder, options: PredictionOptions
-) -> Path:
-    """Write each photo's mask and overlay, `legend.csv`, `predictions.csv`, and what the options add."""
-    output.require_free(LEGEND_FILE, LABELS_FILE, f"{MASKS_FOLDER}/**/*.png", f"{OVERLAYS_FOLDER}/**/*.jpg")
-    if options.save_confidence:
-        output.require_free(f"{CONFIDENCE_FOLDER}/**/*.png")
-    names = distinct_names(map(clean_name, class_names))
-    polygons = POLYGON_WRITERS[options.format](names, output) if options.format else None
-    legend = [(index, name, class_color(index)) for index, name in enumerate(class_names)]
-    with output.writing("the legend") as stage:
-        write_csv(stage / LEGEND_FILE, ("id", "label", "color"), legend)
+class MaskWriter(PredictionWriter):
+    """Writes each photo's mask and overlay, the legend, the tables of photos and regions, and what the options add."""
 
-    table = []
-    taken: set[str] = set()
+    def __init__(self, class_names: Sequence[str], options: PredictionOptions) -> None:
+        names = distinct_names(map(clean_name, class_names))
+        header = ["file", "mean_confidence"]
+        for name in names:
+            header += [f"pixels_{name}", f"share_{name}"]
+        self._photos = Table(LABELS_FILE, header)
+        self._regions = Table(REGIONS_FILE, ("file", "label", "area", "x", "y", "width", "height", "confidence"))
+        legend = [(index, name, class_color(index)) for index, name in enumerate(class_names)]
+        self.shared_files = [self._photos, self._regions, Table(LEGEND_FILE, ("id", "label", "color"), legend)]
+        self.photo_files = [f"{MASKS_FOLDER}/**/*.png", f"{OVERLAYS_FOLDER}/**/*.jpg"]
+        self._saves_confidence = options.save_confidence
+        if options.save_confidence:
+            self.photo_files += [f"{CONFIDENCE_FOLDER}/**/*.png"]
+        self._polygons = POLYGON_WRITERS[options.format](names) if options.format else None
+        if self._polygons:
+            self.shared_files += self._polygons.shared_files
+            self.photo_files += self._polygons.photo_files
 
-    def write(prediction: MaskPrediction) -> None:
-        table.append(_table_row(prediction))
-        stem = take_stem(prediction.name, taken)
-        with output.writing(f"the mask of {prediction.name}") as stage:
-            _write_pictures(prediction, stage, stem, options.save_confidence)
-            if polygons:
-                polygons.add(stage, stem, prediction.photo, prediction.mask)
+    def add(self, prediction: MaskPrediction, stage: Path, stem: str) -> None:
+        def path(folder: str, suffix: str) -> Path:
+            (stage / folder / stem).parent.mkdir(parents=True, exist_ok=True)
+            return stage / folder / f"{stem}{suffix}"
 
-    with ThreadPoolExecutor(1) as writer:  # One photo's files are written while the model works on the next.
-        writing = None
-        for prediction in predictions:
-            if writing:
-                writing.result()
-            writing = writer.submit(write, prediction)
-        if writing:
-            writing.result()
-
-    header = ["file", "mean_confidence"]
-    for name in names:
-        header += [f"pixels_{name}", f"share_{name}"]
-    with output.writing("the predictions") as stage:
-        write_csv(stage / LABELS_FILE, header, table)
-        if polygons:
-            polygons.finish(stage)
-    return output.path
+        mask = Image.fromarray(prediction.mask)
+        if prediction.mask.dtype == np.uint8:
+            mask.putpalette(PALETTE.tobytes())  # viewers show it in colour, and the values stay class ids
+        mask.save(path(MASKS_FOLDER, ".png"))
+        prediction.overlay().save(path(OVERLAYS_FOLDER, ".jpg"), quality=90)
+        if self._saves_confidence:
+            assert prediction.confidence is not None
+            Image.fromarray(np.rint(255 * prediction.confidence).astype(np.uint8)).save(path(CONFIDENCE_FOLDER, ".png"))
+        if self._polygons:
+            self._polygons.add(stage, stem, prediction.photo, prediction.mask)
+        self._photos.rows.append(_photo_row(prediction))
+        self._regions.rows += _region_rows(prediction)

@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Literal, cast
 
 from pydantic import NonNegativeFloat, NonNegativeInt
@@ -21,7 +20,6 @@ from ...backbones.spec import label_names
 from ...core.devices import evaluating, precision
 from ...core.errors import UserError
 from ...core.options import Options, checked_size, require_choice
-from ...core.output_folder import OutputFolder
 from ...core.progress import progress
 from ...data.decoding.masks import MaskFormat
 from ...data.loading import Data, Trained, load_labelled
@@ -42,7 +40,7 @@ from .cutmix_views import FEW_PHOTOS, CutMixViews
 from .loss import BalancedLoss, LossOptions, class_weights
 from .merging import MergingSegmenter
 from .polygons import POLYGON_WRITERS
-from .predictions import MaskPrediction, predict_masks, write_masks
+from .predictions import MaskPrediction, MaskWriter, predict_masks
 from .views import PhotoViews
 
 logger = logging.getLogger(__name__)
@@ -216,14 +214,8 @@ class SegmentationTask(SupervisedTask):
     ) -> Iterator[MaskPrediction]:
         return predict_masks(model, _at_scale(processor, options.input_size), rows, options)
 
-    def write_predictions(
-        self,
-        predictions: Iterable[MaskPrediction],
-        config: PreTrainedConfig,
-        output: OutputFolder,
-        options: PredictionOptions,
-    ) -> Path:
-        return write_masks(predictions, label_names(config), output, options)
+    def prediction_writer(self, config: PreTrainedConfig, options: PredictionOptions) -> MaskWriter:
+        return MaskWriter(label_names(config), options)
 
 
 def _views(setup: Setup, collator: SegmentationCollator, options: StageOptions, args: TrainingArguments) -> PhotoViews:

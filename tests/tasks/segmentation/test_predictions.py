@@ -6,15 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 from pycocotools.coco import COCO
 
 import modeling_locality as ml
 from modeling_locality.core.output_folder import OutputFolder
 from modeling_locality.data.loading import load_labelled
 from modeling_locality.data.options import DataOptions, MaskOptions
+from modeling_locality.tasks.prediction_folder import Photo, PredictionFolder
 from modeling_locality.tasks.segmentation.polygons import coco_annotations, labelme_shapes
-from modeling_locality.tasks.segmentation.predictions import MaskPrediction, write_masks
+from modeling_locality.tasks.segmentation.predictions import MaskPrediction, MaskWriter
 from modeling_locality.tasks.task import PredictionOptions
 from tests.support.files import load_masks, masks_of, noise, write_image
 from tests.support.models import SEGMENTER, save, tiny
@@ -27,7 +28,12 @@ def write(folder, masks, names, **options):
     for index, mask in enumerate(masks):
         photo = np.full((*mask.shape, 3), index, np.uint8)
         predictions.append(MaskPrediction(f"{index}.jpg", mask, names, photo, np.full(mask.shape, 0.8, np.float32)))
-    return write_masks(predictions, names, OutputFolder(folder), PredictionOptions(**options))
+    return write_masks(predictions, names, folder, **options)
+
+
+def write_masks(predictions, names, folder, **options):
+    folder = PredictionFolder(OutputFolder(folder), MaskWriter(names, PredictionOptions(**options)), {})
+    return folder.add((Photo(each.name, 0), each) for each in predictions)
 
 
 def read(data):
@@ -63,7 +69,8 @@ def test_pycocotools_gives_each_pixel_to_one_annotation(tmp_path):
     masks = hard_masks()
     coco = COCO(write(tmp_path, masks, ["a", "b", "c"], format="coco") / "annotations.json")
     for image, mask in zip(coco.dataset["images"], masks, strict=True):
-        assert Image.open(tmp_path / image["file_name"]).size == mask.shape[::-1]
+        assert image["file_name"] == f"{image['id'] - 1}.png"  # CVAT knows a photo by its name alone
+        assert Image.open(tmp_path / "coco" / image["file_name"]).size == mask.shape[::-1]
         annotations = coco.imgToAnns[image["id"]]
         assert np.array_equal(sum(coco.annToMask(each) * each["category_id"] for each in annotations), mask + 1)
         assert sum(each["area"] for each in annotations) == mask.size
@@ -94,6 +101,37 @@ def test_large_masks_get_few_vertices_and_keep_small_regions(tmp_path, format):
     assert np.array_equal(found[2:250, 2:200], mask[2:250, 2:200])
     assert sum(len(shape["points"]) for shape in labelme_shapes(mask, names, "a")[:3]) < 200
     assert (found == -100).mean() < {"labelme": 1e-3, "coco": 1e-5}[format]  # the gaps between neighbours
+
+
+@FORMATS
+@pytest.mark.parametrize("width", [2, 6, 20])
+def test_a_thin_crack_in_a_large_mask_keeps_its_shape(tmp_path, format, width):
+    picture = Image.new("L", (2000, 1500))
+    pen = ImageDraw.Draw(picture)
+    pen.ellipse([300, 50, 900, 450], 2)
+    heights = 900 + np.random.default_rng(0).normal(0, 6, 200).cumsum()
+    pen.line(list(zip(range(0, 2000, 10), heights, strict=True)), 1, width, "curve")
+    mask = np.array(picture)
+    names = ["background", "crack", "stain"]
+    found = read(write(tmp_path, [mask], names, format=format))[1][0]["mask"].numpy()
+    for class_id in range(3):
+        in_found, in_mask = found == class_id, mask == class_id
+        assert (in_found & in_mask).sum() / (in_found | in_mask).sum() >= 0.95
+    [stain] = [shape for shape in labelme_shapes(mask, names, "a") if shape["label"] == "stain"]
+    assert len(stain["points"]) < 100  # the crack does not cost the other classes their few vertices
+
+
+def test_each_region_has_a_row(tmp_path):
+    mask = np.array([[0, 1, 0, 0, 1], [0, 0, 1, 0, 0], [2, 2, 0, 0, 0]], np.uint8)
+    confidence = np.linspace(0.3, 1, 15, dtype=np.float32).reshape(3, 5)
+    names = ["background", "crack", "=hole"]
+    write_masks([MaskPrediction("a.jpg", mask, names, np.zeros((3, 5, 3), np.uint8), confidence)], names, tmp_path)
+    assert (tmp_path / "regions.csv").read_text().splitlines() == [
+        "file,label,area,x,y,width,height,confidence",
+        "a.jpg,crack,2,1,0,2,2,0.5",
+        "a.jpg,crack,1,4,0,1,1,0.5",
+        "a.jpg,'=hole,2,0,2,2,1,0.825",
+    ]
 
 
 def test_outlines_stay_exact_if_simpler_ones_would_lose_too_much(tmp_path):
@@ -158,7 +196,7 @@ def test_the_copies_count_as_the_photos_that_they_were_made_from(tmp_path, folde
     predictions = [
         replace(each, mask=np.eye(*each.mask.shape, dtype=np.uint8)) for each in ml.predict(model, [plain, turned])
     ]
-    write_masks(predictions, ["a", "b"], OutputFolder(tmp_path / "guessed"), PredictionOptions(format="labelme"))
+    write_masks(predictions, ["a", "b"], tmp_path / "guessed", format="labelme")
     labelled = shutil.copytree(tmp_path / "guessed/labelme", tmp_path / folder, dirs_exist_ok=True)
 
     data = load_labelled(DataOptions(data=str(labelled), holdout_fraction=0), MaskOptions(), unlabeled_data=str(photos))
