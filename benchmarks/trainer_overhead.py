@@ -61,7 +61,7 @@ def main() -> None:
         args = training_arguments(settings, recipe.task)
         setup = recipe.task.set_up(settings, args)
         rows: Any = setup.data.rows["train"]
-        alternate = Alternate(setup.model, setup.collator([rows[index] for index in range(128)]))
+        alternate = Alternate(setup.model, setup.collator.training_batch([rows[index] for index in range(128)]))
         setup.trainer_class(setup.model, args, setup.collator, rows, callbacks=[alternate]).train()
     print(f"rate of locality train / a bare loop = {ratio(alternate.times, 'bare', 'trainer')}")
 

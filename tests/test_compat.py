@@ -83,6 +83,7 @@ def test_the_processors_bfloat16():
 def test_no_other_file_reads_another_objects_private_name():
     # Those of a named tuple are public, IPython documents `_repr_png_`, and transformers documents the last.
     allowed = {"_replace", "_fields", "_asdict", "_make", "_repr_png_", "_attn_implementation"}
+    allowed.add("_load_image_processor")  # a class method calls it on the model that it has made
     found = [
         f"{path.relative_to(ROOT)}:{node.lineno}: {node.attr}"
         for path in (ROOT / "modeling_locality").rglob("*.py")

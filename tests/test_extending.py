@@ -114,11 +114,11 @@ class RednessCollator(TaskCollator):
 
     processor = tiny_processor()
 
-    def __call__(self, rows):
+    def training_batch(self, rows):
         pixel_values = torch.stack([self.preprocessed(row)["pixel_values"] for row in rows])
         return {"pixel_values": pixel_values, "labels": pixel_values[:, self.channel].mean((1, 2))}
 
-    evaluation_batch = __call__
+    evaluation_batch = training_batch
 
 
 scorer_for.register(RednessCollator, lambda collator, model: RednessScorer())
@@ -146,7 +146,7 @@ class RednessTask(SupervisedTask):
     @torch.no_grad()
     def evaluate(self, model, processor, data, masks, options):
         scorer = RednessScorer()
-        scorer.add(model, RednessCollator()(list(load_labelled(data).rows["eval"])))
+        scorer.add(model, RednessCollator().evaluation_batch(list(load_labelled(data).rows["eval"])))
         return Scored(scorer.compute() | {"split": "test"}, self.main_score, [])
 
     def predict(self, model, processor, rows, options):

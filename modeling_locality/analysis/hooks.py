@@ -101,8 +101,10 @@ class GaussianHook(Hook):
         self._counts[layer] += len(values)
 
     def summary(self) -> dict[str, list[list[float]]]:
+        """Return the figures by `[layer][head]`, up to the last layer with the bias. A layer without it has none."""
         summary = defaultdict(list)
-        for layer, sums in self._sums.items():
+        for layer in range(max(self._sums, default=-1) + 1):
+            sums = self._sums.get(layer, np.zeros((0, 2)))
             widths, strengths = (sums / self._counts[layer]).T.tolist()
             summary["gaussian_width"].append(widths)
             summary["gaussian_strength"].append(strengths)

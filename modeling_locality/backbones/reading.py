@@ -4,7 +4,6 @@ import pickle
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 import transformers
@@ -13,9 +12,8 @@ from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
 from ..core.errors import UserError, blaming_input, some
-from ..core.files import PROCESSOR_FILE
 from ..models import LocalityImageProcessor
-from ..transforms.processors import from_transformers_processor
+from ..transforms.processors import from_transformers_processor, read_processor
 
 LOAD_ERRORS = (OSError, RuntimeError, SafetensorError, pickle.UnpicklingError, StrictDataclassError)
 
@@ -52,13 +50,6 @@ def read_model(location: str, classes: types.ModuleType = transformers) -> PreTr
 
 def stored_processor(location: str) -> LocalityImageProcessor | None:
     """Return the image processor that is saved with a model, as one of ours, or None if there is none."""
-    if not location:
-        return None
-    try:
-        with quietly():
-            processor = transformers.AutoImageProcessor.from_pretrained(location, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        if Path(location, PROCESSOR_FILE).exists():
-            raise UserError(f"Cannot load the image processor of {location}: {error}") from error
-        return None
-    return from_transformers_processor(processor)
+    with quietly():
+        processor = read_processor(location)
+    return None if processor is None else from_transformers_processor(processor)

@@ -3,6 +3,8 @@
 `tests/test_compat.py` fails when one of the private names changes.
 """
 
+import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -30,6 +32,16 @@ def hook_hub_requests(hook: Callable[[httpx.Request], None]) -> None:
 
     hooked(get_session())
     _http._GLOBAL_CLIENT_FACTORY = lambda: hooked(make_client())
+
+
+def calling_objects() -> Iterator[object]:
+    """Yield the `self` of each method on the call stack, innermost first.
+
+    The Trainer gives neither a collator nor a callback a reference to itself, so this is how they can find it.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_varnames[:1] == ("self",):
+            yield frame.f_locals.get("self")
 
 
 @contextmanager

@@ -22,11 +22,13 @@ class Accuracy:
     def __init__(self) -> None:
         self.counts = torch.zeros(3, dtype=torch.long)  # images, top-1 hits, top-5 hits
 
-    def add(self, logits: Tensor, labels: Tensor) -> list[bool]:
-        """Count a batch, and return whether each image was classified correctly."""
+    def add(self, logits: Tensor, labels: Tensor, is_right: Tensor | None = None) -> list[bool]:
+        """Count a batch, and return whether each image was classified correctly: by `is_right`, or else by top-1."""
         hits = logits.topk(min(5, logits.shape[1])).indices.cpu() == labels[:, None].cpu()
-        self.counts += torch.tensor([len(hits), int(hits[:, 0].sum()), int(hits.sum())])
-        return hits[:, 0].tolist()
+        if is_right is None:
+            is_right = hits[:, 0]
+        self.counts += torch.tensor([len(hits), int(is_right.sum()), int(hits.sum())])
+        return is_right.tolist()
 
     def compute(self) -> dict[str, Any]:
         images, top1, top5 = self.counts.tolist()

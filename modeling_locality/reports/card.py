@@ -37,6 +37,13 @@ class Citation(NamedTuple):
     arxiv: str
 
 
+CUTMIX = Citation(
+    "CutMix and locality",
+    "Inducing Spatial Locality in Vision Transformers through the Training Protocol",
+    "2605.16390",
+)
+
+
 @dataclass(kw_only=True, frozen=True)
 class CardSection:
     """What a card says about a model's task."""
@@ -46,6 +53,7 @@ class CardSection:
     scores: Mapping[str, str]  # the scores to show, with their titles; the first is the one that ranks models
     options: tuple[str, ...] = ()  # the config fields to list besides the encoder's
     has_classes: bool = True
+    methods: tuple[Citation, ...] = ()  # the training methods, where there is no recipe to read them from
     # Takes a run's recipe, and returns the papers of the training methods that it used.
     citations: Callable[[dict[str, Any]], list[Citation]] = lambda recipe: []
 
@@ -110,7 +118,7 @@ def _metadata(section: CardSection, run: RunRecord, results: Mapping[str, Any], 
 def _body(folder: Path, section: CardSection, run: RunRecord, results: Mapping[str, Any], **variables: object) -> str:
     config = read_json(folder / CONFIG_FILE)
     titles = {f"eval_{key}": title for key, title in {**section.scores, **LOCALITY_TITLES}.items()}
-    citations = _model_citations(config)
+    citations = [*_model_citations(config), *section.methods]
     if run["recipe"] is not None:
         citations += section.citations(run["recipe"])
     holdout = run.get("holdout")
@@ -148,16 +156,21 @@ def render_card(
     repo_id: str | None = None,
     step: int | None = None,
     remote_card: str | None = None,
-    license: str | None = None,
+    metadata: Mapping[str, Any] | None = None,
     base_model: str | None = None,
 ) -> str:
-    """Return the card of the model in `folder`, with the user's text and metadata from the local and the Hub's card."""
+    """Return the card of the model in `folder`, with the user's text and metadata from the local and the Hub's card.
+
+    `metadata` counts as the user's, and wins over theirs.
+    """
     run_folder = run_folder or folder
     local = read_edits(read_text(run_folder / CARD_FILE) if (run_folder / CARD_FILE).exists() else "")
     remote = read_edits(remote_card or "")
-    # A converted model has no run, and gets these values.
+    given = metadata or {}
+    # A model that was converted, or trained in Python, has no run and gets these values.
     unknown = {"recipe": None, "dataset": None, "data_name": "a local data set", "eval_split": None, "license": None}
-    base = {"base_model": base_model or local.metadata.get("base_model")}
+    source = read_json(folder / CONFIG_FILE).get("base_model_name")
+    base = {"base_model": given.get("base_model") or base_model or local.metadata.get("base_model") or source}
     run: RunRecord = unknown | base | _read_if_exists(run_folder / RUN_FILE)
     if results is None:
         results = _read_if_exists(folder / RUN_RESULTS_FILE)
@@ -167,16 +180,14 @@ def render_card(
     if run["recipe"] is not None:
         body = run_metadata_comment({key: value for key, value in generated.items() if key in _RUN_KEYS}) + body
 
-    metadata = {key: value for key, value in (remote.metadata | local.metadata).items() if key not in _GENERATED_KEYS}
-    metadata |= generated
-    if license:
-        metadata["license"] = license
+    merged = {key: value for key, value in (remote.metadata | local.metadata).items() if key not in _GENERATED_KEYS}
+    merged |= {**generated, **given}
     tags = []
-    for source in (generated, local.metadata, remote.metadata):
-        own = source.get("tags") or []
+    for each in (generated, given, local.metadata, remote.metadata):
+        own = each.get("tags") or []
         tags += own if isinstance(own, list) else [own]
-    metadata["tags"] = list(dict.fromkeys(tags))
-    header = f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---"
+    merged["tags"] = list(dict.fromkeys(tags))
+    header = f"---\n{yaml.safe_dump(merged, sort_keys=False, allow_unicode=True)}---"
     local = without_generated(local, body)
     before, after = merge_edits(local, without_generated(remote, body))
     if remote_card is not None:

@@ -92,7 +92,7 @@ def by_head(results: Results, *metrics: str) -> Figure | None:
         for axis, result in zip(row, results, strict=True):
             per_head = (result.summary | result.gaussians)[metric]
             blocks, values = _blocks_and_values(per_head)
-            axis.plot(range(1, len(per_head) + 1), [np.mean(heads) for heads in per_head], color="0.6", zorder=1)
+            axis.plot(np.unique(blocks), [np.mean(heads) for heads in per_head if heads], color="0.6", zorder=1)
             axis.scatter(blocks, values, c=blocks, cmap="viridis", s=18, alpha=0.85, linewidths=0)
             axis.update_datalim([(1, 0)])
             _block_axis(axis)
@@ -172,9 +172,10 @@ def history(results: Results) -> Figure | None:
         return None
     figure, axes = _model_panels(results, 2, sharey="row")
     for column, result in zip(axes.T, results, strict=True):
-        steps = [entry["step"] for entry in result.history]
+        entries = [entry for entry in result.history if entry.get("eval_set") == result.history[0].get("eval_set")]
+        steps = [entry["step"] for entry in entries]  # of the first evaluation set
         for axis, metric, title in zip(column, ("mad", "entropy"), ("MAD", "entropy"), strict=True):
-            lowest = np.transpose([list(map(min, entry[metric])) for entry in result.history])  # (blocks, steps)
+            lowest = np.transpose([list(map(min, entry[metric])) for entry in entries])  # (blocks, steps)
             colors = matplotlib.colormaps["viridis"](np.linspace(0, 1, len(lowest)))
             for block, (values, color) in enumerate(zip(lowest, colors, strict=True), 1):
                 label = f"block {block}" if block in (1, len(lowest)) else None

@@ -10,8 +10,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer import OPTIMIZER_NAME
 
 from ..core import files
 from ..core.errors import NewerFormat, RunError, UserError
@@ -54,9 +56,15 @@ def _write_manifest(checkpoint: Path) -> None:
 
 
 def is_complete(checkpoint: Path) -> bool:
-    """Say whether a checkpoint has every file that its manifest lists, at the listed size."""
+    """Say whether a checkpoint has every file that its manifest lists, at the listed size.
+
+    The stock Trainer writes no manifest. It writes its state last, so a readable state shows that the rest is there.
+    """
+    manifest = checkpoint / files.CHECKPOINT_MANIFEST_FILE
     try:
-        listed = read_record(checkpoint / files.CHECKPOINT_MANIFEST_FILE)["files"]
+        if not manifest.exists() and not OutputFolder(checkpoint.parent).wrote(f"{checkpoint.name}/{manifest.name}"):
+            return "global_step" in read_json(checkpoint / files.TRAINER_STATE_FILE)
+        listed = read_record(manifest)["files"]
     except NewerFormat:
         raise
     except (UserError, KeyError):
@@ -70,6 +78,14 @@ def last_complete_checkpoint(folder: Path) -> Path | None:
             return checkpoint
         logger.warning(f"Skipping {checkpoint}, which is incomplete.")
     return None
+
+
+def first_group_size(checkpoint: str | None) -> int | None:
+    """Return the number of tensors in the first parameter group of a checkpoint's optimizer, if it has one."""
+    if checkpoint is None or not Path(checkpoint, OPTIMIZER_NAME).exists():
+        return None
+    stored = torch.load(Path(checkpoint, OPTIMIZER_NAME), map_location="cpu", mmap=True, weights_only=True)
+    return len(stored["param_groups"][0]["params"])
 
 
 def describe_last_checkpoint(folder: Path) -> str:

@@ -1,6 +1,7 @@
 """Private names of transformers, torch and Python. The tests of resuming and saving fail when one changes."""
 
 import multiprocessing
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainerControl
+from transformers import Trainer, TrainerControl, TrainerState
 from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import TrainOutput
 
@@ -18,10 +19,23 @@ from ..core.compat import replaced
 from .checkpoints import find_best_checkpoint, rotate_checkpoints
 
 
+def latest_results(state: TrainerState) -> dict[str, float]:
+    """Return the last logged evaluation if it was of the present step, and otherwise nothing."""
+    for entry in reversed(state.log_history):
+        if entry["step"] == state.global_step and any(re.fullmatch("eval_(.*_)?runtime", key) for key in entry):
+            return entry
+    return {}
+
+
 class TrainerWithHooks(Trainer):
     """The Trainer, with a public hook for each step that we change and that no callback can reach."""
 
     control: TrainerControl
+
+    @property
+    def seeds_each_step(self) -> bool:
+        """Whether the random numbers depend only on the seed and the step, so that a checkpoint need not hold them."""
+        raise NotImplementedError
 
     def save_checkpoint(self, folder: Path) -> None:
         """Save `checkpoint-STEP` in `folder`."""
@@ -32,11 +46,7 @@ class TrainerWithHooks(Trainer):
         raise NotImplementedError
 
     def latest_results(self) -> dict[str, float]:
-        """Return the last logged evaluation if it was of the present step, and otherwise nothing."""
-        for entry in reversed(self.state.log_history):
-            if "eval_runtime" in entry and entry["step"] == self.state.global_step:
-                return entry
-        return {}
+        return latest_results(self.state)
 
     def _evaluation_is_overdue(self) -> bool:
         """Say whether the step that training resumes from was saved before its evaluation."""
@@ -44,8 +54,8 @@ class TrainerWithHooks(Trainer):
         if not step or self.latest_results():
             return False
         if self.args.eval_strategy == "epoch":
-            return self.state.epoch % 1 == 0
-        return self.args.eval_strategy == "steps" and step % self.state.eval_steps == 0
+            return self.state.epoch % 1 == 0 and self.state.epoch >= self.args.eval_delay
+        return self.args.eval_strategy == "steps" and step % self.state.eval_steps == 0 and step >= self.args.eval_delay
 
     def write_stock_checkpoint(self, folder: Path) -> None:
         """Write `checkpoint-STEP` in `folder` as the Trainer does, and push nothing."""
@@ -63,7 +73,8 @@ class TrainerWithHooks(Trainer):
         self.save_checkpoint(Path(self._get_output_dir(trial)))
 
     def _save_rng_state(self, output_dir: str) -> None:
-        """Save nothing, because our random numbers depend only on the seed and the step."""
+        if not self.seeds_each_step:
+            super()._save_rng_state(output_dir)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         if not self.load_trained_weights(Path(resume_from_checkpoint)):

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import BaseImageProcessor, PreTrainedModel, TrainingArguments
-from transformers.trainer_callback import TrainerCallback, TrainerControl, TrainerState
+from transformers.trainer_callback import CallbackHandler, TrainerCallback, TrainerControl, TrainerState
 
 from ..analysis.measuring import AnalysisOptions, measure_locality
 from ..analysis.result import Analysis
 from ..backbones.loading import load_pretrained
+from ..core.compat import calling_objects
 from ..core.files import HISTORY_FILE
 from ..core.output_folder import OutputFolder
 from ..core.storage import read_record
@@ -31,8 +33,12 @@ class LocalityCallback(TrainerCallback):
     come with the share of their head's attention that goes to the query's own patch and to the prefix tokens, as in
     `min_mad_self_attention` and `min_mad_prefix_attention`.
 
+    Each block, counted from 1, adds its means over the heads: `block_1/mad`, `block_1/entropy`,
+    `block_1/outlier_fraction` and, if it has the Gaussian bias, `block_1/bias_strength`. Loggers get all of these,
+    wherever the callback stands in the list.
+
     The callback runs the model on a fixed sample, which is the same on every process. It keeps every head's figures
-    in `history` and in `locality_history.json`.
+    in `history` and in `locality_history.json`. The entries of a named evaluation set have that name as `eval_set`.
 
     Args:
         images: Anything that `analyze` takes as data. By default, the evaluation set.
@@ -76,6 +82,13 @@ class LocalityCallback(TrainerCallback):
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._holds_earlier_weights = restored_step(args, state) is not None
 
+    def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
+        # The Trainer puts its loggers before the user's callbacks, where they would miss what `on_log` adds.
+        for handler in calling_objects():
+            if isinstance(handler, CallbackHandler):
+                handler.callbacks = sorted(handler.callbacks, key=lambda each: not isinstance(each, LocalityCallback))
+                return
+
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **kwargs: Any
     ) -> None:
@@ -89,12 +102,7 @@ class LocalityCallback(TrainerCallback):
             count = min(self.num_images, logs.get(f"{prefix}_samples", self.num_images))
             images = Images(_rows_of(kwargs["eval_dataloader"]), "the evaluation sample", count)
         self.result = self.measure(kwargs["model"], kwargs.get("processing_class"), images)
-        summary = self.result.summary
-        heads = [value for layer in summary["mad"] for value in layer]
-        figures = {name: summary[name] for name in LOWEST_HEAD_FIGURES}
-        figures["mean_mad"] = sum(heads) / len(heads)
-        figures["mean_entropy"] = self.result.mean_entropy
-        figures["max_outlier_fraction"] = summary["max_outlier_fraction"]
+        figures = _figures(self.result)
         for record in (logs, state.log_history[-1]):
             record.update({f"{prefix}_{name}": value for name, value in figures.items()})
 
@@ -102,12 +110,30 @@ class LocalityCallback(TrainerCallback):
             self.result.history = self.history
             return
         scores = {name: logs[f"{prefix}_{name}"] for name in self.scores if f"{prefix}_{name}" in logs}
-        kept = {name: summary[name] for name in _KEPT}
-        self.history = [entry for entry in self.history if entry["step"] != state.global_step]
-        self.history.append({"step": state.global_step, "epoch": state.epoch, **scores, **kept})
+        kept = {name: self.result.summary[name] for name in _KEPT}
+        named = {} if prefix == "eval" else {"eval_set": prefix.removeprefix("eval_")}
+        key = (state.global_step, named.get("eval_set"))
+        self.history = [entry for entry in self.history if (entry["step"], entry.get("eval_set")) != key]
+        self.history.append({"step": state.global_step, "epoch": state.epoch, **named, **scores, **kept})
         self.result.history = self.history
         if state.is_world_process_zero and state.max_steps:  # a lone `evaluate` must not replace a run's history
             OutputFolder(args.output_dir).write_record(HISTORY_FILE, {"evaluations": self.history})
+
+
+def _figures(result: Analysis) -> dict[str, float]:
+    """Return the figures to log: those of the whole model, and then each block's."""
+    summary = result.summary
+    figures = {name: summary[name] for name in LOWEST_HEAD_FIGURES}
+    figures["mean_mad"] = float(np.concatenate(summary["mad"]).mean())
+    figures["mean_entropy"] = result.mean_entropy
+    figures["max_outlier_fraction"] = summary["max_outlier_fraction"]
+    by_block = {name: summary[name] for name in ("mad", "entropy", "outlier_fraction")}
+    by_block["bias_strength"] = result.gaussians.get("gaussian_strength", [])
+    for name, blocks in by_block.items():
+        for block, values in enumerate(blocks, 1):
+            if np.size(values):  # A head's strength has the sign of its gate for every patch.
+                figures[f"block_{block}/{name}"] = float(np.abs(values).mean())
+    return figures
 
 
 def _rows_of(loader: DataLoader) -> object:

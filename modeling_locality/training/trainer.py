@@ -1,7 +1,10 @@
 """`LocalityTrainer`."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,36 +19,39 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import PreTrainedModel, set_seed
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from ..analysis.protocols.scorers import scorer_for
+from ..analysis.protocols.scorers import has_scorer, scorer_for
 from ..backbones.families.locality import is_ours
-from ..backbones.spec import auto_class_of
 from ..core.compat import replaced
-from ..core.devices import evaluating
 from ..core.errors import UserError
 from ..core.files import CHECKPOINT_PREFIX, LORA_STATE_FILE
 from ..metrics.scorer import Scorer
-from ..models import LocalityImageProcessor
-from ..reports.card import CardSection, plain_section, write_card
-from ..transforms.collator import TaskCollator, collating
+from ..models import LocalityImageProcessor, SegmentationModel
+from ..reports.card import CardSection, write_card
+from ..transforms.collator import TaskCollator, collating, countable, has_users_loss
+from ..transforms.processors import from_transformers_processor
 from ..transforms.randomness import sample_seeds
-from .checkpoints import CheckpointRules, last_complete_checkpoint, save_atomically
-from .compat import TrainerWithHooks
+from .checkpoints import CheckpointRules, first_group_size, last_complete_checkpoint, save_atomically
+from .compat import TrainerWithHooks, latest_results
 from .hub.upload import open_repo
 from .loaders import EvalLoader, TrainLoader, is_shareable_stream
-from .locality_callback import LocalityCallback
 from .lora import has_lora, merged
 from .optimizers import MuonWithAdamW, OptimizerOptions, is_decayed, parameter_groups
-from .parallel import AutocastDataParallel, is_sharded, max_over_processes, whole_model
-from .publishing import CheckpointPusher, push_with_arguments, repo_name
+from .parallel import AutocastDataParallel, is_sharded, max_over_processes, whole_model, will_shard
+from .publishing import CheckpointPusher, card_metadata, push_with_arguments, repo_name, section_for
 from .stopping import SafeStop, handling_stop_signals
 from .time_budget import SCHEDULE_LENGTH, TimeBudget
 
+_OPTIMIZER_OPTIONS = "`layer_decay`, `head_learning_rate`, `bias_learning_rate` and `use_muon`"
+_NEEDS_STOCK_LOADER = "LocalityTrainer loads the batches of our collators itself. Use the stock Trainer with `attach`."
+
 
 class LocalityTrainer(TrainerWithHooks):
-    """A Trainer for `CutMixCollator` and `SegmentationCollator`. It takes all of the Trainer's arguments.
+    """A Trainer for `CutMixCollator` and `SegmentationCollator`.
+
+    It takes the Trainer's arguments, and refuses by name the few that it cannot honour. It differs in these ways:
 
     - Augmentation depends only on the seed, the epoch and the samples, so a resumed run is bit for bit the same.
-    - Evaluation is never augmented. By default it reports accuracy or mIoU, exactly across processes.
+    - Evaluation is never augmented. By default it reports accuracy or mIoU of every row, exactly across processes.
     - Checkpoints are atomic, SIGTERM and Ctrl-C save one, and a NaN loss stops the run.
     - Tokens and position tables get no weight decay.
     - A push includes the remote code, and keeps what you wrote in the model card.
@@ -85,14 +91,32 @@ class LocalityTrainer(TrainerWithHooks):
         self.safe_stop = SafeStop(self)
         self._train_loader: TrainLoader | None = None
         self._pusher = CheckpointPusher()
+        self._checkpoint_to_resume: str | None = None
+        self._require_supported_arguments()
         if isinstance(self.data_collator, TaskCollator):
             self.data_collator.configure(self)
-        callbacks = self.callback_handler.callbacks
-        self.budget = next((callback for callback in callbacks if isinstance(callback, TimeBudget)), None)
-        # The loggers must come after the callback that adds the locality metrics.
-        callbacks.sort(key=lambda callback: not isinstance(callback, LocalityCallback))
+        elif self.processing_class is not None and isinstance(self.model, SegmentationModel):
+            self.processing_class = from_transformers_processor(self.processing_class).without_crop()
+        self.budget = next((each for each in self.callback_handler.callbacks if isinstance(each, TimeBudget)), None)
         self.add_callback(CheckpointRules())
         self.add_callback(self.safe_stop)
+
+    def _require_supported_arguments(self) -> None:
+        args = self.args
+        if args.enable_jit_checkpoint:
+            raise UserError("Leave out `enable_jit_checkpoint`. SIGTERM saves a checkpoint without it.")
+        if self.optimizer is not None and self._optimizer_options != OptimizerOptions():
+            raise UserError(f"`optimizers` would leave {_OPTIMIZER_OPTIONS} without effect. Give only one of the two.")
+        is_given = {
+            "auto_find_batch_size": args.auto_find_batch_size,
+            "train_sampling_strategy": args.train_sampling_strategy not in ("random", "sequential"),
+            "split_batches": args.accelerator_config.split_batches and args.world_size > 1,
+            "parallelism_config": args.parallelism_config is not None,
+            "label_names": args.label_names not in (None, ["labels"]),
+        }
+        for name in is_given:
+            if is_given[name] and isinstance(self.data_collator, TaskCollator):
+                raise UserError(f"This `{name}` is not supported. {_NEEDS_STOCK_LOADER}")
 
     # Training
 
@@ -101,6 +125,7 @@ class LocalityTrainer(TrainerWithHooks):
         if resume_from_checkpoint is True:
             checkpoint = last_complete_checkpoint(Path(self.args.output_dir))
             resume_from_checkpoint = str(checkpoint) if checkpoint else None
+        self._checkpoint_to_resume = resume_from_checkpoint or None
         try:
             with handling_stop_signals(self.safe_stop.handle_signal):
                 return super().train(resume_from_checkpoint, *args, **kwargs)
@@ -127,11 +152,17 @@ class LocalityTrainer(TrainerWithHooks):
         dataloader.skip(num_batches)
         return dataloader
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list, Tensor | int | None]:
-        # Seeding here makes dropout and stochastic depth depend only on the step and the rank.
-        [seed] = sample_seeds((self.args.seed, self.args.process_index), [self.state.global_step])
-        set_seed(seed % 2**32)
-        return super().get_batch_samples(*args, **kwargs)
+    @property
+    def seeds_each_step(self) -> bool:
+        return self._has_own_loader(self.train_dataset)
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator, *args: Any, **kwargs: Any
+    ) -> tuple[list, Tensor | int | None]:
+        if self.seeds_each_step:  # so dropout and stochastic depth depend only on the step and the rank
+            [seed] = sample_seeds((self.args.seed, self.args.process_index), [self.state.global_step])
+            set_seed(seed % 2**32)
+        return super().get_batch_samples(countable(self, epoch_iterator), *args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().training_step(*args, **kwargs)
@@ -162,7 +193,11 @@ class LocalityTrainer(TrainerWithHooks):
     # The optimizer and its schedule
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
-        return [name for name, parameter in model.named_parameters() if is_decayed(name, parameter)]
+        ours = [name for name, parameter in model.named_parameters() if is_decayed(name, parameter)]
+        stock = super().get_decay_parameter_names(model)
+        # A run that the stock Trainer began keeps its groups, or else its optimizer's state would not load.
+        num_stock = sum(parameter.requires_grad and name in stock for name, parameter in model.named_parameters())
+        return stock if num_stock == first_group_size(self._checkpoint_to_resume) else ours
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         args = self.args
@@ -171,8 +206,11 @@ class LocalityTrainer(TrainerWithHooks):
             return super().create_optimizer(model)
         if model is None:
             model = self.model
-        groups = parameter_groups(model, args.learning_rate, args.weight_decay, options)
         optimizer_class, settings = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(args, model)
+        has_own_groups = settings.keys() & {"params", "model", "optimizer_dict"}
+        if has_own_groups or not issubclass(optimizer_class, torch.optim.Optimizer):
+            raise UserError(f"This `optim` groups the parameters itself, so it cannot take {_OPTIMIZER_OPTIONS}.")
+        groups = parameter_groups(model, settings.get("lr", args.learning_rate), args.weight_decay, options)
         if options.use_muon:
             if optimizer_class is not torch.optim.AdamW:
                 raise UserError(f"`use_muon` needs AdamW, so it cannot be used with `optim: {args.optim.value}`.")
@@ -201,11 +239,17 @@ class LocalityTrainer(TrainerWithHooks):
         is_cut = self.budget is not None and self.budget.usage.eval_batches is not None
         return bool(max_over_processes(self.args, is_cut))
 
+    @property
+    def _has_scorer(self) -> bool:
+        """Whether evaluation reports our scores. Otherwise the Trainer's own loop runs."""
+        is_wanted = self.compute_metrics is None and not self.args.prediction_loss_only
+        return is_wanted and has_scorer(self.data_collator, self.model)
+
     def get_eval_dataloader(self, eval_dataset: str | Dataset | None = None) -> DataLoader:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(dataset, str):
             dataset = self.eval_dataset[dataset]
-        if self.compute_metrics is None and self._has_own_loader(dataset):
+        if self._has_scorer and self._has_own_loader(dataset):
             return EvalLoader(dataset, self.data_collator, self.args, shuffle=self._limits_evaluation)
         with collating(self, training=False):
             return super().get_eval_dataloader(eval_dataset)
@@ -222,13 +266,22 @@ class LocalityTrainer(TrainerWithHooks):
     ) -> EvalLoopOutput:
         if not isinstance(dataloader, EvalLoader):
             return super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
+        users_loss = {}
+        if has_users_loss(self):  # It may be any function of a whole batch, so the Trainer computes it in its own pass.
+            loader = self.get_test_dataloader(dataloader.whole_dataset)
+            output = super().evaluation_loop(loader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
+            users_loss["loss"] = output.metrics[f"{metric_key_prefix}_loss"]
         self.callback_handler.eval_dataloader = dataloader
-        model = whole_model(self.model)
+        if not self.is_in_train and (self.args.fp16_full_eval or self.args.bf16_full_eval):
+            self.model.to(self.args.device, torch.float16 if self.args.fp16_full_eval else torch.bfloat16)
+        if self.optimizer is not None and hasattr(self.optimizer, "eval"):  # schedule-free ones average the weights
+            self.optimizer.eval()
+        model = whole_model(self.model).eval()
         scorer = self.make_scorer()
         batches: Iterable = dataloader
         if self.budget is not None and self._limits_evaluation:
             batches = self.budget.limit_batches(dataloader)
-        with closing(dataloader), evaluating(model), self.accelerator.autocast():
+        with closing(dataloader), torch.no_grad(), self.accelerator.autocast():
             for batch in batches:
                 if self.safe_stop.signal_number:  # a job scheduler's grace period may be shorter than an evaluation
                     break
@@ -242,7 +295,7 @@ class LocalityTrainer(TrainerWithHooks):
                 dist.all_reduce(total)
                 tensor.copy_(total)
             scorer.log.merge(gather_object([scorer.log]))
-        scores = scorer.compute()
+        scores = scorer.compute() | users_loss
         self.last_scorer = scorer
         self.last_scores = {f"{metric_key_prefix}_{name}": value for name, value in scores.items()}
         numbers = {name: value for name, value in self.last_scores.items() if isinstance(value, int | float)}
@@ -279,7 +332,13 @@ class LocalityTrainer(TrainerWithHooks):
     def load_trained_weights(self, checkpoint: Path) -> bool:
         if has_lora(self.model):  # its frozen weights are those of the source model, which the run has loaded again
             self.model.load_state_dict(load_file(checkpoint / LORA_STATE_FILE), strict=False)
-        return has_lora(self.model)
+            return True
+        is_stock = type(self.model).__module__.startswith("transformers.") and not hasattr(self.model, "peft_config")
+        if is_stock and not will_shard(self.args):
+            # transformers renames a ViT's tensors as it saves them, and the Trainer would then skip them.
+            self.model.load_state_dict(type(self.model).from_pretrained(checkpoint).state_dict())
+            return True
+        return False
 
     def save_checkpoint(self, folder: Path) -> None:
         def write(stage: Path) -> None:
@@ -293,7 +352,7 @@ class LocalityTrainer(TrainerWithHooks):
         if not self._saves_our_model:
             self.push_stock_checkpoint(checkpoint)
         elif self.is_world_process_zero():
-            self._pusher.push(self.args, checkpoint, self._card)
+            self._pusher.push(self, checkpoint, self._card)
 
     # The Hub. A model that is not ours keeps the Trainer's own card and upload.
 
@@ -303,7 +362,7 @@ class LocalityTrainer(TrainerWithHooks):
 
     @property
     def _card(self) -> CardSection:
-        return self.card_section or plain_section(auto_class_of(self.model))
+        return self.card_section or section_for(self)
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         if private is None:
@@ -319,19 +378,28 @@ class LocalityTrainer(TrainerWithHooks):
         if not self._saves_our_model:
             super().create_model_card(*args, **kwargs)
         elif self.is_world_process_zero():
-            folder = Path(self.args.output_dir)
-            write_card(folder, self._card, results=self.latest_results(), license=kwargs.get("license"))
+            given = inspect.signature(super().create_model_card).bind(*args, **kwargs).arguments
+            results = latest_results(self.state)
+            write_card(Path(self.args.output_dir), self._card, results=results, metadata=card_metadata(given))
 
     def push_to_hub(
-        self, commit_message: str | None = "End of training", blocking: bool = True, **kwargs: Any
-    ) -> CommitInfo | None:
-        """Save the model and upload it with its processor, remote code and card. It waits for the upload."""
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        **kwargs: Any,
+    ) -> CommitInfo | Future[CommitInfo] | None:
+        """Save the model and upload it with its processor, remote code and card. The arguments are the Trainer's."""
         if not self._saves_our_model:
-            return super().push_to_hub(commit_message, blocking, **kwargs)
+            return super().push_to_hub(commit_message, blocking, token, revision, **kwargs)
+        self._pusher.wait()
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
         self.save_model(_internal_call=True)
         if not self.is_world_process_zero():
             return None
+        options = {"token": token, "revision": revision, "private": kwargs.pop("private", None)}
+        options |= {"message": commit_message, "results": latest_results(self.state)}
         self.create_model_card(**kwargs)
-        options = {name: kwargs.get(name) for name in ("token", "revision", "private")}
-        options |= {"message": commit_message, "results": self.latest_results()}
-        return push_with_arguments(self.args, Path(self.args.output_dir), self._card, **options)
+        push = partial(push_with_arguments, self.args, Path(self.args.output_dir), self._card, **options)
+        return push() if blocking else self._pusher.start(push)

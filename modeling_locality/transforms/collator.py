@@ -1,20 +1,27 @@
 """The base class of our collators, and how a Trainer gets training or evaluation batches from one."""
 
+import inspect
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torchvision.transforms.v2.functional import to_pil_image
+from transformers import BaseImageProcessor
 
-from ..core.compat import replaced
+from ..core.compat import calling_objects, replaced
 from ..core.errors import UserError
-from ..models import LocalityImageProcessor, share_of_step
+from ..models import IGNORE, LocalityImageProcessor, SegmentationModel, share_of_step
 from .photos import Intensity, as_rgb_tensor
+from .processors import read_processor
 
 if TYPE_CHECKING:
     from transformers import Trainer
+
+logger = logging.getLogger(__name__)
 
 RowBatch = Sequence[Mapping[str, Any]]
 
@@ -45,20 +52,43 @@ def weigh_for_step(loss: Tensor, labels: Tensor, num_items_in_batch: Tensor | No
     return share_of_step(loss, labels, num_items_in_batch.sum())
 
 
+def model_processor(model: nn.Module) -> BaseImageProcessor | None:
+    """Return the preprocessing that a model carries, or else the one that is stored with its checkpoint."""
+    location = getattr(getattr(model, "config", None), "name_or_path", "")
+    processor = getattr(model, "image_processor", None) or read_processor(location)
+    if processor is None and location:
+        logger.warning(f"{location} has no image processor, so the collator uses ImageNet's mean and std.")
+    return processor
+
+
 class TaskCollator(ABC):
     """A collator that makes both training and evaluation batches."""
 
     processor: LocalityImageProcessor
+    stock_processor: BaseImageProcessor | None = None  # what `processor` was made from, for a model that is not ours
     scores_one_by_one = False  # whether evaluation takes one row at a time, because rows keep their own sizes
     training_flags: Mapping[str, bool] = {}  # for our models' forward pass in a training step, which needs only a loss
 
-    @abstractmethod
     def __call__(self, rows: RowBatch) -> dict[str, Tensor]:
-        """Return an augmented batch."""
+        """Collate without knowing what for. Rows that hold `pixel_values` are only stacked, and others are augmented.
 
+        An augmented batch has the key `is_augmented`, for which our models refuse it in evaluation mode.
+        """
+        if "pixel_values" in rows[0]:
+            return self.evaluation_batch(rows)
+        for caller in calling_objects():
+            attributes = getattr(caller, "__dict__", {})
+            is_trainer = attributes.get("data_collator") is self and "model_wrapped" in attributes
+            if is_trainer and not hasattr(caller, "collates_by_split") and not _takes_the_mark(attributes["model"]):
+                raise UserError(
+                    "Add `collator.attach(trainer)` before you train. Without it, this model would be evaluated on "
+                    "augmented batches, and may take soft labels for a multi-label problem."
+                )
+        return self.training_batch(rows) | {"is_augmented": torch.ones(len(rows), dtype=torch.bool)}
+
+    @abstractmethod
     def training_batch(self, rows: RowBatch) -> dict[str, Tensor]:
-        """Return an augmented batch of rows that are known to be for training, even if they hold `pixel_values`."""
-        return self([{**row, "is_training": True} for row in rows])
+        """Return an augmented batch."""
 
     def evaluation_batch(self, rows: RowBatch) -> dict[str, Tensor]:
         """Return a batch without augmentation: the processor's `pixel_values`, and the labels as they are."""
@@ -73,8 +103,15 @@ class TaskCollator(ABC):
         if "pixel_values" in row or self.scores_one_by_one:
             return row
         prepared = {key: value for key, value in row.items() if key != "image"}
-        prepared["pixel_values"] = self.processor(row_image(row, self.processor), return_tensors="pt").pixel_values[0]
+        prepared["pixel_values"] = self.pixel_values(row)
         return prepared
+
+    def pixel_values(self, row: Mapping[str, Any]) -> Tensor:
+        """Return a row's `image` as the processor that is saved with the model prepares it."""
+        image = row_image(row, self.processor)
+        if self.stock_processor is None:
+            return self.processor(image, return_tensors="pt").pixel_values[0]
+        return self.stock_processor(images=to_pil_image(image), return_tensors="pt").pixel_values[0]
 
     def scoring_batch(self, rows: RowBatch) -> Any:
         """Return the batch that the scorer takes."""
@@ -84,7 +121,8 @@ class TaskCollator(ABC):
         """Make this the collator of a stock Trainer, which then augments training batches and no others.
 
         A Trainer has one collator for training, evaluation and prediction, and does not tell it which it is doing.
-        This wraps the three methods of this one `trainer` that build its data loaders.
+        This wraps the methods of this one `trainer` that build its data loaders and count its labels. A collator
+        without an `image_processor` takes the Trainer's, or else the model's. The one in use is saved with the model.
         """
         trainer.data_collator = self
         self.configure(trainer)
@@ -94,14 +132,46 @@ class TaskCollator(ABC):
         trainer.get_train_dataloader = collating(trainer, training=True)(trainer.get_train_dataloader)
         trainer.get_eval_dataloader = collating(trainer, training=False)(trainer.get_eval_dataloader)
         trainer.get_test_dataloader = collating(trainer, training=False)(trainer.get_test_dataloader)
+        get_samples = trainer.get_batch_samples
+        trainer.get_batch_samples = lambda batches, *args: get_samples(countable(trainer, batches), *args)
 
     def configure(self, trainer: "Trainer") -> None:
         """Check that a Trainer suits this collator, and give it the image processor to save with the model."""
         if trainer.args.label_smoothing_factor:
             raise UserError("Give `label_smoothing_factor` to the collator; the Trainer's fails on soft labels.")
-        if trainer.processing_class is None:
-            trainer.processing_class = self.processor
-            trainer.callback_handler.processing_class = self.processor
+        given = self.choose_processor(trainer)
+        carriers = [module for module in trainer.model.modules() if hasattr(type(module), "image_processor")]
+        for model in carriers:
+            model.image_processor = self.processor
+        # Any other model keeps a processor of transformers' own, which loads without our code.
+        self.stock_processor = None if carriers or given is self.processor else given
+        trainer.processing_class = self.stock_processor or self.processor
+        trainer.callback_handler.processing_class = trainer.processing_class
+
+    def choose_processor(self, trainer: "Trainer") -> BaseImageProcessor | None:
+        """Set `processor` for this Trainer. If it is an exact copy of another library's processor, return that one."""
+        return None
+
+
+def _takes_the_mark(model: nn.Module) -> bool:
+    return any("is_augmented" in inspect.signature(module.forward).parameters for module in model.modules())
+
+
+def has_users_loss(trainer: "Trainer") -> bool:
+    """Say whether the user's own code computes the loss, as a `compute_loss_func` or in a subclass of the Trainer."""
+    functions = filter(None, [trainer.compute_loss, trainer.compute_loss_func])
+    packages = {function.__module__.partition(".")[0] for function in functions}
+    return not packages <= {"transformers", "modeling_locality"}
+
+
+def countable(trainer: "Trainer", batches: Iterable[Any]) -> Iterator[Any]:
+    """Yield batches whose masks are -100 wherever our segmenter ignores them. The Trainer counts any other value."""
+    model = next((module for module in trainer.model.modules() if isinstance(module, SegmentationModel)), None)
+    for batch in batches:
+        if model is not None and "labels" in batch and not has_users_loss(trainer):
+            labels = batch["labels"].long()
+            batch = {**batch, "labels": labels.masked_fill(labels == model.config.semantic_loss_ignore_index, IGNORE)}
+        yield batch
 
 
 @contextmanager

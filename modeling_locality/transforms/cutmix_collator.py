@@ -15,11 +15,20 @@ from transformers import BaseImageProcessor
 from ..core.errors import UserError
 from ..core.options import AreaRange, Options, Share, checked_size
 from ..models import LocalityImageProcessor
-from .collator import RowBatch, TaskCollator, row_image, stack_column, stack_labels, weigh_for_step
+from .collator import (
+    RowBatch,
+    TaskCollator,
+    has_users_loss,
+    model_processor,
+    row_image,
+    stack_column,
+    stack_labels,
+    weigh_for_step,
+)
 from .crops import resized_crops, shifted_crops
 from .cutmix import cutmix, erase, mixup
 from .policies import Policy, apply_operations, draw_operations
-from .processors import normalize, output_size
+from .processors import at_size, from_transformers_processor, normalize, output_size
 from .randomness import RowRandom
 
 if TYPE_CHECKING:
@@ -42,8 +51,9 @@ class CutMixCollator(TaskCollator, Options):
     A row's optional `sample_seed` fixes its random numbers. Without one they come from torch's generator.
 
     Args:
-        num_labels: The number of classes.
-        image_processor: Gives the mean and std (ImageNet's without one) and the default `crop_size`.
+        num_labels: The number of classes. Under a Trainer, by default the model's.
+        image_processor: Prepares evaluation rows, and gives the mean and std and the default `crop_size`. By default
+            the Trainer's, or else the model's at `crop_size`. Without any, the mean and std are ImageNet's.
         crop_size: The size to train on. Without it and a processor, the first image's size.
         crop_padding: How far a crop may shift, over reflected borders. By default an eighth of the crop.
         crop_scale: Take random resized crops with this (low, high) share of the area instead.
@@ -57,7 +67,7 @@ class CutMixCollator(TaskCollator, Options):
         label_smoothing_factor: The share of each target that is spread evenly over the classes.
     """
 
-    num_labels: PositiveInt
+    num_labels: PositiveInt | None = None
     _: KW_ONLY
     image_processor: BaseImageProcessor | None = None
     crop_size: int | Sequence[int] | None = None
@@ -73,16 +83,36 @@ class CutMixCollator(TaskCollator, Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        crop_size = None if self.crop_size is None else checked_size("crop_size", self.crop_size)
-        self.processor = self.image_processor or LocalityImageProcessor(size=crop_size, do_resize=bool(crop_size))
-        self._size = crop_size or output_size(self.processor)
+        self._use_processor(self.image_processor)
         # In shared memory, so that data loader workers and the main process all see them change.
         self._has_mixed, self._has_warned = torch.zeros(2, dtype=torch.bool).share_memory_()
 
+    def _use_processor(self, given: BaseImageProcessor | None) -> None:
+        crop_size = None if self.crop_size is None else checked_size("crop_size", self.crop_size)
+        default = LocalityImageProcessor(size=crop_size, do_resize=bool(crop_size))
+        self.processor = from_transformers_processor(given or default)
+        self._size = crop_size or output_size(self.processor)
+
+    def choose_processor(self, trainer: "Trainer") -> BaseImageProcessor | None:
+        given = self.image_processor or trainer.processing_class
+        if given is not None:
+            self._use_processor(given)
+            return given
+        given = model_processor(trainer.model)
+        self._use_processor(given)
+        if self._size is None or self._size == output_size(self.processor):
+            return given
+        self.processor = at_size(self.processor, self._size)  # evaluate at the `crop_size` that the model trains on
+        return None
+
     def __call__(self, rows: RowBatch) -> dict[str, Tensor]:
-        if "pixel_values" in rows[0] and "is_training" not in rows[0]:
+        if "pixel_values" in rows[0]:
             self._warn_if_nothing_is_mixed()
-            return self.evaluation_batch(rows)
+        return super().__call__(rows)
+
+    def training_batch(self, rows: RowBatch) -> dict[str, Tensor]:
+        if self.num_labels is None:
+            raise UserError("Give the collator `num_labels`, or call `collator.attach(trainer)` to take the model's.")
         self._has_mixed.fill_(True)
         random = RowRandom(rows)
         pixel_values = stack_column(rows, "pixel_values") if "pixel_values" in rows[0] else self._augment(rows, random)
@@ -91,7 +121,7 @@ class CutMixCollator(TaskCollator, Options):
         share = self._mix(pixel_values, random.shared())
 
         # Each image keeps 1 - share of its own label, and takes the rest from the image before it.
-        labels = self._label_vectors(rows)
+        labels = _label_vectors(rows, self.num_labels)
         smoothing = self.label_smoothing_factor
         targets = torch.full_like(labels, smoothing / self.num_labels)
         targets += labels * ((1 - share) * (1 - smoothing))
@@ -118,23 +148,6 @@ class CutMixCollator(TaskCollator, Options):
             return mixup(pixel_values, self.mixup_alpha, rng)
         return cutmix(pixel_values, self.cutmix_alpha, rng)
 
-    def _label_vectors(self, rows: RowBatch) -> Tensor:
-        """Return (batch, classes) labels. Class ids become one-hot, and soft or regression labels stay as they are."""
-        labels = stack_labels(rows)
-        if labels is None:
-            raise UserError(f"A training row needs a `label`; got the keys {list(rows[0])}.")
-        labels = labels.reshape(len(rows), -1)
-        are_class_ids = labels.shape[1] == 1 and (self.num_labels > 1 or not labels.is_floating_point())
-        if not are_class_ids:
-            if labels.shape[1] != self.num_labels:
-                raise UserError(f"A label must be a class id or {self.num_labels} numbers; got {labels.shape[1]}.")
-            return labels.float()
-        ids = labels[:, 0].long()
-        outside = ids[(ids < 0) | (ids >= self.num_labels)]
-        if len(outside):
-            raise UserError(f"The label {int(outside[0])} is outside the {self.num_labels} classes.")
-        return F.one_hot(ids, self.num_labels).float()
-
     def _warn_if_nothing_is_mixed(self) -> None:
         mixes = self.mix_prob and (self.cutmix_alpha or self.mixup_alpha)
         if (mixes or self.label_smoothing_factor) and not self._has_mixed and not self._has_warned:
@@ -151,17 +164,48 @@ class CutMixCollator(TaskCollator, Options):
 
     def configure(self, trainer: "Trainer") -> None:
         super().configure(trainer)
+        if self.num_labels is None:
+            self.num_labels = getattr(getattr(trainer.model, "config", None), "num_labels", None)
         # transformers' own classifiers take soft labels for a multi-label problem, and would train on the wrong loss.
-        is_stock = any(_is_stock_single_label(module) for module in trainer.model.modules())
-        if is_stock and self.num_labels > 1 and trainer.compute_loss_func is None:
+        stock = next(filter(_is_stock_single_label, trainer.model.modules()), None)
+        if stock is None or trainer.compute_loss_func is not None:
+            return
+        if stock.__class__.forward.__module__.startswith("transformers.") and not has_users_loss(trainer):
             trainer.compute_loss_func = _soft_cross_entropy
+        else:  # The user's code needs the labels, which `compute_loss_func` would take out of the batch.
+            stock.config.problem_type = "single_label_classification"
+            stock.loss_function = _mean_cross_entropy
+            trainer.model_accepts_loss_kwargs = False
+
+
+def _label_vectors(rows: RowBatch, num_labels: int) -> Tensor:
+    """Return (batch, classes) labels. Class ids become one-hot, and soft or regression labels stay as they are."""
+    labels = stack_labels(rows)
+    if labels is None:
+        raise UserError(f"A training row needs a `label`; got the keys {list(rows[0])}.")
+    labels = labels.reshape(len(rows), -1)
+    are_class_ids = labels.shape[1] == 1 and (num_labels > 1 or not labels.is_floating_point())
+    if not are_class_ids:
+        if labels.shape[1] != num_labels:
+            raise UserError(f"A label must be a class id or {num_labels} numbers; got {labels.shape[1]}.")
+        return labels.float()
+    ids = labels[:, 0].long()
+    outside = ids[(ids < 0) | (ids >= num_labels)]
+    if len(outside):
+        raise UserError(f"The label {int(outside[0])} is outside the {num_labels} classes.")
+    return F.one_hot(ids, num_labels).float()
 
 
 def _is_stock_single_label(module: Any) -> bool:
-    name = f"{type(module).__module__}.{type(module).__name__}"
-    is_stock = name.startswith("transformers.") and name.endswith("ForImageClassification")
-    return is_stock and module.config.problem_type in (None, "single_label_classification")
+    names = [f"{base.__module__}.{base.__name__}" for base in type(module).__mro__]
+    if not any(name.startswith("transformers.") and name.endswith("ForImageClassification") for name in names):
+        return False
+    return module.config.num_labels > 1 and module.config.problem_type in (None, "single_label_classification")
+
+
+def _mean_cross_entropy(labels: Tensor, pooled_logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return F.cross_entropy(pooled_logits.float(), labels)
 
 
 def _soft_cross_entropy(outputs: Any, labels: Tensor, num_items_in_batch: Tensor | None = None) -> Tensor:
-    return weigh_for_step(F.cross_entropy(outputs.logits.float(), labels), labels, num_items_in_batch)
+    return weigh_for_step(_mean_cross_entropy(labels, outputs.logits), labels, num_items_in_batch)

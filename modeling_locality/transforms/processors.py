@@ -1,14 +1,17 @@
 """Builds a `LocalityImageProcessor`, also from another model's preprocessing, and applies its normalisation."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from transformers import BaseImageProcessor
+from transformers import AutoImageProcessor, BaseImageProcessor
 
+from ..core.errors import UserError
+from ..core.files import PROCESSOR_FILE
 from ..core.options import checked_size
 from ..models import LocalityImageProcessor
 from ..models.image_processing_locality import SIZE_FIELDS, at_size, crop_settings, output_size
@@ -47,7 +50,20 @@ def from_timm_config(cfg: Mapping[str, Any], size: Sequence[int] | None = None) 
     return processor
 
 
+def read_processor(location: str) -> BaseImageProcessor | None:
+    """Return the image processor that is saved with a model, or None if there is none. Remote code never runs."""
+    if not location:
+        return None
+    try:
+        return AutoImageProcessor.from_pretrained(location, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        if Path(location, PROCESSOR_FILE).exists():
+            raise UserError(f"Cannot load the image processor of {location}: {error}") from error
+        return None
+
+
 def from_transformers_processor(processor: BaseImageProcessor) -> LocalityImageProcessor:
+    processor = getattr(processor, "image_processor", processor)  # CLIP's also has a tokenizer
     if type(processor).__name__ == LocalityImageProcessor.__name__:
         return processor
     if hasattr(processor, "data_config"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -14,12 +14,15 @@ from transformers import BaseImageProcessor
 from ..core.errors import UserError
 from ..core.options import NOT_A_RECIPE_KEY, Options, ScaleRange, Share, checked_size
 from ..models import IGNORE, LocalityImageProcessor, as_pair
-from .collator import RowBatch, TaskCollator, row_image
+from .collator import RowBatch, TaskCollator, model_processor, row_image
 from .crops import require_resizable, resize, resize_mask
 from .masks import COLOR, as_mask_tensor, describe_value
 from .policies import apply_operations, draw_operations
-from .processors import normalize, output_size
+from .processors import from_transformers_processor, normalize, output_size
 from .randomness import RowRandom
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 _SPARSE_STEP = 3  # a crop on a rare class searches every third pixel
 _MASK_KEYS = ("mask", "annotation", "label", "labels")
@@ -37,8 +40,9 @@ class SegmentationCollator(TaskCollator, Options):
 
     Args:
         num_labels: The number of classes. With it, a mask value outside them is refused by name.
-        image_processor: Sets the scale that the model sees photos at, and the mean and std. Without one, photos keep
-            their size and get ImageNet's.
+        image_processor: Sets the scale that the model sees photos at, and the mean and std. Its centre crop is
+            dropped. By default the Trainer's, or else the model's. Without any, photos keep their size and get
+            ImageNet's mean and std.
         crop_size: The size to train on; a smaller view is padded with ignored pixels. By default the processor's, and
             else the first photo's.
         rescale_range: The (low, high) factor on the scale.
@@ -68,12 +72,20 @@ class SegmentationCollator(TaskCollator, Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        crop_size = None if self.crop_size is None else checked_size("crop_size", self.crop_size)
-        tile_size = None if crop_size is None else list(crop_size)
-        self.processor = self.image_processor or LocalityImageProcessor(do_resize=False, tile_size=tile_size)
-        self._size = crop_size or getattr(self.processor, "tile_size", None) or output_size(self.processor)
+        self._use_processor(self.image_processor)
 
-    def __call__(self, rows: RowBatch) -> dict[str, Tensor]:
+    def _use_processor(self, given: BaseImageProcessor | None) -> None:
+        crop_size = None if self.crop_size is None else checked_size("crop_size", self.crop_size)
+        default = LocalityImageProcessor(do_resize=False, tile_size=None if crop_size is None else list(crop_size))
+        self.processor = from_transformers_processor(given or default).without_crop()
+        self._size = crop_size or self.processor.tile_size or output_size(self.processor)
+
+    def choose_processor(self, trainer: "Trainer") -> BaseImageProcessor | None:
+        given = self.image_processor or trainer.processing_class or model_processor(trainer.model)
+        self._use_processor(given)
+        return None if given is None or from_transformers_processor(given).do_center_crop else given
+
+    def training_batch(self, rows: RowBatch) -> dict[str, Tensor]:
         if "pixel_values" in rows[0]:
             return self.evaluation_batch(rows)
         pairs = self.scoring_batch(rows)
@@ -142,7 +154,7 @@ class SegmentationCollator(TaskCollator, Options):
     def _whole_photo(self, row: Mapping[str, Any]) -> Tensor:
         if "pixel_values" in row:
             return torch.as_tensor(row["pixel_values"])
-        return self.processor(row_image(row, self.processor), do_center_crop=False, return_tensors="pt").pixel_values[0]
+        return self.pixel_values(row)
 
     def _scaled_size(self, shape: Sequence[int], factor: float = 1.0) -> tuple[int, int]:
         height, width = shape

@@ -1,3 +1,4 @@
+import datasets
 import evaluate
 import pytest
 import torch
@@ -96,3 +97,40 @@ def test_a_head_on_cls_and_a_head_on_itself_are_each_the_lowest_under_one_conven
     summary, all_distances = summarize(accumulator.per_image()), (2 + 2**0.5) / 2**0.5
     expected = [0.05 * all_distances, 0.85, 0, 0.01 * all_distances, 0.01, 0.96]
     assert [summary[name] for name in LOWEST_HEAD_FIGURES] == pytest.approx(expected, abs=1e-6)
+
+
+class Matches(evaluate.Metric):
+    """Another library's kind of metric, with an argument of its own."""
+
+    def _info(self):
+        features = datasets.Features({"predictions": datasets.Value("int64"), "references": datasets.Value("int64")})
+        return evaluate.MetricInfo("", "", features)
+
+    def _compute(self, predictions, references, weight=1):
+        return {"matches": weight * sum(ours == theirs for ours, theirs in zip(predictions, references, strict=True))}
+
+
+@pytest.mark.parametrize("one_by_one", [False, True])
+@pytest.mark.parametrize("is_combined", [False, True])
+def test_add_and_combine_equal_the_naive_computation(is_combined, one_by_one):
+    attentions, states = torch.randn(2, 3, 2, 7, 7).softmax(-1), torch.randn(3, 3, 7, 5)
+    metric = evaluate.load(metric_path("attention_locality"), renormalize=False)
+    layout = {"grid": (2, 3), "num_prefix_tokens": 1, "patch_size": 4}
+    if is_combined:
+        metric = evaluate.combine([Matches(), metric])
+    if one_by_one:
+        for image in range(3):
+            others = {"prediction": image, "reference": 1} if is_combined else {}
+            metric.add(attentions=attentions[:, image], hidden_states=states[:, image], **layout, **others)
+    else:
+        others = {"predictions": [0, 1, 2], "references": [1, 1, 1]} if is_combined else {}
+        metric.add_batch(attentions=attentions, hidden_states=states, **layout, **others)
+    result = metric.compute(weight=5) if is_combined else metric.compute()
+    assert result.get("matches") == (5 if is_combined else None)
+    assert result["num_images"] == 3
+    assert_metrics(result, naive_metrics(attentions, states[1:], (2, 3), 1, 4, False))
+
+
+def test_a_misspelt_setting_is_refused(metric):
+    with pytest.raises(ValueError, match="Did you mean 'renormalize'"):
+        measure(metric, torch.eye(4)[None, None], 2, renormalise=False)

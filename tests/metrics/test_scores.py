@@ -48,3 +48,25 @@ def test_top_1_and_top_5():
     accuracy = Accuracy()
     accuracy.add(torch.arange(8.0).expand(4, -1), torch.tensor([7, 3, 2, 7]))
     assert accuracy.compute() == {"accuracy": 0.5, "top5_accuracy": 0.75}
+
+
+@pytest.mark.parametrize("how", ["add", "add_batch", "compute"])
+def test_iou_works_in_combine_with_settings_of_its_own(how):
+    load = lambda **settings: evaluate.load(metric_path("segmentation_iou"), num_labels=2, **settings)  # noqa: E731
+    combined = evaluate.combine({"all": load(), "foreground": load(ignore_index=0)})
+    prediction, truth = [[0, 0], [1, 1]], [[0, 1], [0, 1]]
+    batch = {"predictions": [prediction], "references": [truth]}
+    if how == "add":
+        combined.add(prediction, truth)
+    elif how == "add_batch":
+        combined.add_batch(**batch)
+    result = combined.compute(**batch if how == "compute" else {}, average="macro")  # the argument of another metric
+    assert result["all_mean_iou"] == pytest.approx(1 / 3)
+    assert result["foreground_mean_iou"] == 1 / 2
+
+
+@pytest.mark.parametrize("setting", [{"ignore_idx": 0}, {"reduce_labels": True}, {"label_map": {1: 0}}])
+def test_iou_refuses_a_setting_that_it_would_leave_unused(setting):
+    metric = evaluate.load(metric_path("segmentation_iou"))
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        metric.compute(predictions=[[[0]]], references=[[[0]]], num_labels=2, **setting)

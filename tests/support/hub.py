@@ -18,6 +18,8 @@ class StandInHub(ThreadingHTTPServer):
         self.private = {}  # by repository
         self.large_files = {}  # what was uploaded through LFS, by SHA-256
         self.refuses_commits = False
+        self.may_commit = threading.Event()  # a commit waits for this
+        self.may_commit.set()
         self.outages = {}  # a part of a path -> the (status, headers) answers that such requests get first
         self.stalls = {}  # a part of a path -> how many such requests get no answer
         self.xet_refusal = None  # the reason that a request for Xet's token is refused with
@@ -137,6 +139,7 @@ class _Handler(BaseHTTPRequestHandler):
                 is_large = file["path"].endswith((".safetensors", ".pt", ".pth", ".bin"))  # as in .gitattributes
                 file.update(uploadMode="lfs" if is_large else "regular", shouldIgnore=False)
             return self.answer({"files": listed})
+        hub.may_commit.wait(20)
         if hub.refuses_commits:
             return self.answer({"error": "quota exceeded"}, 403)
         tree = dict(hub.files(repo))

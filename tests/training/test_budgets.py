@@ -34,7 +34,7 @@ def three_second_steps(monkeypatch):
         return original(self, *args)
 
     monkeypatch.setattr(ml.LocalityTrainer, "training_step", training_step)
-    for module in ("trainer.time_budget", "jobs.train"):
+    for module in ("training.time_budget", "commands.train"):
         monkeypatch.setattr(f"modeling_locality.{module}.time", clock)
     return clock
 

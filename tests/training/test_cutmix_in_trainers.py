@@ -1,6 +1,7 @@
 """Training batches are mixed and evaluation batches are not, in either Trainer and with either kind of row."""
 
 import sys
+from functools import partial
 
 import datasets
 import pytest
@@ -35,12 +36,23 @@ def accuracy(prediction):
     return {"hits": (prediction.predictions.argmax(1) == prediction.label_ids).sum()}
 
 
-def stock_vit():
+class Subclass(ViTForImageClassification):
+    pass
+
+
+class WithOwnForward(ViTForImageClassification):
+    def forward(self, pixel_values, labels=None, **kwargs):
+        return super().forward(pixel_values, labels=labels)
+
+
+def stock_vit(model_class=ViTForImageClassification):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-    return ViTForImageClassification(ViTConfig(image_size=16, patch_size=4, num_labels=3, **sizes))
+    return model_class(ViTConfig(image_size=16, patch_size=4, num_labels=3, **sizes))
 
 
-@pytest.mark.parametrize("make_model", [tiny, stock_vit])
+@pytest.mark.parametrize(
+    "make_model", [tiny, stock_vit, partial(stock_vit, Subclass), partial(stock_vit, WithOwnForward)]
+)
 @pytest.mark.parametrize("kind", ["image", "pixel_values"])
 @pytest.mark.parametrize("trainer_class", [Trainer, LocalityTrainer])
 def test_only_training_is_mixed(tmp_path, caplog, trainer_class, kind, make_model):
@@ -59,6 +71,7 @@ def test_only_training_is_mixed(tmp_path, caplog, trainer_class, kind, make_mode
     torch.testing.assert_close(trainer.compute_loss(model, dict(batch)), expected)
 
     trainer.train()
+    assert model.config.problem_type != "multi_label_classification"
     logits = model.eval()(PIXELS).logits.detach()
     metrics = trainer.evaluate()
     assert metrics["eval_loss"] == pytest.approx(F.cross_entropy(logits, LABELS).item())
@@ -92,6 +105,36 @@ def test_a_collator_that_mixes_nothing_warns_once(tmp_path, caplog, kind, option
     Trainer(tiny(), args, collator, table(kind)).train()
     assert collator(list(table("pixel_values")))["labels"].tolist() == LABELS.tolist()
     assert caplog.text.count("collator.attach(trainer)") == warnings
+
+
+@pytest.mark.parametrize("model_class", [Subclass, WithOwnForward])
+def test_accumulation_does_not_scale_a_subclasss_loss(tmp_path, model_class):
+    model = stock_vit(model_class)
+    args = arguments(tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=3, max_steps=1)
+    trainer = Trainer(model, args, train_dataset=table("pixel_values"))
+    CutMixCollator(cutmix_alpha=0).attach(trainer)
+    expected = F.cross_entropy(model(PIXELS).logits, LABELS).item()
+    assert trainer.train().training_loss == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("task", ["classes", "masks", "stock model"])
+def test_a_plain_collator_never_evaluates_on_augmented_batches(tmp_path, task):
+    rows = [{"image": image, "label": 0, "mask": torch.zeros(16, 16, dtype=torch.long)} for image in IMAGES]
+    model = {"classes": tiny, "masks": partial(tiny, SEGMENTER), "stock model": stock_vit}[task]()
+    collator = (SegmentationCollator if task == "masks" else CutMixCollator)(3, image_processor=tiny_processor())
+    rows = [row | {"image": row["image"].resize((16, 16))} for row in rows]
+    trainer = Trainer(model, arguments(tmp_path, remove_unused_columns=False), collator, rows, rows)
+    for call in (trainer.evaluate, partial(trainer.predict, rows), *[trainer.train] * (task == "stock model")):
+        with pytest.raises(ValueError, match=r"collator\.attach\(trainer\)"):
+            call()
+    collator.attach(trainer)
+    assert trainer.evaluate()["eval_loss"] == trainer.evaluate()["eval_loss"]
+
+
+def test_a_loop_of_ones_own_gets_only_what_any_model_takes():
+    collator, rows = CutMixCollator(3, image_processor=tiny_processor()), list(table("image"))
+    assert collator.training_batch(rows).keys() == collator.evaluation_batch(rows).keys() == {"pixel_values", "labels"}
+    assert collator(rows)["is_augmented"].tolist() == [True] * 6
 
 
 def test_attaching_keeps_a_segmenters_evaluation_plain(tmp_path):

@@ -1,14 +1,17 @@
 """Answers that the real Hub gives, from the stand-in."""
 
+import re
 import shutil
 import sys
 
 import pytest
 import torch
+import transformers
 from huggingface_hub import ModelCard, snapshot_download
 from safetensors.torch import load_file
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
 
+import modeling_locality as ml
 from modeling_locality import CutMixCollator, LocalityTrainer
 from tests.support.files import TINY_DINO, class_folders, noise, write_parquet, write_recipe
 from tests.support.models import save, tiny
@@ -205,3 +208,47 @@ def test_a_few_images_download_one_split(hub, tmp_path):
     fetched = {path.rpartition("/")[2] for method, path in hub.requests if method == "GET" and "parquet" in path}
     assert "2 images" in printed
     assert fetched == {"validation-00000-of-00001.parquet"}
+
+
+def python_trainer(trainer_class, folder, **settings):
+    model = tiny(use_gaussian_bias=True, base_model_name="google/vit")
+    rows = [{"image": noise(seed), "label": seed % 2} for seed in range(4)]
+    args = TrainingArguments(folder, max_steps=1, eval_strategy="epoch", hub_model_id="user/name", **settings)
+    trainer = trainer_class(model, args, train_dataset=rows, eval_dataset=rows)
+    CutMixCollator(crop_size=16).attach(trainer)
+    trainer.train()
+    return trainer
+
+
+@pytest.mark.parametrize("way", ["trainer", "model", "folder", "LocalityTrainer"])
+def test_one_call_gives_a_card_with_the_base_model_and_the_methods(hub, tmp_path, monkeypatch, way):
+    monkeypatch.setattr(transformers.utils.hub.hf_api(), "endpoint", hub.url)  # it keeps one client for the process
+    trainer = python_trainer(LocalityTrainer if way == "LocalityTrainer" else Trainer, tmp_path / "run")
+    if way == "model":
+        trainer.model.push_to_hub("user/name")
+        files = hub.files("user/name")
+        files["README.md"] = files["README.md"].replace(b"\n\n[More Information Needed]", b"\n\nMy own words.", 1)
+    else:
+        trainer.push_to_hub()
+    if way != "LocalityTrainer":
+        ml.push({"trainer": trainer, "model": trainer.model, "folder": tmp_path / "run"}[way], "user/name")
+    files = hub.files("user/name")
+    card = ModelCard(files["README.md"].decode())
+    assert (card.data.base_model, card.data.pipeline_tag) == ("google/vit", "image-classification")
+    assert "It started from [google/vit]" in card.text
+    assert "Gaussian attention bias" in card.text
+    assert ("CutMix" in card.text) == way.lower().endswith("trainer")
+    assert ("My own words." in card.text) == (way == "model")
+    assert not re.search("from scratch|more information needed|None images", card.text, re.IGNORECASE)
+    assert {"model.safetensors", "preprocessor_config.json", "modeling_locality_vit.py"} <= files.keys()
+
+
+def test_a_push_that_does_not_block_returns_before_the_commit(hub, tmp_path):
+    trainer = python_trainer(LocalityTrainer, tmp_path)
+    hub.may_commit.clear()
+    future = trainer.push_to_hub(blocking=False, tags="leaves", license="mit", finetuned_from="user/base")
+    assert not future.done()
+    hub.may_commit.set()
+    assert future.result().oid == hub.sha("user/name")
+    data = ModelCard(hub.files("user/name")["README.md"].decode()).data
+    assert (data.license, data.base_model, "leaves" in data.tags) == ("mit", "user/base", True)

@@ -305,7 +305,6 @@ def test_eager_attention_trains_alike_and_is_not_saved(train, tmp_path, monkeypa
         (("--bf16", "maybe"), "true, false or auto"),
         (("--load_best_model_at_end", "--save_strategy", "steps"), "Invalid training arguments"),
         (("--report_to", "nowhere"), "nowhere"),
-        (("--license", "Apache 2.0"), "Did you mean 'apache-2.0'"),
         (("--dataloader_num_workers", "many"), "a whole number or auto"),
     ],
 )

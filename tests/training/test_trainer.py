@@ -1,8 +1,10 @@
 import copy
 
 import datasets
+import numpy as np
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import Trainer, TrainerCallback, TrainingArguments, default_data_collator
 
 from modeling_locality import (
@@ -10,11 +12,13 @@ from modeling_locality import (
     LocalityCallback,
     LocalityTrainer,
     LocalityViTForSemanticSegmentation,
+    SegmentationCollator,
     analyze,
 )
 from modeling_locality.core.errors import UserError
 from modeling_locality.training.optimizers import MuonWithAdamW, OptimizerOptions, parameter_groups
 from tests.support.files import noise, read_json
+from tests.support.formulas import naive_metrics
 from tests.support.models import LOCAT, tiny, tiny_processor
 
 ROWS = [{"image": noise(index), "label": index % 3} for index in range(10)]
@@ -150,3 +154,84 @@ def test_muon_steps_as_torchs_does_where_bfloat16_is_emulated(monkeypatch):
     MuonWithAdamW([{"params": [ours], "lr": 1.0, "muon": True}]).step()
     torch.optim.Muon([theirs], lr=1.0, adjust_lr_fn="match_rms_adamw").step()
     assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+def logged_curves(folder):
+    [path] = folder.rglob("events.out.tfevents.*")
+    events = EventAccumulator(str(path)).Reload()
+    return {tag: {event.step: event.value for event in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
+
+
+@pytest.mark.parametrize("trainer_class", [Trainer, LocalityTrainer])
+@pytest.mark.parametrize("is_added_later", [False, True])
+def test_tensorboard_gets_each_blocks_curves(tmp_path, trainer_class, is_added_later):
+    model = tiny(**LOCAT, gaussian_bias_gate=True, gaussian_bias_blocks=[2])
+    args = arguments(tmp_path, eval_strategy="epoch", num_train_epochs=2, learning_rate=0.01, report_to="tensorboard")
+    trainer = trainer_class(model, args, None, ROWS, ROWS, callbacks=None if is_added_later else [LocalityCallback()])
+    if is_added_later:
+        trainer.add_callback(LocalityCallback())
+    collator().attach(trainer)
+    trainer.train()
+    curves = logged_curves(tmp_path)
+
+    strengths = []
+    model.vit.layers[1].attention.gaussian.register_forward_hook(lambda *call: strengths.append(call[2].strength))
+    pixel_values = tiny_processor()([row["image"] for row in ROWS], return_tensors="pt").pixel_values
+    with torch.no_grad():
+        outputs = model.eval()(pixel_values, output_attentions=True, output_hidden_states=True)
+    expected = naive_metrics(outputs.attentions, outputs.hidden_states[1:], (4, 4), 1, 4, True)
+    for block in (1, 2):
+        for name in ("mad", "entropy"):
+            assert curves[f"eval/block_{block}/{name}"][6] == pytest.approx(
+                np.mean(expected[name][block - 1]), abs=1e-5
+            )
+        assert curves[f"eval/block_{block}/outlier_fraction"] == {3: 0, 6: 0}
+    assert curves["eval/block_2/bias_strength"][6] == pytest.approx(strengths[0][..., 1:].abs().mean().item(), abs=1e-5)
+    assert "eval/block_1/bias_strength" not in curves
+    assert curves["eval/min_mad"].keys() == {3, 6}
+
+
+@pytest.mark.parametrize("trainer_class", [Trainer, LocalityTrainer])
+def test_the_history_keeps_each_evaluation_set_by_name(tmp_path, trainer_class):
+    sets = {"near": ROWS[:4], "far": ROWS[4:]}
+    args = arguments(tmp_path, eval_strategy="epoch", num_train_epochs=2)
+    trainer = trainer_class(tiny(), args, None, ROWS, sets, callbacks=[LocalityCallback()])
+    collator().attach(trainer)
+    trainer.train()
+    history = read_json(tmp_path / "locality_history.json")["evaluations"]
+    assert [(each["step"], each["eval_set"]) for each in history] == [(3, "near"), (3, "far"), (6, "near"), (6, "far")]
+    for entry in history[2:]:
+        assert entry["min_mad"] == pytest.approx(analyze(trainer.model, sets[entry["eval_set"]]).to_dict()["min_mad"])
+
+
+@pytest.mark.parametrize(
+    ("problem_type", "labels", "accuracy"),
+    [
+        ("multi_label_classification", [1.0, 1.0, 0.0], 1),
+        ("multi_label_classification", [0.0, 1.0, 0.0], 0),
+        ("multi_label_classification", [1.0, 1.0, 1.0], 0),
+        (None, [0.5, 0.5, 0.0], 1),
+        (None, [0.7, 0.3, 0.0], 0),
+        (None, [1], 1),
+    ],
+)
+def test_the_accuracy_of_label_vectors(tmp_path, problem_type, labels, accuracy):
+    model = tiny(problem_type=problem_type)
+    model.classifier.load_state_dict({"weight": torch.zeros(3, 16), "bias": torch.tensor([4.0, 6.0, -6.0])})
+    rows = [{"image": noise(), "labels": labels}] * 2
+    assert LocalityTrainer(model, arguments(tmp_path), collator()).evaluate(rows)["eval_accuracy"] == accuracy
+
+
+@pytest.mark.parametrize("is_attached", [False, True])
+def test_accumulation_is_exact_for_masks_that_use_the_models_ignore_index(tmp_path, is_attached):
+    ignored = 2 if is_attached else 255  # our collator has itself turned 255 into -100
+    model = tiny(LocalityViTForSemanticSegmentation, semantic_loss_ignore_index=ignored)
+    pixels, masks = torch.randn(4, 3, 16, 16), torch.randint(2, (4, 16, 16))
+    masks[0], masks[1, 1:], masks[2, :5] = ignored, ignored, ignored
+    rows = [{"pixel_values": image, "labels": mask} for image, mask in zip(pixels, masks, strict=True)]
+    expected = torch.nn.functional.cross_entropy(model(pixels).logits, masks, ignore_index=ignored).item()
+    args = arguments(tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=4, max_steps=1)
+    trainer = (Trainer if is_attached else LocalityTrainer)(model, args, default_data_collator, rows)
+    if is_attached:
+        SegmentationCollator(3).attach(trainer)
+    assert trainer.train().training_loss == pytest.approx(expected, abs=1e-5)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional as F
@@ -27,6 +28,8 @@ def is_regressor(config: PreTrainedConfig) -> bool:
 
 
 class ClassificationScorer(Scorer):
+    """Scores by top-1 accuracy. A multi-label image counts as right only if all of its labels are."""
+
     metric: Accuracy
 
     def __init__(self, processor: LocalityImageProcessor | None = None) -> None:
@@ -40,9 +43,14 @@ class ClassificationScorer(Scorer):
         logits = model(pixel_values=to_model(batch["pixel_values"], model)).logits
         labels = batch["labels"].to(logits.device)
         if is_regressor(model.config):
-            raise UserError("A regression model has no accuracy. Under a Trainer, give it `compute_metrics`.")
-        ids = labels.argmax(1) if labels.ndim == 2 else labels
-        counts = hit_counts(self.metric.add(logits, ids))
+            raise UserError("A regression model has no accuracy.")
+        ids = labels.flatten()
+        is_right = None
+        if labels.shape == logits.shape:  # Of several true classes, the likeliest stands for the image.
+            ids = logits.masked_fill(labels < labels.amax(1, keepdim=True), -torch.inf).argmax(1)
+            if model.config.problem_type == "multi_label_classification":
+                is_right = ((logits > 0) == (labels >= 0.5)).all(1)
+        counts = hit_counts(self.metric.add(logits, ids, is_right))
         probabilities = logits.float().softmax(1).cpu()
         predictions = probabilities.topk(1).indices[:, 0].tolist()
         names = batch.get("names", [None] * len(ids))

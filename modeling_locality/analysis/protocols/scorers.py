@@ -9,7 +9,7 @@ from ...metrics.scorer import Scorer
 from ...transforms.collator import TaskCollator
 from ...transforms.cutmix_collator import CutMixCollator
 from ...transforms.segmentation_collator import SegmentationCollator
-from .classification import ClassificationScorer
+from .classification import ClassificationScorer, is_regressor
 from .segmentation import SegmentationScorer
 
 
@@ -31,3 +31,8 @@ def _for_masks(collator: SegmentationCollator, model: PreTrainedModel) -> Scorer
     if not collator.reduce_labels and collator.ignored_value in range(model.config.num_labels):
         ignored_class = collator.ignored_value
     return SegmentationScorer(collator.processor, model.config.num_labels, ignored_class)
+
+
+def has_scorer(collator: object, model: PreTrainedModel) -> bool:
+    """Say whether our scorers take this model. They take no regressor, and no module without a config."""
+    return hasattr(model, "config") and not (isinstance(collator, CutMixCollator) and is_regressor(model.config))

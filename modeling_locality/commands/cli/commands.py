@@ -292,7 +292,8 @@ def _push(parser: Parser) -> None:
     parser.add_flag("revision", str, "The branch to push to.")
     parser.add_flag("license", str, "The licence for the card, such as apache-2.0. None is claimed without it.")
     args, _ = parser.parse()
-    print(f"Pushed: {push(**vars(args)).commit_url}")
+    if commit := push(**vars(args)):
+        print(f"Pushed: {commit.commit_url}")
 
 
 _ALL = (_train, _analyze, _features, _convert, _evaluate, _suggest, _predict, _export, _check, _study, _push)

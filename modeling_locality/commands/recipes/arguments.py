@@ -69,7 +69,7 @@ def training_arguments(settings: Settings, task: Task) -> TrainingArguments:
             )
         fields |= {"eval_strategy": "no", "eval_on_start": False}
     fields["use_cpu"] = device.type == "cpu"  # without it, each launched CPU process would believe that it is alone
-    fields["remove_unused_columns"] = False
+    fields["remove_unused_columns"] = fields["prediction_loss_only"] = False
     fields["report_to"] = fields.get("report_to") or "none"
     fields.setdefault("dataloader_pin_memory", device.type == "cuda")
     with blaming_input("Invalid training arguments", ValueError, ImportError, TypeError, OSError):

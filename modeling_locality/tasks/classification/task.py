@@ -21,7 +21,7 @@ from ...data.options import DataOptions, MaskOptions, require_no_mask_options
 from ...data.rows import Row, Rows
 from ...metrics.review import Review, titles_of
 from ...models import LocalityImageProcessor
-from ...reports.card import CardSection, Citation
+from ...reports.card import CUTMIX, CardSection, Citation
 from ...transforms.cutmix_collator import CutMixCollator
 from ...transforms.photos import Intensity
 from ...transforms.processors import at_size
@@ -43,8 +43,7 @@ def _citations(stored_keys: Mapping[str, Any]) -> list[Citation]:
     """Cite the CutMix paper, unless the run's recipe turned CutMix off."""
     if stored_keys.get("cutmix_alpha") == 0 or stored_keys.get("mix_prob") == 0:
         return []
-    title = "Inducing Spatial Locality in Vision Transformers through the Training Protocol"
-    return [Citation("CutMix and locality", title, "2605.16390")]
+    return [CUTMIX]
 
 
 def _require_no_flip(average_flips: bool) -> None:

@@ -58,7 +58,7 @@ class MultiCropCollator(TaskCollator, Options):
         self._size = checked_size("crop_size", self.crop_size or 224)
         self._local_size = checked_size("local_crop_size", self.local_crop_size)
 
-    def __call__(self, rows: RowBatch) -> dict[str, Tensor]:
+    def training_batch(self, rows: RowBatch) -> dict[str, Tensor]:
         images = [row_image(row, self.processor) for row in rows]
         random = RowRandom(rows)
         batch = {"global_views": self._views(images, random, self._size, self.global_crop_scale, _GLOBAL_VIEWS)}

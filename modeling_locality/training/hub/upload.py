@@ -156,7 +156,8 @@ def push_folder(
     def commit() -> CommitInfo:
         with hub_errors(repo_id):
             remote_card = _remote_card(repo_id, revision, token)  # at each attempt, so no edit on the Hub is lost
-        details: dict[str, Any] = {"run_folder": run_folder, "results": results, "step": step, "license": license}
+        details: dict[str, Any] = {"run_folder": run_folder, "results": results, "step": step}
+        details["metadata"] = {"license": license} if license else None
         text = render_card(folder, section, repo_id=repo_id, remote_card=remote_card, **details)
         card = CommitOperationAdd(files.CARD_FILE, text.encode())
         with hub_errors(repo_id):
