@@ -97,7 +97,7 @@ class CutMixViews(PhotoViews):
                 image, mask = self._labelled_photo(int(rng.integers(len(self.rows))))
                 photo = self.fit_to_patches(image, mask, seed=number)
             photos.append(photo | {"sample_seed": rng.integers(2**62)})
-        crops = self._augment(photos)
+        crops = self._augment.training_batch(photos)
         rows, columns, _ = cutmix_box(self.crop_size, rng.random(), rng.integers(self.crop_size).tolist())
         for pair in crops.values():
             pair[0, ..., rows, columns] = pair[1, ..., rows, columns]
