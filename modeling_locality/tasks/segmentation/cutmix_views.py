@@ -99,7 +99,7 @@ class CutMixViews(PhotoViews):
             photos.append(photo | {"sample_seed": rng.integers(2**62)})
         crops = self._augment.training_batch(photos)
         rows, columns, _ = cutmix_box(self.crop_size, rng.random(), rng.integers(self.crop_size).tolist())
-        for pair in crops.values():
+        for pair in (crops["pixel_values"], crops["labels"]):
             pair[0, ..., rows, columns] = pair[1, ..., rows, columns]
         return View(crops["pixel_values"][0].clone(), crops["labels"][0].short(), [])
 
