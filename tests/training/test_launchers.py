@@ -15,7 +15,7 @@ from accelerate import DistributedType, FullyShardedDataParallelPlugin, state
 from torch.distributed.device_mesh import init_device_mesh
 from transformers import TrainingArguments
 import modeling_locality as ml
-from modeling_locality.trainer.parallel import is_sharded, whole_model
+from modeling_locality.training.parallel import is_sharded, whole_model
 from accelerate.utils import fsdp2_prepare_model
 from types import SimpleNamespace
 from tests.support.models import LOCAT, scramble, tiny

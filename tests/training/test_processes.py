@@ -62,7 +62,7 @@ from transformers import TrainingArguments
 from modeling_locality import CutMixCollator, LocalityTrainer
 from modeling_locality.data.loading import load_labelled
 from modeling_locality.data.options import DataOptions
-from modeling_locality.trainer.parallel import whole_model
+from modeling_locality.training.parallel import whole_model
 from tests.support.files import noise
 from tests.support.models import tiny
 
