@@ -42,31 +42,19 @@ def _random_pixels(model: PreTrainedModel, batch: int, rows: float, columns: flo
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-def _fused_attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Translate SDPA to onnxruntime's own kernel. Without a mask, that never holds the scores of all token pairs."""
-    import onnxscript
-    from onnx.defs import OpSchema
-    from onnxscript.values import Op, Opset
+def _attention_by_head(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Translate SDPA to standard operators, one head at a time, so that only one head's scores are in memory."""
+    from onnxscript import opset18
 
-    names = ("query", "key", "value", "bias", "key_padding_mask", "attention_bias")
-    optional = OpSchema.FormalParameterOption.Optional
-    schema = OpSchema(
-        "MultiHeadAttention",
-        "com.microsoft",
-        1,
-        inputs=[OpSchema.FormalParameter(name, "tensor(float)", param_option=optional) for name in names],
-        outputs=[OpSchema.FormalParameter("output", "tensor(float)")],
-        attributes=[
-            OpSchema.Attribute("num_heads", OpSchema.AttrType.INT),
-            OpSchema.Attribute("scale", OpSchema.AttrType.FLOAT),
-        ],
-    )
-    attention = Op(Opset(schema.domain, 1), schema.name, schema)
-    op: Any = onnxscript.opset18
-    _, heads, _, width = query.shape
-    joined = [op.Reshape(op.Transpose(each, perm=[0, 2, 1, 3]), [0, 0, heads * width]) for each in (query, key, value)]
-    output = attention(*joined, None, None, attn_mask, num_heads=heads, scale=kwargs["scale"])
-    return op.Transpose(op.Reshape(output, [0, 0, heads, width]), perm=[0, 2, 1, 3])
+    op: Any = opset18
+    outputs = []
+    for head in range(query.shape[1]):
+        queries, keys, values = (op.Gather(each, [head], axis=1) for each in (query, key, value))
+        scores = op.MatMul(op.Mul(queries, kwargs["scale"]), op.Transpose(keys, perm=[0, 1, 3, 2]))
+        if attn_mask is not None:
+            scores = op.Add(scores, op.Gather(attn_mask, [head % attn_mask.shape[1]], axis=1))
+        outputs.append(op.MatMul(op.Softmax(scores, axis=-1), values))
+    return op.Concat(*outputs, axis=1)
 
 
 @torch.no_grad()
@@ -86,7 +74,7 @@ def write_onnx(model: PreTrainedModel, path: Path, has_close_calls: bool = False
             input_names=["pixel_values"],
             output_names=[output_name(model)],
             dynamic_shapes=({0: "batch", 2: "height", 3: "width"},),
-            custom_translation_table={torch.ops.aten.scaled_dot_product_attention.default: _fused_attention},
+            custom_translation_table={torch.ops.aten.scaled_dot_product_attention.default: _attention_by_head},
             verbose=False,
         )
     assert program is not None

@@ -8,6 +8,7 @@ import logging
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -46,20 +47,25 @@ def write_int8(model: PreTrainedModel, pixel_values: Tensor, float_folder: Path,
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
     errors = rounding_errors(model, pixel_values)
-    float_layers = [name for name, error in errors.items() if error > MAX_ERROR]
-    int8_layers = errors.keys() - float_layers
-    nodes = onnx.load(float_folder / ONNX_FILE, load_external_data=False).graph.node
+    int8_layers = {name for name, error in errors.items() if error <= MAX_ERROR}
+
+    def nodes_in(folder: Path) -> Any:
+        return onnx.load(folder / ONNX_FILE, load_external_data=False).graph.node
+
+    excluded = [node.name for node in nodes_in(float_folder) if node.name.partition("/")[0] not in int8_layers]
+    excluded += [f"{name}_MatMul" for name in excluded]  # the quantiser first gives each Gemm this name
     # The quantiser logs advice to the root logger, which would then get a handler that repeats all our messages.
     with replaced(logging.root, "handlers", [logging.NullHandler()]):
         quantize_dynamic(
             float_folder / ONNX_FILE,
             int8_folder / ONNX_FILE,
             op_types_to_quantize=["MatMul"],
-            nodes_to_exclude=[node.name for node in nodes if node.name.partition("/")[0] not in int8_layers],
+            nodes_to_exclude=excluded,
             weight_type=QuantType.QInt8,
             per_channel=True,
             reduce_range=True,  # Without VNNI, x86 adds pairs of products in 16 bits, which 8-bit weights overflow.
             use_external_data_format=(float_folder / ONNX_WEIGHTS_FILE).exists(),
             extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
         )
-    return float_layers
+    rounded = {node.name.partition("/")[0] for node in nodes_in(int8_folder) if node.op_type == "MatMulInteger"}
+    return [name for name in errors if name not in rounded]

@@ -1,6 +1,7 @@
 """Exports a model to ONNX, in float or int8, and measures what int8 costs and wins."""
 
 import logging
+import math
 import os
 import shutil
 import statistics
@@ -21,7 +22,7 @@ from ..backbones.onnx_graph import require_onnx, write_onnx
 from ..backbones.quantization import write_int8
 from ..backbones.spec import auto_class_of
 from ..core.devices import announce_device
-from ..core.errors import UserError, some
+from ..core.errors import RunError, UserError, some
 from ..core.files import EXPORT_FILE, ONNX_FILE, ONNX_WEIGHTS_FILE, SEEN_PHOTOS_FILE
 from ..core.options import parse_options, require_choice
 from ..core.output_folder import OutputFolder
@@ -68,7 +69,8 @@ def export(
         output_dir: Where the files go.
         quantize: `int8` rounds the linear layers, apart from those that carry high-norm tokens.
         data: Score and time the graph on this data, before and after `quantize`. The figures are logged, and stored
-            in `export.json` under `comparison`. An encoder needs no labels: its score is its tokens' cosine with float.
+            in `export.json` under `comparison`. Without it, `quantize` is tried on three sample photos. The score
+            is then the cosine with the float outputs, as it is for an encoder.
         merge_tokens: Build this setting of `predict` into a segmenter's graph.
         options: The flags that say how to read `data`, such as `eval_split`, `ignore_index` or `max_eval_samples`.
     """
@@ -93,8 +95,9 @@ def export(
     if merge_tokens and task is None:
         raise UserError("`merge_tokens` applies to segmenters. Leave it out for this model.")
     traced = task.merging_tokens(copy, merge_tokens) if task and merge_tokens else copy
-    if data is not None:  # The photos are read first, so that a wrong path shows before the slow export.
-        data = data_location(data)
+    data = None if data is None else data_location(data)
+    is_compared = quantize or data is not None
+    if is_compared:  # The photos are read first, so that a wrong path shows before the slow export.
         found = find_images(data, TIMED_IMAGES, trained=Intensity.of(processor), options=data_options)
         timed_rows = list(found.for_model(processor, choose_window=False))
 
@@ -113,8 +116,8 @@ def export(
             pixel_values = sample_pixels(processor, copy.config)
             record["quantize"] = quantize
             record["float_layers"] = write_int8(copy, pixel_values, folders["float"], folders[quantize])
-            logger.info(f"Layers with high-norm inputs, which stay in float: {some(record['float_layers']) or 'none'}.")
-        if data is not None:
+            logger.info(f"Layers that stay in float: {some(record['float_layers']) or 'none'}.")
+        if is_compared:
             for folder in folders.values():
                 _write_description(record, seen, folder)
             record["comparison"] = _compare(folders, task, timed_rows, data, options)
@@ -135,18 +138,19 @@ def _write_description(record: ExportRecord, seen: SeenPhotos, folder: Path) -> 
 
 
 def _compare(
-    folders: Mapping[str, Path], task: SupervisedTask | None, rows: Sequence[Row], data: str, options: dict[str, Any]
+    folders: Mapping[str, Path], task: SupervisedTask | None, rows: Sequence[Row], data: Any, options: dict[str, Any]
 ) -> dict[str, Figures]:
     """Log and return each graph's score, time and size. Warn if the second graph is worse, or is no faster."""
     models = [ExportedModel(folder) for folder in folders.values()]
-    if task is None:
-        title = "Cosine with the float tokens"
+    seconds = _time(models, _outputs if task is None else partial(_predict, task), rows)
+    if task is None or data is None:
+        title = "Cosine with the float outputs"
         scores = _cosines(models, rows)
-        seconds = _time(models, _tokens, rows)
     else:
         title = SCORE_TITLES[task.main_score]
         scores = [each[task.main_score] for each in evaluate(list(folders.values()), data, **options)["models"]]
-        seconds = _time(models, partial(_predict, task), rows)
+    if math.isnan(scores[-1]) and not math.isnan(scores[0]):
+        raise RunError("The int8 graph's outputs are not numbers. Nothing was kept. Leave out `quantize`.")
 
     figures = {}
     for (kind, folder), score, duration in zip(folders.items(), scores, seconds, strict=True):
@@ -164,16 +168,18 @@ def _predict(task: SupervisedTask, model: ExportedModel, row: Row) -> object:
     return next(task.predict(model, model.image_processor, [dict(row)], PredictionOptions()))
 
 
-def _tokens(model: PreTrainedModel, row: Row) -> torch.Tensor:
+def _outputs(model: PreTrainedModel, row: Row) -> torch.Tensor:
+    """Return a vector for each token of an encoder, for each pixel of a segmenter, or one for a classifier."""
     processor = with_fixed_size(model.image_processor, model.config.image_size)
     [batch] = Images([dict(row)]).batches(lambda: processor, 1)
-    return model(batch.pixel_values).logits
+    outputs = model(batch.pixel_values).logits
+    return (outputs.movedim(1, 3) if outputs.ndim == 4 else outputs).flatten(0, -2)
 
 
 def _cosines(models: Sequence[ExportedModel], rows: Sequence[Row]) -> list[float]:
-    """Return the mean cosine of each model's tokens with the first model's."""
-    tokens = torch.stack([torch.cat([_tokens(model, row) for row in rows]) for model in models])
-    return torch.cosine_similarity(tokens, tokens[:1], dim=-1).mean((1, 2)).tolist()
+    """Return the mean cosine of each model's outputs with the first model's."""
+    outputs = torch.stack([torch.cat([_outputs(model, row) for row in rows]) for model in models])
+    return torch.cosine_similarity(outputs, outputs[:1], dim=-1).mean(1).tolist()
 
 
 def _time(

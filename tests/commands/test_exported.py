@@ -60,10 +60,23 @@ def test_an_export_scores_as_its_checkpoint(segmenter, tmp_path):
     assert second["mean_iou"] == pytest.approx(first["mean_iou"], abs=1e-3)
 
 
-def test_attention_is_one_fused_node(segmenter):
+def test_the_graph_has_only_standard_operators_and_attends_head_by_head(segmenter):
     graph = segmenter / "exported/model.onnx"
-    assert nodes(graph, "MultiHeadAttention") == ["vit.layers.0.attention", "vit.layers.1.attention"]
-    assert nodes(graph, "Softmax") == []
+    assert {node.domain for node in onnx.load(graph).graph.node} == {""}
+    assert nodes(graph, "Softmax") == 2 * ["vit.layers.0.attention"] + 2 * ["vit.layers.1.attention"]
+
+
+def test_int8_is_compared_without_data_and_names_its_float_layers_truly(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "modeling_locality.backbones.quantization.rounding_errors",
+        lambda *arguments: rounding_errors(*arguments) | {"classifier": 1.0},  # its node is a Gemm
+    )
+    graph = ml.export(tiny(num_hidden_layers=1), tmp_path, quantize="int8")
+    described = read_json(tmp_path / "export.json")
+    assert described["float_layers"] == ["classifier"]
+    assert "classifier" not in nodes(graph, "MatMulInteger") and len(nodes(graph, "MatMulInteger")) == 6
+    assert 0.99 < described["comparison"]["int8"]["score"] < described["comparison"]["float"]["score"]
+    assert {node.domain for node in onnx.load(graph).graph.node} == {""}
 
 
 def test_what_an_export_cannot_do_is_named(cli, segmenter, tmp_path):
