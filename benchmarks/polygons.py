@@ -29,8 +29,8 @@ def round_trip(mask: np.ndarray, names: list[str], folder: Path) -> tuple[dict[s
     for format in ("labelme", "coco"):
         writer = MaskWriter(names, PredictionOptions(format=format))
         PredictionFolder(OutputFolder(folder / format), writer, {}).add([(Photo("a", 0), prediction)])
-        data = load_labelled(DataOptions(data=str(folder / format)), MaskOptions(), with_train=False)
-        drawn[f"ours, {format}"] = next(iter(data.rows["eval"]))["mask"].numpy()
+        data = load_labelled(DataOptions(data=str(folder / format), holdout_fraction=0), MaskOptions())
+        drawn[f"ours, {format}"] = next(iter(data.rows["train"]))["mask"].numpy()
 
     shapes = LabelFile(str(folder / "labelme/labelme/a.json")).shapes
     assert all(shape["shape_type"] == "polygon" for shape in shapes)

@@ -44,7 +44,7 @@ def check(
         options: The command's other flags, such as `ignore_index` or `class_names`.
 
     Returns:
-        A dict of `layout`, `splits`, `classes`, `problems` and `notices`, whose attribute `samples` is a picture.
+        A dict of `layout`, `splits`, `guesses`, `classes`, `problems` and `notices`. Its `samples` is a picture.
     """
     options["data"] = data_location(data)
     unlabeled_data = coerce("unlabeled_data", data_location(options.pop("unlabeled_data", None)), str | None)
@@ -57,7 +57,7 @@ def check(
     except UserError as error:
         if output is not None and is_local_path(data_options.data):
             output.remove(SAMPLES_FILE)
-            record = CheckRecord(layout=None, splits={}, classes={}, problems=[str(error)], notices=[])
+            record = CheckRecord(layout=None, splits={}, guesses=0, classes={}, problems=[str(error)], notices=[])
             output.write_record(CHECK_FILE, record)
         raise
     result = Checked(found, contact_sheet(found, data_options.ignore_exif))

@@ -28,7 +28,7 @@ from ..tasks.settings import Settings
 from ..training.checkpoints import list_checkpoints
 from .recipes.files import read_recipe_file
 from .recipes.keys import AUTO_KEYS
-from .recipes.recipe import Recipe
+from .recipes.recipe import DATA_KEYS, Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ def migrate(recipe: Recipe, folder: Path) -> tuple[Recipe, Settings]:
     if version_of(record) == 1 and values.pop("mimetic_init", False) and "pooling" in stored.values:
         values.setdefault("pooling", stored.value("pooling"))
     as_started = Recipe(values)
-    if as_started.differences(stored):
+    if as_started.differences(stored, ignored=DATA_KEYS):
         return recipe, recipe.parse()
 
     settings = as_started.parse()
@@ -70,7 +70,9 @@ def rereadings(record: RunRecord, settings: Settings, data: Data) -> list[str]:
     changes = []
     if version_of(record) == 1 and data.intensity.window:
         changes.append(f"intensity window: one for each image -> {data.intensity.window}")
-    if version_of(record) == 1 and record["holdout"] and not settings.data.seen.held_out:
+    is_lost = version_of(record) == 1 and not settings.data.seen.held_out
+    could_hold_out_guesses = version_of(record) < 4 and data.num_guesses
+    if record["holdout"] and record["holdout"]["fraction"] and (is_lost or could_hold_out_guesses):
         changes.append("held-out images: others than it held out")
     return changes
 
@@ -127,6 +129,8 @@ def _seen_at(place: str, folder: Path, record: RunRecord, holdout: Holdout) -> S
         seen, num_trained = _seen_in_format_1(settings.data, holdout["fraction"], record["eval_split"])
     else:
         loaded = recipe.task.load_data(settings)
+        if loaded.num_guesses and holdout["fraction"]:  # those releases held guesses out too
+            return None
         seen, num_trained = loaded.seen, loaded.num_trained
     return seen if num_trained == record["conditions"]["training images"] else None
 

@@ -2,17 +2,20 @@
 
 import hashlib
 import logging
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from transformers import TrainingArguments
 
 from ..core import files
-from ..core.errors import NewerFormat, UserError, some
+from ..core.errors import NewerFormat, RunError, UserError, some
 from ..core.locations import is_local_path, shell_word
 from ..core.output_folder import OutputFolder
 from ..core.run_record import DATA_VERSION, Conditions, Holdout, RunRecord
 from ..core.storage import read_record, write_record, write_text
 from ..data.loading import Data
+from ..data.sources.finding import stamp_files
 from ..training.checkpoints import (
     last_complete_checkpoint,
     list_checkpoints,
@@ -22,7 +25,7 @@ from ..training.checkpoints import (
 from .migration import migrate, rereadings, unrecorded_checkpoints, version_of
 from .recipes.arguments import precision_of
 from .recipes.files import read_recipe_file
-from .recipes.recipe import Recipe
+from .recipes.recipe import DATA_KEYS, Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +38,7 @@ _OUTPUTS = (
     *files.MODEL_FILES,
 )
 _REPORT_FILES = (*files.ANALYSIS_FILES, *files.REVIEW_FILES)
+_FINGERPRINT = "fingerprint of the data"
 # A new run may share its folder with files such as these, which job schedulers and people leave there.
 _TOLERATED_ENDINGS = (".log", ".out", ".err", ".txt", ".yaml", ".yml", files.CARD_FILE)
 
@@ -70,7 +74,39 @@ class RunFolder:
     def is_finished(self) -> bool:
         return self.output.owns(files.RUN_RESULTS_FILE) and not self.recipe.overwrite
 
-    def describe(self, args: TrainingArguments, data: Data) -> RunRecord:
+    @property
+    def _knows_its_data(self) -> bool:
+        """Whether the stored run has a fingerprint of its data. Earlier releases knew their data by its path."""
+        return self._stored is not None and _FINGERPRINT in self._stored["conditions"]
+
+    @cached_property
+    def data_stamp(self) -> str:
+        """A hash of the data files' sizes and times. It is taken before the data is read, so that no edit is missed."""
+        values = [self.recipe.value(name) for name in (*DATA_KEYS, "color_map")] + (
+            self.settings.data.class_names or []
+        )[:1]
+        return stamp_files(filter(is_local_path, values), left_out=self.path.resolve())
+
+    @property
+    def data_may_have_changed(self) -> bool:
+        """Whether the data must be read, to tell if the finished run is still of it. The Hub is not asked again."""
+        if not self._stored or not self._knows_its_data:
+            return False
+        if self.recipe.differences(self._stored_recipe()):  # the data is at another place
+            return True
+        return is_local_path(self.settings.data.data) and self._stored.get("data_stamp") != self.data_stamp
+
+    def require_same_data(self, is_main: bool) -> None:
+        """Read the data, and refuse it unless the finished run trained on it. Its new stamp saves reading it again."""
+        assert self._stored is not None
+        stamp = self.data_stamp
+        data = self.recipe.task.load_data(self.settings)
+        self._refuse_if_changed(self._condition_changes(_data_conditions(data)))
+        if is_main and data.is_all_inside:
+            with suppress(UserError, RunError):  # the folder may be read-only, or its record edited
+                self.output.write_record(files.RUN_FILE, {**self._stored, "data_stamp": stamp})
+
+    def describe(self, args: TrainingArguments, data: Data, stamp: str) -> RunRecord:
         """Return the record of the run that would train on `data` now."""
         settings = self.settings
         name = settings.data.data
@@ -83,6 +119,7 @@ class RunFolder:
             eval_split=data.eval_name,
             base_model=None if is_local_path(settings.run.model) else settings.run.model,
             holdout=None if fraction is None else Holdout(fraction=fraction),
+            data_stamp=stamp if data.is_all_inside else None,
             data_version=DATA_VERSION,
             license=settings.run.license,
             precision=precision_of(args),
@@ -94,8 +131,11 @@ class RunFolder:
             },
         )
 
+    def _stored_recipe(self) -> Recipe:
+        return Recipe.of(read_recipe_file(self.path / files.RECIPE_FILE))
+
     def _recipe_changes(self) -> list[str]:
-        return self.recipe.differences(Recipe.of(read_recipe_file(self.path / files.RECIPE_FILE)))
+        return self.recipe.differences(self._stored_recipe(), ignored=DATA_KEYS if self._knows_its_data else ())
 
     def _condition_changes(self, conditions: Conditions) -> list[str]:
         stored = self._stored["conditions"] if self._stored else {}
@@ -107,6 +147,8 @@ class RunFolder:
             return
         listed = "\n  ".join(changes)
         advice = "Give another `--output_dir`, or `--overwrite` to discard that run."
+        if _FINGERPRINT in listed:
+            advice = f"Its photos or their labels have changed. {advice}"
         is_old = self._stored and version_of(self._stored) < DATA_VERSION
         if is_old and not self.has_results and (checkpoint := last_complete_checkpoint(self.path)):
             advice += (
@@ -192,4 +234,5 @@ def _data_conditions(data: Data) -> Conditions:
         "training images": data.num_trained,
         "unlabelled images": None if data.unlabeled is None else len(data.unlabeled),
         "fingerprint of the classes": hashlib.sha256(ascii(data.class_names).encode()).hexdigest()[:12],
+        _FINGERPRINT: data.fingerprint,
     }

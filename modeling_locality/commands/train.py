@@ -27,13 +27,14 @@ from ..training.checkpoints import write_staged, writing_together
 from ..training.compat import is_worker_importing_script
 from ..training.hub.upload import require_license
 from ..training.locality_callback import LocalityCallback
+from ..training.parallel import max_over_processes
 from ..training.progress import show_progress
 from ..training.publishing import push_with_arguments
 from ..training.stopping import EarlyStopping
 from ..training.time_budget import TimeBudget
 from ..training.trainer import LocalityTrainer
 from .in_memory import with_locations
-from .recipes.arguments import precision_of, require_main_guard, require_optimizer, training_arguments
+from .recipes.arguments import precision_of, require_main_guard, require_optimizer, training_arguments, turn_scoring_off
 from .recipes.recipe import Recipe
 from .run_folder import RunFolder
 from .run_results import Results, final_results, write_results
@@ -89,7 +90,7 @@ def train(recipe: str | os.PathLike, **keys: Any) -> Run:
     shown += ["eval_samples", "eval_min_mad", "eval_mean_entropy", "eval_max_outlier_fraction"]
     shown += ["train_samples_per_second"]
     headline = {name: results[name] for name in shown if name in results}
-    if results and loaded.value("holdout_fraction") == 0:
+    if results and not any(name.startswith("eval_") for name in results):
         headline = {"score": NO_SCORE} | headline
     return Run(loaded.output_dir, results, headline)
 
@@ -102,7 +103,7 @@ def is_finished(recipe: Recipe) -> bool:
     if has_only_results and "train_runtime" in read_record(folder.path / files.RUN_RESULTS_FILE):
         return not recipe.overwrite
     folder.require_usable()
-    return folder.is_finished
+    return folder.is_finished and not folder.data_may_have_changed
 
 
 def run_recipe(recipe: Recipe, deadline: float = math.inf) -> Results:
@@ -123,6 +124,8 @@ def run_recipe(recipe: Recipe, deadline: float = math.inf) -> Results:
 
     with folder.output.locked() if is_main and not folder.is_finished else nullcontext():
         if folder.is_finished:
+            if max_over_processes(args, folder.data_may_have_changed):
+                folder.require_same_data(is_main)
             logger.warning(f"{folder.path} holds this run, finished. Give `--overwrite` to train it again.")
         else:
             _run(recipe.task, folder, args, deadline)
@@ -146,9 +149,12 @@ def _run(task: Task, folder: RunFolder, args: TrainingArguments, deadline: float
         )
 
     set_seed(args.seed)
+    stamp = folder.data_stamp
     setup = task.set_up(settings, args)
+    if "eval" not in setup.data.rows:
+        turn_scoring_off(args)
     setup.collator.processor.intensity = asdict(setup.data.intensity)
-    record = folder.describe(args, setup.data)
+    record = folder.describe(args, setup.data, stamp)
     resumes = folder.resumes(record, setup.data)
 
     locality = LocalityCallback(num_images=settings.run.locality_images, scores=[task.main_score])

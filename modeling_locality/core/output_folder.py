@@ -72,6 +72,11 @@ class OutputFolder:
                 self._digests[name].add(digest)
                 file.write(f"\n{json.dumps((name, digest))}")
 
+    @property
+    def names(self) -> list[str]:
+        """The relative paths of all the files that we wrote, even if they have been edited or deleted since."""
+        return list(self._digests)
+
     def wrote(self, name: str) -> bool:
         """Whether we wrote a file of this name, even if the user has edited it since."""
         return name in self._digests

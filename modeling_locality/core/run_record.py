@@ -34,6 +34,7 @@ class RunRecord(TypedDict):
     license: str | None
     conditions: Conditions  # what else changes the result, such as the number of processes
     precision: NotRequired[str]
+    data_stamp: NotRequired[str | None]  # a hash of the data files' sizes and times, when they last matched the run
     data_version: NotRequired[int]  # the format of the release that started the run; runs of format 1 lack it
 
 

@@ -1,23 +1,22 @@
 """Collects everything that `locality check` reports. Training makes the same checks, but stops at the first problem."""
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TypedDict
 
 from ..core.errors import UserError, some
 from ..models import IGNORE
 from ..transforms.photos import Intensity
 from .classes.class_files import given_class_names
-from .classes.mask_classes import MaskClassFinder, must_read_by_color
 from .classes.matching import match_labels, require_targets
 from .decoding.masks import MaskFormat
 from .decoding.sensors import choose_intensity
+from .labels import Labels, Trained
 from .options import DataOptions, MaskOptions
-from .records import Source
-from .sources.finding import find_source
+from .records import Records, Source
 from .splitting import choose_splits, few_images_notice
 from .survey import Survey, Surveyor, all_faults, shared_photos, unlabeled_advice
-from .unlabeled import list_unlabeled, usable_unlabeled
+from .unlabeled import usable_unlabeled
 
 
 class CheckRecord(TypedDict):
@@ -25,6 +24,7 @@ class CheckRecord(TypedDict):
 
     layout: str | None
     splits: dict[str, int]
+    guesses: int  # how many of the labels `predict` wrote, which nobody has changed since
     classes: dict[str, float]
     problems: list[str]
     notices: list[str]
@@ -47,6 +47,7 @@ class Check:
         return {
             "layout": self.source.layout,
             "splits": {name: survey.sizes.total() + len(survey.faults) for name, survey in self.surveys.items()},
+            "guesses": self.source.num_guesses,
             "classes": self.shares,
             "problems": self.problems,
             "notices": self.source.notices,
@@ -55,15 +56,11 @@ class Check:
 
 def check_data(options: DataOptions, masks: MaskOptions, unlabeled_data: str | None = None) -> Check:
     """Read every split of a data set, and return what it holds and what would stop training on it."""
-    options = replace(options, is_sparse=masks.sparse_labels)
-    photos = None
-    if unlabeled_data:
-        photos, options = list_unlabeled(unlabeled_data, options)
-    source = find_source(options)
-    surveyor = Surveyor(options, "mask" if source.has_masks else "label", by_color=bool(masks.color_map))
-    surveys = {}
-    for name, records in source.splits.items():
-        surveys[name] = (Surveyor(options) if name in source.unlabelled else surveyor)(records, name)
+    labels = Labels(options, masks, "either", Trained(), unlabeled_data)
+    source, options = labels.source, labels.options
+    labelled = {name: records for name, records in source.splits.items() if name not in source.unlabelled}
+    surveys = labels.survey(labelled)
+    surveys = {name: surveys.get(name) or Surveyor(options)(records, name) for name, records in source.splits.items()}
     check = Check(source=source, surveys=surveys, total=Survey.total(surveys.values()))
     check.intensity, notices = choose_intensity(check.total.sensors, options.intensity)
     source.notices += notices + shared_photos(surveys)
@@ -78,33 +75,32 @@ def check_data(options: DataOptions, masks: MaskOptions, unlabeled_data: str | N
     try:
         require_targets(source, options, source.has_masks)
         if check.total.pixels or check.total.labels:  # otherwise no file was usable, which is reported above
-            _add_class_shares(check, options, masks, surveyor)
+            _add_class_shares(check, labels, labelled)
         splits, check.eval_name, _ = choose_splits(source, options, with_train=True)
         source.notices += few_images_notice(splits.get("eval"))
-        if photos is not None:
-            usable = usable_unlabeled(photos, source, splits["train"], splits.get("eval", []), surveyor)
+        if labels.unlabeled is not None:
+            scored = splits.get("eval", [])
+            usable, _ = usable_unlabeled(labels.unlabeled, source, splits["train"], scored, labels.surveyor)
             source.notices.append(f"{len(usable)} unlabelled photos would be trained on.")
     except UserError as error:
         check.problems.append(str(error))
     return check
 
 
-def _add_class_shares(check: Check, options: DataOptions, masks: MaskOptions, surveyor: Surveyor) -> None:
+def _add_class_shares(check: Check, labels: Labels, splits: dict[str, Records]) -> None:
     source = check.source
     total = check.total
     counts: Counter[int | None] = Counter()
     if source.has_masks:
-        if must_read_by_color(source, total, masks):
-            total = Survey.total(map(replace(surveyor, by_color=True), source.splits.values(), source.splits))
-            check.total = total
-        check.mask_format, names = MaskClassFinder(source, total, masks, given_class_names(options)).find()
+        check.mask_format, names = labels.mask_classes(splits, check.surveys)
+        total = check.total = Survey.total(check.surveys.values())
         for value, count in total.pixels.items():
             counts[check.mask_format.class_id(value)] += count
         ignored = counts.pop(IGNORE, 0)
         if ignored:
             source.notices.append(f"{ignored / total.pixels.total():.1%} of the pixels are ignored.")
     else:
-        names, ids = match_labels(source.class_names, total, given_class_names(options))
+        names, ids = match_labels(source.class_names, total, given_class_names(labels.options))
         for label, count in total.labels.items():
             counts[ids[label]] += count
     check.shares = {name: counts[index] / max(counts.total(), 1) for index, name in enumerate(names)}

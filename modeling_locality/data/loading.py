@@ -9,14 +9,15 @@ from ..core.errors import UserError, some
 from ..core.run_record import SeenPhotos
 from ..transforms.photos import Intensity
 from .classes.class_files import given_class_names
-from .classes.mask_classes import MaskClassFinder, must_read_by_color
 from .classes.matching import match_labels, match_model_labels, require_targets
 from .decoding.masks import MaskFormat
 from .decoding.sensors import choose_intensity
+from .hashing import short_hash
+from .labels import Labels, Trained
 from .options import DataOptions, MaskOptions
 from .records import Records, RecordStream, Source, split_role
 from .rows import Decoder, ImageRows, Rows, as_rows, sample_of, with_decoding
-from .sources.finding import find_source
+from .sources.finding import Wanted, find_source
 from .splitting import (
     certain_eval_split,
     choose_splits,
@@ -28,7 +29,7 @@ from .splitting import (
     train_split,
 )
 from .survey import Survey, Surveyor, all_faults, unlabeled_advice
-from .unlabeled import list_unlabeled, usable_unlabeled
+from .unlabeled import usable_unlabeled
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,9 @@ class Data:
     eval_name: str  # describes the scored images, for reports
     class_names: list[str]
     seen: SeenPhotos = field(default_factory=SeenPhotos)  # what a run on this data trains on and holds out
+    fingerprint: str = ""  # a hash of all the photos and labels, and of how the masks are read
+    num_guesses: int = 0
+    is_all_inside: bool = True  # whether every file lies in the folder that was given
     mask_format: MaskFormat | None = None
     intensity: Intensity = field(default_factory=Intensity)
     notices: list[str] = field(default_factory=list)
@@ -53,15 +57,6 @@ class Data:
     def num_trained(self) -> int | None:
         """The number of training images, which a stream does not know."""
         return len(self.rows["train"]) if isinstance(self.rows["train"], ImageRows) else None
-
-
-@dataclass(kw_only=True, frozen=True)
-class Trained:
-    """How a model's training data was read, so that new data is read in the same way."""
-
-    intensity: Intensity | None = None
-    classes: Sequence[str] | None = None  # given when the model's own head is scored; the data's classes must match
-    mask_format: MaskFormat | None = None
 
 
 def load_labelled(
@@ -80,39 +75,26 @@ def load_labelled(
         unlabeled_data: Where to find more photos to train on, which need no masks.
     """
     trained = trained or Trained()
-    if masks and not masks.sparse_labels and _has_the_runs_sparse_labels(options):
-        masks = replace(masks, sparse_labels=True)
-    options = replace(options, is_sparse=bool(masks and masks.sparse_labels))
-    photos = None
-    if unlabeled_data:
-        photos, options = list_unlabeled(unlabeled_data, options)
     choose = None if with_train or options.seen.held_out else partial(certain_eval_split, options=options)
-    source = find_source(options, "classes" if masks is None else "masks", choose)
+    wanted: Wanted = "classes" if masks is None else "masks"
+    labels = Labels(options, masks or MaskOptions(), wanted, trained, unlabeled_data, choose)
+    source, options, surveyor = labels.source, labels.options, labels.surveyor
     require_targets(source, options, wants_masks=masks is not None)
     splits, eval_name, holdout_fraction = choose_splits(source, options, with_train)
     scored = splits.get("eval", [])
     if "eval" in splits:
         splits["eval"] = limit(scored, options.max_eval_samples)
-    by_color = bool(masks and masks.color_map)
-    if masks and trained.mask_format and masks.label_map in (None, "compact") and source.mask_values is None:
-        by_color |= trained.mask_format.by_color and trained.mask_format.sparse == masks.sparse_labels
-    reading = replace(options, bands=options.intensity.over(trained.intensity).bands)
-    surveyor = Surveyor(reading, "label" if masks is None else "mask", by_color, distributed=True)
-    surveys = {key: surveyor(records, key) for key, records in splits.items()}
+    surveys = labels.survey(splits)
     _refuse_bad_files(source, splits, surveys, options)
     survey = Survey.total(surveys.values())
 
-    given = given_class_names(options)
     mask_format = label_ids = None
     if masks is not None:
-        if must_read_by_color(source, survey, masks):
-            surveys = {key: replace(surveyor, by_color=True)(records, key) for key, records in splits.items()}
-            survey = Survey.total(surveys.values())
-        mask_format, names = MaskClassFinder(source, survey, masks, given).find(trained.classes, trained.mask_format)
+        mask_format, names = labels.mask_classes(splits, surveys)
     elif trained.classes:
-        names, label_ids = match_model_labels(source, survey, given, trained.classes)
+        names, label_ids = match_model_labels(source, survey, given_class_names(options), trained.classes)
     else:
-        names, label_ids = match_labels(source.class_names, survey, given)
+        names, label_ids = match_labels(source.class_names, survey, given_class_names(options))
     intensity, notices = choose_intensity(survey.sensors, options.intensity, trained.intensity, not trained.classes)
 
     seen = _seen_photos(surveys, options.is_sparse)
@@ -127,9 +109,12 @@ def load_labelled(
     splits = {key: _without(records, left_out[key]) for key, records in splits.items()}
     source.notices += notices + few_images_notice(splits.get("eval"))
     unlabeled = None
-    if photos is not None:
-        records = usable_unlabeled(photos, source, splits["train"], scored, surveyor)
-        unlabeled = ImageRows(records, Decoder(ignore_exif=options.ignore_exif, intensity=intensity))
+    contents = [each.fingerprint() for each in surveys.values()]
+    if labels.unlabeled is not None:
+        records, file_hashes = usable_unlabeled(labels.unlabeled, source, splits["train"], scored, surveyor)
+        if records:
+            unlabeled = ImageRows(records, Decoder(ignore_exif=options.ignore_exif, intensity=intensity))
+        contents += file_hashes
     log_notices(source.notices)
     decode = Decoder(label_ids=label_ids, mask_format=mask_format, ignore_exif=options.ignore_exif, intensity=intensity)
     return Data(
@@ -138,6 +123,9 @@ def load_labelled(
         eval_name=eval_name,
         class_names=names,
         seen=seen,
+        fingerprint=short_hash(ascii((contents, _stored_values(mask_format))).encode()),
+        num_guesses=source.num_guesses,
+        is_all_inside=source.is_all_inside,
         mask_format=mask_format,
         intensity=intensity,
         notices=source.notices,
@@ -145,13 +133,9 @@ def load_labelled(
     )
 
 
-def _has_the_runs_sparse_labels(options: DataOptions) -> bool:
-    """Say whether the data holds labels that the model's run read as clicks or scribbles."""
-    if not options.seen.sparse_labels or options.streaming:
-        return False
-    options = replace(options, is_sparse=True, check_data=False)
-    survey = Surveyor(options, "mask")(joined(find_source(options, "masks").splits.values()), "the labels")
-    return any(photo.labelled in options.seen.sparse_labels for photo in survey.photos.values())
+def _stored_values(mask_format: MaskFormat | None) -> list[int]:
+    """Return the value of each class in the masks, which a colour map or a legend can change."""
+    return list(mask_format.class_values) if mask_format else []
 
 
 def _seen_photos(surveys: dict[str, Survey], is_sparse: bool) -> SeenPhotos:
@@ -225,7 +209,8 @@ def find_photos(options: DataOptions, part: str = "eval", trained: Intensity | N
     label_ids = {label: index for index, label in enumerate(names)} or None
     decode = Decoder(label_ids=label_ids, ignore_exif=options.ignore_exif)
     rows = as_rows(_without(records, survey.faults), decode, options.skip_bad_files)
-    return Data(rows={part: rows}, eval_name=name, class_names=names, train_survey=survey, notices=source.notices)
+    data = Data(rows={part: rows}, eval_name=name, class_names=names, train_survey=survey, notices=source.notices)
+    return replace(data, fingerprint=survey.fingerprint(), is_all_inside=source.is_all_inside)
 
 
 def load_for_pretraining(options: DataOptions) -> Data:

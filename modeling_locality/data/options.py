@@ -32,6 +32,7 @@ class DataOptions(Options):
         ignore_exif: Read photos as stored, not turned upright.
         bands: The three bands to use, or the one, counted from 1.
         intensity_window: The values to show as black and white, in images of over 8 bits. By default from the data.
+        run_length_order: Whether a CSV file's runs count down the `columns` or along the `rows`. By default, as fits.
         seen: The photos that the model's run has seen. Its holdout is scored again, and its training photos are not.
         is_sparse: Tells the readers that `sparse_labels` was given.
         unlabeled_photos: The keys of the photos of `unlabeled_data`. Where these lack labels, they are left out.
@@ -53,6 +54,7 @@ class DataOptions(Options):
     ignore_exif: bool = False
     bands: list[int] | None = None
     intensity_window: list[float] | None = None
+    run_length_order: Literal["columns", "rows"] | None = None
     seen: SeenPhotos = field(default=SeenPhotos(), metadata=NOT_A_RECIPE_KEY)
     is_sparse: bool = field(default=False, metadata=NOT_A_RECIPE_KEY)
     unlabeled_photos: frozenset[str] = field(default=frozenset(), metadata=NOT_A_RECIPE_KEY)

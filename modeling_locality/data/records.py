@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 MAX_CLASSES = 10_000
 CLASSES_KEY = "locality_classes"  # in the JSON that `predict` writes, it lists the model's classes in id order
+SCORED_ROLES = ("validation", "test")
 _SPLIT_WORDS = {
     "train": ("train", "training"),
     "validation": ("validation", "val", "valid", "validate", "dev", "eval", "evaluation"),
@@ -43,6 +44,11 @@ class Record(NamedTuple):
     image: Encoded
     label: str | None = None
     mask: Encoded | Drawing | None = None
+    is_guess: bool = False  # whether `predict` wrote the label, and nobody has changed its file since
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.label is not None or self.mask is not None
 
     @property
     def photo_key(self) -> str:
@@ -100,7 +106,10 @@ class Source:
         mask_values: The value that masks store for each class, if the layout defines it.
         ignored_values: The mask values that the layout defines as unlabelled.
         has_stuff_train_ids: Whether the masks are COCO-Stuff's, already renumbered to its 171 classes.
+        has_only_clicks: Whether all the shapes are points, which makes the labels sparse.
         has_mostly_strokes: Whether most of the shapes are points or lines, and they have several labels.
+        others: The labels of further photos, in other formats. Their classes are not yet matched to this source's.
+        is_all_inside: Whether every file that is read lies in the folder or the zip that was given.
         unlabelled: The names of the splits that have no labels or masks.
         notices: Messages for the user that do not stop a run.
         bad_files: A message for each file that had to be left out of `splits`.
@@ -115,7 +124,11 @@ class Source:
     mask_values: Sequence[int] | None = None
     ignored_values: Sequence[int] = ()
     has_stuff_train_ids: bool = False
+    has_only_clicks: bool = False
     has_mostly_strokes: bool = False
+    others: list["Source"] = field(default_factory=list)
+    num_guesses: int = field(default=0, init=False)
+    is_all_inside: bool = True
     unlabelled: set[str] = field(default_factory=set)
     notices: list[str] = field(default_factory=list)
     bad_files: list[str] = field(default_factory=list)
@@ -125,7 +138,9 @@ class Source:
         labels: set[str] = set()
         for name, records in self.splits.items():
             labels.update(record.label for record in records if record.label is not None)
-            if all(record.label is None and record.mask is None for record in records):
+            self.num_guesses += sum(record.is_guess for record in records)
+            is_scored = split_role(name) in SCORED_ROLES
+            if all(not record.is_labelled or (record.is_guess and is_scored) for record in records):
                 self.unlabelled.add(name)
         self.class_names = self.class_names or sort_names(labels) or None
 

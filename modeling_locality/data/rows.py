@@ -12,7 +12,7 @@ from ..transforms.photos import Intensity
 from .decoding.masks import MaskFormat
 from .decoding.photos import read_photo
 from .records import Record, Records, RecordStream
-from .splitting import limit
+from .splitting import SHARDS_AT_ONCE, limit
 
 CACHE_BYTES = 2**28
 _MAX_CACHED_ROW_BYTES = 3 * 128 * 128  # decoding a larger image costs little beside the model's own work on it
@@ -111,8 +111,7 @@ def share_of_stream(rows: Any, rank: int, world_size: int, seed: int | None) -> 
     from datasets.distributed import split_dataset_by_node
 
     if seed is not None:
-        # Reading several shards at once would merge them, and leave fewer to share among ranks and workers.
-        rows = rows.shuffle(seed=seed, buffer_size=_SHUFFLE_BUFFER, max_buffer_input_shards=1)
+        rows = rows.shuffle(seed=seed, buffer_size=_SHUFFLE_BUFFER, max_buffer_input_shards=SHARDS_AT_ONCE)
     return split_dataset_by_node(rows, rank, world_size) if world_size > 1 else rows
 
 

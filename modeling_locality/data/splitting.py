@@ -14,11 +14,12 @@ from ..core.errors import UserError, some
 from ..core.progress import progress
 from .decoding.masks import count_values, record_mask
 from .options import DataOptions
-from .records import LazyRecords, Record, Records, RecordStream, Source, clean_name, split_role
+from .records import SCORED_ROLES, LazyRecords, Record, Records, RecordStream, Source, clean_name, split_role
 from .survey import Surveyor
 
 DEFAULT_HOLDOUT = 0.1
 FEW_SCORED_IMAGES = 30
+SHARDS_AT_ONCE = 32  # a shuffled stream takes turns among this many shards, since each may hold a single class
 _TRAIN_ON_ALL = "`locality train --holdout_fraction 0` trains on every image, and gives no score."
 _SMALLEST_HELD_CLASS = 3  # a class with this many images always has one held out
 ChosenSplits = tuple[dict[str, Records], str, float | None]
@@ -29,7 +30,11 @@ def select(records: Sequence[Record], indices: Sequence[int] | np.ndarray) -> La
 
 
 def only_labelled(records: Sequence[Record]) -> LazyRecords:
-    return select(records, np.flatnonzero([record.mask is not None or record.label is not None for record in records]))
+    return select(records, np.flatnonzero([record.is_labelled for record in records]))
+
+
+def without_guesses(records: Sequence[Record]) -> LazyRecords:
+    return select(records, np.flatnonzero([not record.is_guess for record in records]))
 
 
 def joined(splits: Iterable[Records]) -> LazyRecords:
@@ -45,11 +50,12 @@ def subset_indices(total: int, count: int | None) -> np.ndarray:
 
 
 def limit(records: Records, count: int | None) -> Records:
-    """Return a fixed random subset of at most `count` records, or the first records of a stream."""
+    """Return a fixed random subset of at most `count` records, or the first records of a stream's shards."""
     if count is None:
         return records
     if isinstance(records, RecordStream):
-        return RecordStream(records.rows.take(count), records.to_record)
+        mixed = records.rows.shuffle(seed=0, buffer_size=1, max_buffer_input_shards=SHARDS_AT_ONCE)
+        return RecordStream(mixed.take(count), records.to_record)
     return records if count >= len(records) else select(records, subset_indices(len(records), count))
 
 
@@ -139,13 +145,23 @@ def _stratified_holdout(records: Sequence[Record], fraction: float, has_masks: b
     return held[: len(records) - 1]
 
 
-def _hold_out(records: Records, fraction: float, has_masks: bool) -> dict[str, Records]:
+def _hold_out(records: Records, fraction: float, source: Source) -> dict[str, Records]:
     if isinstance(records, RecordStream):
         advice = "Name a split with `--eval_split`, or do not stream."
         raise UserError(f"Nothing can be held out of a stream. {advice} {_TRAIN_ON_ALL}")
-    if len(records) < 2:
-        raise UserError(f"The data has one image, too few to both train and score. {_TRAIN_ON_ALL}")
-    return _divide(records, _stratified_holdout(records, fraction, has_masks))
+    by_people = _by_people(records, source)
+    if len(by_people) < 2:
+        raise UserError(f"The data has one image or none that a person labelled, too few to score. {_TRAIN_ON_ALL}")
+    return _divide(
+        records, by_people[_stratified_holdout(select(records, by_people), fraction, source.has_masks)].tolist()
+    )
+
+
+def _by_people(records: Sequence[Record], source: Source) -> np.ndarray:
+    """Return the indices of the records whose labels are not guesses. A table has none, and is slow to go through."""
+    return (
+        np.flatnonzero([not record.is_guess for record in records]) if source.num_guesses else np.arange(len(records))
+    )
 
 
 def _divide(records: Sequence[Record], held: Sequence[int]) -> dict[str, Records]:
@@ -165,11 +181,13 @@ def _recorded_holdout(source: Source, options: DataOptions) -> dict[str, Records
     decodes = options.check_data and eval_split(source.splits, options, source.unlabelled) is None
     surveyor = Surveyor(replace(options, check_data=decodes), "photo")
     for name, records in source.splits.items():
-        if name in source.unlabelled or split_role(name) in ("validation", "test"):
+        if name in source.unlabelled or split_role(name) in SCORED_ROLES:
             continue
         labelled = only_labelled(cast(Sequence[Record], records))
         photos = surveyor(labelled, name).photos
-        held = [index for index, photo in photos.items() if photo.is_among(seen.held_out)]
+        held = [
+            index for index, photo in photos.items() if photo.is_among(seen.held_out) and not labelled[index].is_guess
+        ]
         if held and any(photo.is_among(seen.trained) for photo in photos.values()):
             return _divide(labelled, held)
     return None
@@ -194,6 +212,10 @@ def choose_splits(source: Source, options: DataOptions, with_train: bool) -> Cho
     if with_train and unused and not options.eval_split and options.holdout_fraction != 0:
         source.notices.append(f"These splits are neither trained on nor scored: {some(unused)}.")
 
+    has_only_guesses = source.num_guesses and trained and len(without_guesses(joined([source.splits[trained]]))) < 2
+    if has_only_guesses and scored is None and options.holdout_fraction is None:
+        source.notices.append("People have labelled fewer than two photos, so none is held out, and there is no score.")
+        options = replace(options, holdout_fraction=0)
     if options.holdout_fraction == 0 and trained:
         if others:
             source.notices.append(f"With `--holdout_fraction 0`, these splits stay unused: {some(others)}.")
@@ -203,12 +225,18 @@ def choose_splits(source: Source, options: DataOptions, with_train: bool) -> Cho
     splits = {key: source.splits[name] for key, name in (("train", trained), ("eval", scored)) if name}
     if scored is None or (scored == trained and not options.eval_split):
         fraction = options.holdout_fraction or DEFAULT_HOLDOUT
-        splits = _hold_out(splits["train"], fraction, source.has_masks)
+        splits = _hold_out(splits["train"], fraction, source)
         scored = f"{fraction:.0%} of {trained}, held out by class"
         if not options.holdout_fraction:
             source.notices.append(f"The data has no labelled validation or test split, so {scored}, is scored.")
         if with_train and few_images_notice(splits["eval"]):
             source.notices.append(f"There are few images to hold out. {_TRAIN_ON_ALL}")
+    if source.num_guesses:
+        splits["eval"] = without_guesses(joined([splits["eval"]]))
+        if not splits["eval"]:
+            raise UserError(
+                f"The labels of {scored} are all guesses of `predict`, which are never scored. Correct some."
+            )
     return _limited(splits, options, with_train), scored, fraction
 
 

@@ -80,6 +80,10 @@ class Survey:
             total.by_color |= survey.by_color
         return total
 
+    def fingerprint(self) -> str:
+        """Return a hash of all the photos with their labels. Their names and their order do not count."""
+        return short_hash(" ".join(sorted(photo.labelled for photo in self.photos.values())).encode())
+
     def photo_hashes(self) -> frozenset[str]:
         return frozenset(itertools.chain.from_iterable((photo.file, photo.pixels) for photo in self.photos.values()))
 

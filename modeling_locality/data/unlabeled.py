@@ -10,9 +10,9 @@ import numpy as np
 from ..core.errors import UserError, some
 from ..core.locations import resolved_name
 from .options import DataOptions
-from .records import LazyRecords, Record, Records, Source, split_role
+from .records import SCORED_ROLES, LazyRecords, Record, Records, Source, split_role
 from .sources.finding import find_source
-from .splitting import joined, only_labelled, select
+from .splitting import joined, only_labelled, select, without_guesses
 from .survey import Surveyor
 
 MAX_UNLABELED = 500  # checking more would use up a short run's time, in which the model labels only a few hundred
@@ -27,24 +27,27 @@ def _photo_hashes(splits: Iterable[Records], surveyor: Surveyor) -> frozenset[st
     return surveyor(joined(splits), "labelled photos").photo_hashes()
 
 
-def list_unlabeled(location: str, options: DataOptions) -> tuple[Sequence[Record], DataOptions]:
+def list_unlabeled(location: str, options: DataOptions, notices: list[str]) -> tuple[Sequence[Record], DataOptions]:
     """Return the photos at a `location`, and the options under which the labelled data may lack their masks."""
     if options.streaming:
         raise UserError("`unlabeled_data` cannot be used with `streaming`. Leave out one of them.")
     reading = options if resolved_name(location) == resolved_name(options.data) else DataOptions(data=location)
-    photos = joined(find_source(reading, "photos").splits.values())
+    source = find_source(reading, "photos")
+    if reading is not options:  # in the labelled data itself, its masks are no news
+        notices += source.notices
+    photos = joined(source.splits.values())
     return photos, replace(options, unlabeled_photos=frozenset(record.photo_key for record in photos))
 
 
 def usable_unlabeled(
     photos: Sequence[Record], source: Source, trained: Records, scored: Records, surveyor: Surveyor
-) -> LazyRecords:
-    """Return the `photos` that are neither trained on nor scored, shuffled, and add notices to the labelled source.
+) -> tuple[LazyRecords, list[str]]:
+    """Return the `photos` that are neither trained on nor scored, shuffled, and their hashes. The source gets notices.
 
     The labelled validation and test splits count as scored, since `evaluate` may score any of them later.
     """
     labelled = {name: records for name, records in source.splits.items() if name not in source.unlabelled}
-    held_out = [records for name, records in labelled.items() if split_role(name) in ("validation", "test")]
+    held_out = [records for name, records in labelled.items() if split_role(name) in SCORED_ROLES]
     masks = mask_files(joined(labelled.values()))
     # An order that depends only on the names lets the next round find the same photos in the disk cache.
     order = []
@@ -70,12 +73,15 @@ def usable_unlabeled(
     leaked = sorted(survey.photos[index_of.pop(key)].name for key in scored_keys)
     if leaked:
         source.notices.append(f"{len(leaked)} photos of `unlabeled_data` are scored, and left out: {some(leaked, 3)}.")
-    if not index_of:
+    if not index_of and not source.num_guesses:  # after a round of `predict`, every photo may have a guess
         raise UserError("Every photo in `unlabeled_data` is already trained on or scored. Add others, or leave it out.")
-    return select(photos, sorted(index_of.values()))
+    kept = sorted(index_of.values())
+    return select(photos, kept), sorted(survey.photos[index].file for index in kept)
 
 
 def labelled_records(options: DataOptions) -> LazyRecords:
-    """Return the photos in `options.data` that have a mask or a label. The folder may hold others that have none."""
-    _, options = list_unlabeled(options.data, options)
-    return only_labelled(joined(find_source(options).splits.values()))
+    """Return the photos in `options.data` that a person has labelled. The folder may hold others too."""
+    _, options = list_unlabeled(options.data, options, notices=[])
+    source = find_source(options)
+    records = joined(records for each in (source, *source.others) for records in each.splits.values())
+    return without_guesses(only_labelled(records))

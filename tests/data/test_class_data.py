@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 from modeling_locality.core.errors import UserError
-from modeling_locality.data.loading import Trained, load_for_pretraining, load_labelled, load_photos
+from modeling_locality.data.labels import Trained
+from modeling_locality.data.loading import load_for_pretraining, load_labelled, load_photos
 from modeling_locality.data.options import DataOptions
 from modeling_locality.data.sources import listing
 from tests.support.files import noise, write_image, write_images, write_parquet

@@ -223,6 +223,51 @@ def test_runs_may_be_longer_than_the_csv_modules_limit(tmp_path):
     assert shares(tmp_path) == [("background", 0.5), ("object", 0.5)]
 
 
+def run_length_set(root, size, order, column="rle", shows_object=True):
+    """Three photos with a bright box off the diagonal. Returns the first one's mask."""
+    masks, lines = [], [f"image,{column}"]
+    for index in range(3):
+        mask = np.zeros(size, np.uint8)
+        mask[2 + index : 9 + index, 14:26] = 1
+        photo = np.asarray(noise(index, size)) // 4 + 150 * mask[..., None] * shows_object
+        write_image(root / f"{index}.png", photo.astype(np.uint8))
+        flat = np.pad(mask.ravel("C" if order == "rows" else "F"), 1)
+        starts, ends = (np.flatnonzero(np.diff(flat)) + 1).reshape(-1, 2).T
+        lines.append(f"{index}.png," + " ".join(f"{a} {b - a}" for a, b in zip(starts, ends, strict=True)))
+        masks.append(mask.tolist())
+    write(root, {"train.csv": "\n".join(lines)})
+    return masks
+
+
+@pytest.mark.parametrize("size", [(24, 40), (40, 30), (32, 32)])
+@pytest.mark.parametrize("order", ["rows", "columns"])
+def test_the_order_of_runs_is_told_from_the_masks(tmp_path, size, order):
+    masks = run_length_set(tmp_path, size, order, column="EncodedPixels")
+    assert masks_of(load_masks(tmp_path, {"eval_split": "train"})) == masks
+
+
+def test_the_order_of_runs_is_asked_for_where_the_masks_do_not_show_it(tmp_path):
+    masks = run_length_set(tmp_path, (32, 32), "rows", shows_object=False)
+    with pytest.raises(UserError, match="--run_length_order"):
+        load_masks(tmp_path)
+    assert masks_of(load_masks(tmp_path, {"eval_split": "train", "run_length_order": "rows"})) == masks
+
+
+@pytest.mark.parametrize("is_minimal", [False, True])
+def test_label_studios_stored_names_and_an_empty_latest_annotation(tmp_path, is_minimal):
+    write_images(tmp_path, "IMG 1 (2).jpg", "IMG 1.jpg")
+    write(tmp_path, {f"task-{n}-annotation-{n}-by-1-tag-moss-0.png": bands(255, 0, 0, 0) for n in (1, 2)})
+    images = {1: "/data/upload/1/0a1b2c3d-IMG_1_2.jpg", 2: "/data/upload/1/1a1b2c3d-IMG_1.jpg"}
+    painted = [{"from_name": "tag"}]
+    annotations = {1: [{"id": 1, "result": painted}], 2: [{"id": 9, "result": []}, {"id": 2, "result": painted}]}
+    tasks = [{"id": n, "data": {"image": images[n]}, "annotations": annotations[n]} for n in images]
+    if is_minimal:
+        rows = [(1, 1, {"tag": painted}), (2, 9, {}), (2, 2, {"tag": painted})]
+        tasks = [{"id": n, "image": images[n], "annotation_id": number, **labels} for n, number, labels in rows]
+    rows = load_masks(write(tmp_path, {"project.json": tasks}), {"eval_split": "train"}).rows["train"]
+    assert {row["name"]: int(row["mask"].sum()) for row in rows} == {"IMG 1 (2).jpg": 4 * 16, "IMG 1.jpg": 0}
+
+
 @pytest.mark.parametrize("folder", ["export", "masks"])
 def test_label_studios_brush_pngs_need_and_follow_its_json(tmp_path, folder):
     write_images(tmp_path, "images/my wall.jpg", "images/b.jpg", "images/clean.jpg", "images/later.jpg")

@@ -36,14 +36,22 @@ def band_ids(data, key="train"):
     ("labels", "names", "ids"),
     [(("sky", "road"), ["road", "sky"], [1, 0]), (("sky", "_background_"), ["background", "sky"], [1, 0])],
 )
-def test_only_clicked_pixels_and_classes_count(tmp_path, labels, names, ids):
+@pytest.mark.parametrize("flags", [SPARSE, {}])
+def test_only_clicked_pixels_and_classes_count(tmp_path, labels, names, ids, flags):
     write(clicks(tmp_path, *labels), {"labels.txt": "__ignore__\n_background_"})
-    data = load_masks(tmp_path, **SPARSE)
+    data = load_masks(tmp_path, **flags)
+    assert data.mask_format.sparse
     mask = np.array(masks_of(data)[0])
     assert (data.class_names, mask[8, [5, 15]].tolist()) == (names, ids)
     assert (mask[12:] == IGNORE).all()
-    assert "--sparse_labels" in notices(tmp_path)
-    assert "--sparse_labels" not in str(check(tmp_path, SPARSE))
+    assert "--sparse_labels" not in str(check(tmp_path, flags))
+
+
+def test_a_file_of_points_is_sparse_beside_a_file_of_outlines(tmp_path):
+    outline = {"label": "sky", "shape_type": "rectangle", "points": [[0, 0], [31, 7]]}
+    write(clicks(tmp_path, "sky"), {"1.json": {"shapes": [outline]}})
+    clicked, outlined = np.array(masks_of(load_masks(tmp_path, ALL)))
+    assert (clicked[8, 5], clicked[20, 5], outlined[5, 5], outlined[20, 5]) == (1, IGNORE, 1, 0)
 
 
 def test_points_and_lines_grow_with_the_photo(tmp_path):

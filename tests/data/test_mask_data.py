@@ -8,7 +8,8 @@ from PIL import Image
 from modeling_locality import LocalityImageProcessor
 from modeling_locality.core.errors import UserError
 from modeling_locality.data.classes.class_files import read_class_names, read_color_map
-from modeling_locality.data.loading import Trained, load_labelled
+from modeling_locality.data.labels import Trained
+from modeling_locality.data.loading import load_labelled
 from modeling_locality.data.options import DataOptions, MaskOptions
 from modeling_locality.transforms.segmentation_collator import SegmentationCollator
 from tests.support.files import noise, write_image, write_images, write_parquet

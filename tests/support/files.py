@@ -8,7 +8,8 @@ import pyarrow
 import pyarrow.parquet
 from PIL import Image
 
-from modeling_locality.data.loading import Trained, load_labelled
+from modeling_locality.data.labels import Trained
+from modeling_locality.data.loading import load_labelled
 from modeling_locality.data.options import DataOptions, MaskOptions
 
 TINY_RECIPE = """\

@@ -1,6 +1,8 @@
-"""A run records the photos that it trained on and held out, by their contents."""
+"""A run records the photos that it trained on and held out, and is known by its data's contents."""
 
 import shutil
+import signal
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,6 +10,8 @@ from PIL import Image
 
 import modeling_locality as ml
 from tests.support.files import class_folders, noise, read_json, write_image, write_recipe
+from tests.support.models import assert_same_weights
+from tests.support.processes import at_step, send
 
 pytestmark = pytest.mark.usefixtures("blank_plots")
 
@@ -67,3 +71,68 @@ def test_a_photo_in_both_splits_is_scored_neither_by_train_nor_by_evaluate(tmp_p
     assert run.results["eval_samples"] == ml.evaluate(run.folder, data)["samples"] == 3
     assert ml.evaluate(run.folder, data, eval_split="train")["samples"] == 6
     assert read_json(run.folder / "run.json")["holdout"] is None
+
+
+@pytest.fixture
+def train(cli, tmp_path):
+    flags = ("--task", "segmentation", "--max_steps", 4, "--data", add_masks(tmp_path / "data", range(10)))
+    recipe = write_recipe(tmp_path)
+    return lambda name, *more, **status: cli("train", recipe, *flags, "--output_dir", tmp_path / name, *more, **status)
+
+
+def test_a_cut_run_does_not_resume_on_corrected_masks(train, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        at_step(patch, 2, send(signal.SIGTERM))
+        train("run", "--overwrite", status=143)
+    for path in (tmp_path / "data/masks").iterdir():
+        write_image(path, 1 - np.asarray(Image.open(path)))
+    assert "Its photos or their labels have changed" in train("run", status=2)
+    train("run", "--overwrite")
+    train("afresh")
+    assert_same_weights(tmp_path / "run", tmp_path / "afresh")
+
+
+def test_a_cut_run_resumes_on_a_moved_folder(train, tmp_path, monkeypatch):
+    train("whole")
+    with monkeypatch.context() as patch:
+        at_step(patch, 2, send(signal.SIGTERM))
+        train("run", status=143)
+    at_step(monkeypatch, 1, lambda _: pytest.fail("it started again"))
+    train("run", "--data", (tmp_path / "data").rename(tmp_path / "moved"), "--check_data", "no")
+    assert_same_weights(tmp_path / "run", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("change", ["added", "mask", "photo"])
+def test_a_finished_run_is_not_returned_for_changed_data(train, tmp_path, change):
+    train("run")
+    if change == "added":
+        add_masks(tmp_path / "data", [10])
+    elif change == "mask":
+        write_image(tmp_path / "data/masks/3.png", np.eye(16, dtype=np.uint8))
+    else:
+        write_image(tmp_path / "data/images/3.jpg", noise(99))
+    assert "holds a different run" in train("run", status=2)
+
+
+def test_unchanged_data_is_not_opened_again_and_touched_data_only_once(train, tmp_path, monkeypatch):
+    def is_finished_without_reading():
+        with monkeypatch.context() as patch:
+            patch.setattr("modeling_locality.data.labels.find_source", Mock(side_effect=AssertionError))
+            return "holds this run, finished" in train("data/run")
+
+    train("data/run")
+    assert is_finished_without_reading()
+    (tmp_path / "data/masks/3.png").touch()
+    assert "holds this run, finished" in train("data/run")
+    assert is_finished_without_reading()
+
+
+def test_labels_that_the_run_read_as_sparse_are_scored_so_and_dense_ones_of_its_photos_are_not(tmp_path):
+    data = add_masks(tmp_path / "data", range(10))
+    dense = shutil.copytree(data, tmp_path / "dense")
+    for path in (data / "masks").iterdir():
+        write_image(path, np.diag(np.arange(16, dtype=np.uint8) % 2 + 1))
+    keys = {"task": "segmentation", "max_steps": 1, "sparse_labels": True, "class_names": ["a", "b"]}
+    run = ml.train(write_recipe(tmp_path), data=data, output_dir=tmp_path / "run", **keys)
+    assert ml.evaluate(run.folder, data.rename(tmp_path / "moved"))["num_pixels"] == 16
+    assert ml.evaluate(run.folder, dense)["num_pixels"] == 16 * 16

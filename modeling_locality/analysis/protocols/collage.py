@@ -20,7 +20,8 @@ from ...core.devices import precision
 from ...core.errors import UserError
 from ...core.progress import progress
 from ...data.inputs import Images
-from ...data.loading import Trained, load_labelled
+from ...data.labels import Trained
+from ...data.loading import load_labelled
 from ...data.options import DataOptions, MaskOptions, require_no_mask_options
 from ...data.rows import ImageRows, Rows
 from ...metrics.intervals import score_interval

@@ -22,7 +22,8 @@ from ...backbones.loading import ModelSource, has_readout, open_backbone
 from ...core.devices import precision
 from ...core.errors import UserError
 from ...core.progress import progress
-from ...data.loading import Data, Trained, load_labelled
+from ...data.labels import Trained
+from ...data.loading import Data, load_labelled
 from ...data.options import DataOptions, MaskOptions
 from ...metrics.iou import ConfusionMatrix
 from ...models import IGNORE

@@ -12,7 +12,8 @@ from ...backbones.loading import ModelSource, open_backbone
 from ...core.devices import precision
 from ...core.progress import progress
 from ...data.inputs import Images
-from ...data.loading import Trained, load_labelled
+from ...data.labels import Trained
+from ...data.loading import load_labelled
 from ...data.options import DataOptions, MaskOptions, require_no_mask_options
 from ...data.rows import Rows
 from ...metrics.intervals import hit_counts

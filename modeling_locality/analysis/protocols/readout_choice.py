@@ -18,7 +18,8 @@ from ...backbones.hooks import HookedModel
 from ...backbones.loading import Pretrained
 from ...core.errors import UserError
 from ...core.progress import progress
-from ...data.loading import Trained, load_labelled
+from ...data.labels import Trained
+from ...data.loading import load_labelled
 from ...data.options import DataOptions, MaskOptions
 from ...data.rows import Row
 from ...metrics.intervals import ImageCounts, difference_interval, score_of

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from accelerate.utils import DynamoBackend
 from torch import nn
-from transformers import Trainer, TrainingArguments, get_scheduler
+from transformers import IntervalStrategy, Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import get_available_reporting_integrations, get_reporting_integration_callbacks
 from transformers.utils import is_torch_tf32_available
 from transformers.utils.logging import get_log_levels_dict
@@ -60,20 +60,14 @@ def training_arguments(settings: Settings, task: Task) -> TrainingArguments:
         fields |= {"save_strategy": fields["eval_strategy"], "save_steps": fields.get("eval_steps") or 500}
     _set_length(fields, settings)
     _set_best_metric(fields, settings)
-    if settings.data.holdout_fraction == 0:
-        if fields.get("metric_for_best_model"):
-            raise UserError(
-                "With `--holdout_fraction 0` there is no score to follow. Hold some images out, or leave out "
-                "`early_stopping_patience`, `load_best_model_at_end`, `metric_for_best_model`, `save_strategy: best` "
-                "and any scheduler that follows a score."
-            )
-        fields |= {"eval_strategy": "no", "eval_on_start": False}
     fields["use_cpu"] = device.type == "cpu"  # without it, each launched CPU process would believe that it is alone
     fields["remove_unused_columns"] = fields["prediction_loss_only"] = False
     fields["report_to"] = fields.get("report_to") or "none"
     fields.setdefault("dataloader_pin_memory", device.type == "cuda")
     with blaming_input("Invalid training arguments", ValueError, ImportError, TypeError, OSError):
         args = TrainingArguments(**fields)
+    if settings.data.holdout_fraction == 0:
+        turn_scoring_off(args)
     _require_loggers(args)
     _require_metric(args, settings.run, task)
     _require_scheduler(args)
@@ -82,6 +76,18 @@ def training_arguments(settings: Settings, task: Task) -> TrainingArguments:
     if args.fsdp and args.world_size == 1:
         raise UserError("`fsdp` needs several processes. Start them with `accelerate launch`.")
     return args
+
+
+def turn_scoring_off(args: TrainingArguments) -> None:
+    """Set the arguments for a run that holds nothing out, or refuse them if they follow a score."""
+    if args.metric_for_best_model:
+        raise UserError(
+            "Nothing is held out, so there is no score to follow. Hold some images out, or leave out "
+            "`early_stopping_patience`, `load_best_model_at_end`, `metric_for_best_model`, `save_strategy: best` "
+            "and any scheduler that follows a score."
+        )
+    args.eval_strategy = IntervalStrategy.NO
+    args.eval_on_start = False
 
 
 def resolve_auto(given: dict[str, Any], device: torch.device) -> dict[str, Any]:

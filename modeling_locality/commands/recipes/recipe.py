@@ -1,6 +1,6 @@
 """A recipe: one flat mapping of keys, which is stored with a run and parsed into its `Settings`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
@@ -24,9 +24,9 @@ from .keys import PLACEHOLDERS, WITHHELD, affects_result, recipe_keys
 
 T = TypeVar("T")
 
+DATA_KEYS = ("data", "unlabeled_data")
 _PATH_KEYS = (
-    "data",
-    "unlabeled_data",
+    *DATA_KEYS,
     "model",
     "color_map",
     "class_names",
@@ -127,11 +127,13 @@ class Recipe:
                 public[name] = _hide_paths(value) if name in _PATH_KEYS else value
         return public
 
-    def differences(self, earlier: "Recipe") -> list[str]:
+    def differences(self, earlier: "Recipe", ignored: Collection[str] = ()) -> list[str]:
         """Return the keys that affect the result and differ, each as `key: old -> new`."""
         names = list(earlier.values | self.values) if self.task is earlier.task else ["task"]
         changes = []
         for name in names:
+            if name in ignored:
+                continue
             old = earlier.value(name)
             new = self.value(name)
             if affects_result(name, self.value("streaming")) and _comparable(name, old) != _comparable(name, new):

@@ -17,7 +17,7 @@ from .class_files import read_color_map
 from .mask_rules import COCO_STUFF_IDS, MaskClasses, are_voc_colors, infer_mask_classes
 
 _ABSENT = -1000  # a model's classes that the data lacks get mask values from here downwards, which no mask holds
-_PLACEHOLDER_NAME = re.compile(r"\d+|#[0-9a-f]{6}|(LABEL_|class )\d+|background|object")
+PLACEHOLDER_NAME = re.compile(r"\d+|#[0-9a-f]{6}|(LABEL_|class )\d+|background|object")
 
 
 def must_read_by_color(source: Source, survey: Survey, options: MaskOptions) -> bool:
@@ -43,7 +43,7 @@ def must_read_by_color(source: Source, survey: Survey, options: MaskOptions) -> 
     return True
 
 
-def _spelling(name: str) -> str:
+def spelling(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name.casefold()).strip()
 
 
@@ -64,15 +64,19 @@ class MaskClassFinder:
             self._apply_legend(legend)
         if model_names is None:
             classes = self.own_classes()
+        else:
+            names = distinct_names(model_names)
+            classes = MaskClasses(self._match_model(names, trained), names)
+        return classes._replace(format=replace(classes.format, sparse=self.options.sparse_labels))
+
+    def check(self, classes: MaskClasses, model_names: Sequence[str] | None, trained: MaskFormat | None) -> None:
+        """Refuse masks that do not fit the `classes` or have too few, and point out those that look unfinished."""
+        if model_names is None:
             if self.options.sparse_labels:
                 sparse.require_two_marked_classes(classes, self.survey)
             if self.source.mask_values is not None and len(self.survey.pixels) < 2:
                 raise UserError("The masks hold a single class. Check that the outlines are in the photos' pixels.")
             self._notice_empty_masks(classes)
-        else:
-            names = distinct_names(model_names)
-            classes = MaskClasses(self._match_model(names, trained), names)
-        classes = classes._replace(format=replace(classes.format, sparse=self.options.sparse_labels))
         self._require_known_values(classes.format)
         if not self.options.sparse_labels and (model_names is None or (trained and trained.sparse)):
             self.source.notices += sparse.sparse_notice(self.source, self.survey, classes.format)
@@ -81,7 +85,6 @@ class MaskClassFinder:
                 f"{self.survey.num_rotated} photos carry an EXIF rotation. They are turned upright, and their masks "
                 "are taken to match that. Give `--ignore_exif` if the masks were drawn on the photos as stored."
             )
-        return classes
 
     def _apply_legend(self, legend: Legend) -> None:
         """Take the colours or the names of a legend, if they account for every value in the masks."""
@@ -204,8 +207,8 @@ class MaskClassFinder:
         declared = list(self.given or self.source.class_names or ())
         if not declared and self.options.color_map not in (None, "voc"):
             declared = read_color_map(str(self.options.color_map))[0]
-        data_has_names = not all(map(_PLACEHOLDER_NAME.fullmatch, declared))
-        model_has_names = not all(map(_PLACEHOLDER_NAME.fullmatch, names))
+        data_has_names = not all(map(PLACEHOLDER_NAME.fullmatch, declared))
+        model_has_names = not all(map(PLACEHOLDER_NAME.fullmatch, names))
         if data_has_names != model_has_names:
             subject = "The masks name" if model_has_names else "The model names"
             self.source.notices.append(f"{subject} no classes, so the data's are taken to be the model's, in order.")
@@ -241,25 +244,26 @@ class MaskClassFinder:
 
     def _renumber(self, own: MaskClasses, model_names: list[str], was_sparse: bool) -> MaskFormat:
         """Return the format that gives each of the data's classes the id of the model's class of that name."""
-        by_spelling = {_spelling(name): name for name in model_names}
+        by_spelling = {spelling(name): name for name in model_names}
         zero = dict(zip(own.format.class_values, own.names, strict=False)).get(0, "")
-        if was_sparse and sparse.is_unmarked_name(zero) and _spelling(zero) not in by_spelling:
+        if was_sparse and sparse.is_unmarked_name(zero) and spelling(zero) not in by_spelling:
             self.source.notices.append(f"The model learnt from sparse labels without `{zero}`, so that is not scored.")
             own = sparse.ignoring_zero(own)
-        matched = [name if name in model_names else by_spelling.get(_spelling(name), name) for name in own.names]
+        matched = [name if name in model_names else by_spelling.get(spelling(name), name) for name in own.names]
         if matched == model_names:
             return own.format
         occurring = set(map(own.format.class_id, self.survey.pixels))
         unknown = [name for index, name in enumerate(matched) if name not in model_names and index in occurring]
-        if unknown or own.format.threshold or len(set(matched)) < len(matched):
+        if unknown or len(set(matched)) < len(matched):
             raise UserError(
                 f"The data's classes {some(unknown or own.names)} are not among the model's ({some(model_names)}), so "
                 "no score would mean anything. If they are its classes under other names, give `--class_names` with "
                 "the model's name for each of the data's classes, in the data's order."
             )
-        value_of = dict(zip(matched, own.format.class_values, strict=True))
+        stored = [0, 255] if own.format.threshold else own.format.class_values
+        value_of = dict(zip(matched, stored, strict=True))
         values = [value_of.get(name, _ABSENT - index) for index, name in enumerate(model_names)]
-        return replace(own.format, num_labels=len(values), values=values, shift=0)
+        return replace(own.format, num_labels=len(values), values=values, shift=0, threshold=False)
 
     def _match_in_order(self, names: list[str], trained: MaskFormat | None) -> MaskFormat:
         is_compact = self.options.label_map == "compact"

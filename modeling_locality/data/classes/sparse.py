@@ -41,8 +41,8 @@ def require_two_marked_classes(classes: MaskClasses, survey: Survey) -> None:
     marked = [name for index, name in enumerate(classes.names) if index in ids]
     if len(marked) < 2:
         raise UserError(
-            f"With `sparse_labels`, unmarked pixels are ignored, so at least two classes must be marked; found "
-            f"{some(marked) or 'fewer'}. Also mark what surrounds the objects, as a class such as `background`."
+            "With points or `sparse_labels`, unmarked pixels are ignored, so at least two classes must be marked; "
+            f"found {some(marked) or 'fewer'}. Also mark what surrounds the objects, as a class like `background`."
         )
 
 

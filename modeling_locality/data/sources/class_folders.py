@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from ...core.errors import some
 from ..records import Record, Source, clean_name, find_split_name, split_role
 from .listing import Listing, Parts, shown, words_of, wrapper_depth
 
@@ -64,11 +65,14 @@ def read_class_folders(listing: Listing) -> Source:
     has_splits = _has_split_folders(paths)
     splits: dict[str, list[Record]] = defaultdict(list)
     bad_files = []
+    nested = set()
     for parts, (*folders, _) in zip(listing.images, paths, strict=True):
         if has_splits and not folders:
             bad_files.append(f"{shown(parts)} is outside the split folders")
             continue
         split = folders.pop(0) if has_splits else "train"
+        if len(folders) > 1 and folders[1].lower() != "images":
+            nested.add(shown(tuple(folders[:2])))
         splits[split].append(listing.record(parts, clean_name(folders[0]) if folders else None))
     if has_splits:
         _remove_dummy_labels(splits)
@@ -85,4 +89,9 @@ def read_class_folders(listing: Listing) -> Source:
     source = Source(layout="class folders", splits=splits, bad_files=bad_files)
     if source.class_names is None:
         source.layout = "images without labels"
+    elif nested:
+        source.notices.append(
+            f"The classes are the outer folders ({some(source.class_names)}), so the folders in them, such as "
+            f"{some(sorted(nested), 3)}, are no classes. If they should be, move them up a level."
+        )
     return source

@@ -110,7 +110,9 @@ def _add_file(drawn: DrawnMasks, file: Parts, content: dict[str, Any], names: di
             raise UserError(f"{shown(photo)} is listed twice for one split. Keep one entry, or name one file.")
         size = (int(image["width"]), int(image["height"])) if image.get("width") and image.get("height") else None
         drawn.declare(photo, content, "the JSON")
-        drawn.add(photo, f"{shown(photo)} in {shown(file)}", partial(_paint, objects[str(image["id"])]), split, size)
+        drawn.add(
+            photo, file, partial(_paint, objects[str(image["id"])]), split, size, f"{shown(photo)} in {shown(file)}"
+        )
 
 
 def read_coco(listing: Listing, options: DataOptions) -> Source | None:

@@ -30,18 +30,27 @@ class DrawnMasks:
         self.embedded: dict[Parts, bytes] = {}  # the photos that are stored in their label files
         self.values: dict[str, int] = {}  # the mask value of each class
         self.declared: dict[Parts, list[str]] = {}  # the model's classes, for each photo that `predict` labelled
+        self.clicked: set[Parts] = set()  # the photos whose shapes are all points
         self.background = 0  # the mask value of the background
         self.ignored = 255  # the mask value of unlabelled pixels
         self.bad_files: list[str] = []
         self.notices: list[str] = []
 
     def add(
-        self, photo: Parts, name: str, paint: Painter | None, split: str | None = None, size: Size | None = None
+        self,
+        photo: Parts,
+        file: Parts,
+        paint: Painter | None,
+        split: str | None = None,
+        size: Size | None = None,
+        name: str | None = None,
     ) -> None:
-        """Add a photo, whose labels messages call `name`. By default its folders give the split, and it the size."""
+        """Add a photo whose labels are in `file`. By default, messages name that file and folders give the split."""
+        name = name or shown(file)
         record = Record(shown(photo), self.embedded.get(photo) or str(self.listing.path(photo)))
         if paint:
-            record = record._replace(mask=Drawing(name, partial(self._draw, photo, record, name, paint, size)))
+            drawing = Drawing(name, partial(self._draw, photo, record, name, paint, size))
+            record = record._replace(mask=drawing, is_guess=file in self.listing.guesses)
         self.splits[split or split_of_photo(photo)][photo] = record
         self.photos.add(photo)
 
@@ -67,7 +76,7 @@ class DrawnMasks:
         """Return the mask value outside all shapes. `predict` leaves out the background, if its model has one."""
         if photo in self.declared:
             return self.background if any(map(is_background, self.declared[photo])) else self.ignored
-        return self.ignored if self.options.is_sparse else self.background
+        return self.ignored if self.options.is_sparse or photo in self.clicked else self.background
 
     def _draw(
         self, photo: Parts, record: Record, name: str, paint: Painter, size: Size | None, by_color: bool
@@ -84,8 +93,8 @@ class DrawnMasks:
         background = next(filter(is_background, declared), "background")
         names = [background if is_background(name) else name for name in declared + labels]
         labelled = {photo for records in self.splits.values() for photo, record in records.items() if record.mask}
-        is_all_predicted = bool(labelled) and labelled <= self.declared.keys()
-        if background not in declared and (background in names or not is_all_predicted):
+        needs_none = bool(labelled) and labelled <= self.declared.keys() | self.clicked
+        if background not in declared and (background in names or not needs_none):
             names.insert(0, background)
         return list(dict.fromkeys(names))
 

@@ -1,6 +1,12 @@
 """Recognises the layout of the data that `--data` points to, and calls its reader."""
 
-from collections.abc import Container, Sequence
+import os
+import re
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from hashlib import blake2b
 from pathlib import Path
 from typing import Literal, cast
 
@@ -10,17 +16,18 @@ from ...core.errors import UserError, some
 from ...core.locations import is_hub_id
 from ..decoding.photos import UNREAD_SUFFIXES
 from ..options import DataOptions
-from ..records import CLASSES_KEY, LazyRecords, Record, RecordStream, Source, SplitChooser
+from ..records import LazyRecords, Record, RecordStream, Source, SplitChooser
 from .class_folders import read_class_folders
 from .coco import read_coco
 from .data_yaml import YAML_SUFFIXES, DataYaml, read_data_yaml, read_semantic_masks
 from .demo import read_demo
-from .label_files import LABEL_COLUMNS, METADATA_FILES, read_metadata
+from .label_files import LABEL_COLUMNS, METADATA_FILES, ONE_LABEL, find_several_labels, read_metadata
 from .label_studio import brush_files, read_label_studio
-from .labelme import read_labelme
+from .labelme import has_labelme, read_labelme
 from .listing import Listing, shown, suffix, unpack
-from .mask_folders import read_mask_folders
-from .own_outputs import own_outputs
+from .mask_folders import MASK_FOLDERS, read_mask_folders
+from .one_label_each import one_label_each
+from .own_outputs import OwnFiles, find_own_files, read_predicted_masks
 from .public_sets import read_cityscapes, read_pascal, read_pets
 from .run_lengths import read_run_lengths
 from .side_files import add_class_list, apply_split_lists, find_legend
@@ -31,6 +38,7 @@ Wanted = Literal["classes", "masks", "either", "any labels", "photos"]
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 _LABEL_SUFFIXES = (".json", *YAML_SUFFIXES, *_TABLE_SUFFIXES)
+_COCOS_OWN = re.compile(r"instances_(train|val)\d{4}\.json")  # COCO-Stuff's masks include these outlines
 _MAX_CARD_PICTURES = 9  # a repository of parquet files may also hold a few pictures for its card
 
 
@@ -44,6 +52,13 @@ def find_source(options: DataOptions, wanted: Wanted = "either", choose: SplitCh
     source = _read_source(options, wanted, choose)
     if options.unlabeled_photos and source.has_masks and not options.streaming:
         _drop_unlabeled(source, options.unlabeled_photos)
+    if wanted != "photos" and not options.class_names and (cell := find_several_labels(source)):
+        if wanted != "any labels":
+            raise UserError(
+                f"The column `{source.label_column}` holds several labels in one cell, such as {cell!r}. {ONE_LABEL} "
+                "If each such cell is the name of one class, list the classes in `--class_names`."
+            )
+        source.class_names = None
     if _has_unique_labels(source):
         message = f"Nearly every row has a value of its own in the column `{source.label_column}`"
         if wanted == "any labels":
@@ -81,19 +96,24 @@ def _read_source(options: DataOptions, wanted: Wanted, choose: SplitChooser | No
         return read_demo(name)
     path = Path(name).expanduser()
     if not name or not path.exists():
-        if not is_hub_id(name) or path.suffix.lower() in (".zip", ".parquet", ".jpg", ".png", *_LABEL_SUFFIXES):
+        if not is_hub_id(name) or path.suffix.lower() in (".zip", ".parquet", ".tar", ".jpg", ".png", *_LABEL_SUFFIXES):
             raise UserError(f"There is no file or folder {name!r}. Give a folder, a zip or a Hub id.")
         from .tables import read_hub  # `datasets` takes seconds to import
 
         return read_hub(options, choose)
 
     listing = _list_files(path)
-    listing = listing.without(own_outputs(listing))
+    own = find_own_files(listing)
+    own.results.discard((path.name,) if path.is_file() else ())
+    listing = listing.without(own.results.union(*own.masks.values()))
+    listing = replace(listing, guesses=frozenset(own.polygons & own.untouched))
+    if wanted not in ("masks", "either") and listing.without(own.copies).images:
+        listing = listing.without(own.polygons | (own.copies & own.untouched))
     unread = list(map(shown, listing.with_suffix(*UNREAD_SUFFIXES)))
     notice = f"{len(unread)} images are in formats that are not read ({some(unread, 3)}). Save them as PNG or TIFF."
     if unread and not listing.images:
         raise UserError(notice)
-    source = _read_tables(listing, options) or _read_image_files(listing, options, wanted)
+    source = _read_tables(listing, options) or _read_image_files(listing, own, options, wanted)
     if unread:
         source.notices.append(notice)
     return source
@@ -113,11 +133,33 @@ def _list_files(path: Path) -> Listing:
     return listing.without(set(listing.with_suffix(suffix(path.name))) - {path.relative_to(root).parts})
 
 
+def stamp_files(places: Iterable[str], left_out: Path) -> str:
+    """Return a hash of the names, sizes and times of the files at these places, outside the folder `left_out`.
+
+    No file is opened, so this is a quick way to tell that nothing has changed. The reverse takes reading the data.
+    """
+    stamp = blake2b(digest_size=8)
+    for place in places:
+        path = Path(place).expanduser().resolve()
+        listing = Listing(path.parent, [(path.name,)]) if path.suffix.lower() == ".zip" else _list_files(path)
+        root = str(listing.root)
+        for parts in listing.files:
+            name = os.sep.join((root, *parts))  # noqa: PTH118 (pathlib would take most of the time)
+            if not name.startswith(f"{left_out}{os.sep}"):
+                with suppress(OSError):  # a broken link
+                    status = os.stat(name)  # noqa: PTH116
+                    stamp.update(ascii((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+    return stamp.hexdigest()
+
+
 def _read_tables(listing: Listing, options: DataOptions) -> Source | None:
     saved = listing.named("dataset_dict.json") or (listing.with_suffix(".arrow") and listing.named("state.json"))
-    if not saved and (not listing.with_suffix(".parquet") or len(listing.images) > _MAX_CARD_PICTURES):
+    shards = listing.with_suffix(".parquet") or listing.with_suffix(".tar")
+    if not saved and (not shards or len(listing.images) > _MAX_CARD_PICTURES):
         return None
-    from .tables import read_parquet, read_saved
+    if not saved and listing.images and len(shards) == 1 and suffix(shards[0][-1]) == ".tar":
+        return None  # it is the archive that these few photos came in
+    from .tables import read_saved, read_shards
 
     notices: list[str] = []
     legend = None if options.class_names else find_legend(listing, notices)
@@ -125,7 +167,7 @@ def _read_tables(listing: Listing, options: DataOptions) -> Source | None:
     if saved:
         source = read_saved(listing.path(saved[0]).parent, options, id_names)
     else:
-        source = read_parquet(listing, options, id_names)
+        source = read_shards(listing, shards, options, id_names)
     if source.has_masks or source.label_column:
         source.legend = legend
         source.notices += notices
@@ -148,24 +190,27 @@ def _find_data_yaml(listing: Listing, options: DataOptions, wanted: Wanted) -> D
     return described
 
 
-def _read_image_files(listing: Listing, options: DataOptions, wanted: Wanted) -> Source:
+def _read_image_files(listing: Listing, own: OwnFiles, options: DataOptions, wanted: Wanted) -> Source:
     if options.streaming:
-        raise UserError("`streaming` is for Hub and parquet data. Image files are read one at a time anyway.")
+        raise UserError(
+            "`streaming` is for Hub, parquet and WebDataset data. Image files are read one at a time anyway."
+        )
     described = _find_data_yaml(listing, options, wanted)
+    given_root = listing.root
     if described:
         listing = described.listing
-    needs_labels = wanted in ("classes", "masks", "either")
-    num_images = len(listing.images)
-    if not needs_labels:
+    if wanted in ("masks", "either"):
+        source = _read_masks_and_shapes(listing, own, described, options)
+    elif wanted == "classes":
+        source = _read_mask_files(listing, described, options)
+    else:
+        images = listing.images
         listing = listing.without(brush_files(listing))
-    source = _read_mask_files(listing, described, options)
-    if source is not None and not needs_labels:
-        left_out = num_images - sum(map(len, source.splits.values()))  # type: ignore[arg-type]
-        source.notices.append(f"{left_out} images are taken for masks, and left out.")
-    if source is not None and needs_labels:
-        source.bad_files += _unread_polygons(listing)
-    if source is None and wanted in ("masks", "either"):
-        source = _read_shapes(listing, described, options)
+        source = _read_mask_files(listing, described, options)
+        if source is not None:
+            photos = {record.name for records in source.splits.values() for record in records}
+            masks = [shown(parts) for parts in images if shown(parts) not in photos]
+            source.notices.append(f"{len(masks)} images are taken for masks, and left out: {some(masks, 3)}.")
     notices = described.notices if described else []
     try:
         source = source or _read_classes(listing, described, options, wanted)
@@ -174,14 +219,15 @@ def _read_image_files(listing: Listing, options: DataOptions, wanted: Wanted) ->
 
     if not any(source.splits.values()):
         faults = f" {some(source.bad_files, 3, '; ')}." if source.bad_files else ""
-        raise UserError(" ".join([f"Found no images or parquet files in {options.data}.{faults}", *notices]))
+        raise UserError(" ".join([f"Found no images, parquet files or shards in {options.data}.{faults}", *notices]))
     source.notices += notices
+    source.is_all_inside &= listing.root.resolve() == given_root.resolve()
     if source.has_masks and not (described and "names" in described.settings):
         for parts in listing.named("data.yaml", "data.yml", "dataset.yaml", Path(options.data).name.lower()):
             if suffix(parts[-1]) in YAML_SUFFIXES:
                 source.notices.append(f"{shown(parts)} is empty, faulty or has no `names`, so it names no classes.")
     has_own_lists = source.layout.startswith(("PASCAL", "Oxford")) or (described and described.split_of)
-    if wanted != "photos" and not has_own_lists:
+    if wanted != "photos" and not has_own_lists and not source.others:
         apply_split_lists(source, listing)
     return source
 
@@ -193,7 +239,7 @@ def _read_mask_files(listing: Listing, described: DataYaml | None, options: Data
     source = source or read_label_studio(listing, options) or read_cityscapes(listing) or read_pets(listing)
     if source is not None:
         return source
-    is_partly_labelled = bool(options.unlabeled_photos or options.seen.held_out)
+    is_partly_labelled = bool(options.unlabeled_photos or options.seen.held_out) or has_labelme(listing)
     source = read_pascal(listing) or read_mask_folders(listing, is_partly_labelled)
     if source is not None and not options.class_names:
         add_class_list(source, listing)
@@ -202,19 +248,49 @@ def _read_mask_files(listing: Listing, described: DataYaml | None, options: Data
     return source
 
 
-def _unread_polygons(listing: Listing) -> list[str]:
-    """Return a message for each LabelMe file of `predict` among mask images, since its corrections would be lost."""
-    cure = "Give a folder with only one of the two, or correct the files in `predict`'s `masks/` instead"
-    messages = []
-    for parts in listing.with_suffix(".json"):
-        path = listing.path(parts)
-        if path.is_file() and path.with_suffix(".png").exists() and CLASSES_KEY.encode() in path.read_bytes():
-            messages.append(f"{shown(parts)} has polygons, which cannot be read together with mask images. {cure}")
-    return messages
+def _read_masks_and_shapes(
+    listing: Listing, own: OwnFiles, described: DataYaml | None, options: DataOptions
+) -> Source | None:
+    """Read every kind of segmentation label in the folder. They may label different photos, or be our guesses."""
+    is_one_file = suffix(options.data) in (".json", *_TABLE_SUFFIXES)
+    masks = _read_mask_files(listing.without(own.copies), described, options)
+    if masks and masks.layout != MASK_FOLDERS and not own.polygons and not own.masks:
+        return masks  # a public set or a YAML file says where its labels are
+    sources = [masks] if masks else []
+    if masks:
+        photos = {record.name for records in masks.splits.values() for record in records}
+        others = [parts for parts in listing.images if shown(parts) not in photos and parts not in own.copies]
+        listing = listing.without(others + [parts for parts in listing.files if _COCOS_OWN.fullmatch(parts[-1])])
+    predicted = [] if is_one_file else list(read_predicted_masks(listing, own))
+    for read in (read_labelme, read_coco, partial(read_yolo, described=described), read_run_lengths):
+        try:
+            source = read(listing, options=options)
+        except UserError as error:
+            if not sources or is_one_file or read is read_labelme:
+                raise
+            sources[0].notices.append(f"Some other labels are not used. {error}")  # such as boxes beside the masks
+            continue
+        if source and is_one_file:
+            return source
+        if source and (sources or predicted):
+            # A photo that other files label is neither missing from this format, nor one of its empty photos.
+            elsewhere = {record.photo_key for each in sources + predicted for record in _labelled(each)}
+            source = read(listing, options=replace(options, unlabeled_photos=options.unlabeled_photos | elsewhere))
+        sources += [source] if source else []
+    if len(sources) < 2 and not predicted and not own.copies:
+        return next(iter(sources), None)
+    if not sources:
+        photos_alone = {"train": list(map(listing.record, listing.images))}
+        sources = [Source(layout="images without labels", splits=photos_alone)]
+    return one_label_each(sources + predicted, {str(listing.path(parts)) for parts in own.copies}, options)
+
+
+def _labelled(source: Source) -> Iterator[Record]:
+    return (record for records in source.splits.values() for record in records if record.is_labelled)
 
 
 def _read_shapes(listing: Listing, described: DataYaml | None, options: DataOptions) -> Source | None:
-    source = read_labelme(listing, options) or read_coco(listing, options) or read_yolo(listing, described, options)
+    source = read_labelme(listing, options) or read_coco(listing, options) or read_yolo(listing, options, described)
     return source or read_run_lengths(listing, options)
 
 

@@ -13,20 +13,47 @@ from ...core.storage import parse_json, read_text
 from ..classes.class_files import require_one_spelling
 from ..delimited import TableRow, column_name, find_column, read_table
 from ..options import DataOptions
-from ..records import Record, Source, clean_name, split_role
+from ..records import SCORED_ROLES, Record, Source, clean_name, split_role
 from .listing import FileFinder, Listing, Parts, folder_split, not_found, shown, wrapper_depth
 
 METADATA_FILES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "class_name", "category", "target")
 _FILE_NAMES = "file_name filename file image image_path path file_path filepath image_id imageid image_name img id"
 FILE_COLUMNS = _FILE_NAMES.split()
+ONE_LABEL = (
+    "Multi-label data is not supported: a classifier gives each photo one label. Keep one label for each photo, or "
+    "train a model for each label on a column of its own, which `--label_column` names."
+)
 _MISSING = ("nan", "null", "#n/a", "<na>")  # an empty cell, as programs write it. `NA` and `None` can be classes.
+_FLAGS = {"0", "1", "true", "false", "yes", "no", ""}
 _SPELLINGS = {"training": "train", "testing": "test", "valid": "val", "validate": "val", "validation": "val"}
 
 
 def normalize_label(cell: str) -> str:
     """Undo what pandas does to a column of whole numbers that has a gap: it writes them as `1.0` and `nan`."""
     return "" if cell.lower() in _MISSING else re.sub(r"^(-?\d+)\.0+$", r"\1", cell)
+
+
+def find_several_labels(source: Source) -> str | None:
+    """Return a value of the label column that lists several labels, such as `moss mould` beside `moss` and `mould`.
+
+    Values that may be lists or names, such as `hot dog` beside `dog`, get a notice.
+    """
+    cells = set(source.class_names or ()) if source.label_column else set()
+    words_of = {cell: re.findall(r"[^\s,/+&\[\]'\"]+", cell) for cell in sorted(cells)}
+    alone = {words[0] for words in words_of.values() if len(words) == 1}
+    # Names of several words usually have more words than there are names. Combinations outnumber their parts.
+    are_combinations = len(cells) > len(set(chain(*words_of.values()))) and len(set(map(len, words_of.values()))) > 1
+    is_plural = source.label_column in ("labels", "tags")
+    for cell, words in words_of.items():
+        is_listed = re.search(r"\S\s*[;|]\s*\S|^\[.*,.*\]$", cell)
+        are_labels = all(word in alone or word.isdecimal() for word in words) or (is_plural and alone & set(words))
+        if is_listed or (len(set(words)) > 1 and (are_labels or are_combinations)):
+            return cell
+    doubtful = [cell for cell, words in words_of.items() if len(words) > 1 and alone & set(words)]
+    if doubtful:
+        source.notices.append(f"Each of {some(doubtful, 3)} is read as one class, though it contains another's name.")
+    return None
 
 
 def _split_key(name: str) -> str:
@@ -44,8 +71,10 @@ def _jsonl_rows(path: Path) -> Iterator[TableRow]:
             raise UserError(f"{path}, line {number}: each line must be one JSON object.")
         cells = {}
         for key, value in row.items():
+            if isinstance(value, list) and column_name(key) in (*LABEL_COLUMNS, "tags"):
+                value = ";".join(map(str, value))
             if isinstance(value, list | dict):
-                continue  # such a value is neither a file name nor a single label
+                continue  # such a value is neither a file name nor a label
             value = int(value) if isinstance(value, float) and value.is_integer() else value
             cells[column_name(key)] = "" if value is None else str(value)
         yield number, cells
@@ -72,6 +101,14 @@ def _read_rows(path: Path, options: DataOptions) -> tuple[list[TableRow], str, s
     label_columns = [*LABEL_COLUMNS, *others] if len(others) == 1 else LABEL_COLUMNS
     if options.label_column:
         label_columns = [column_name(options.label_column)]
+    elif not find_column(columns, label_columns) and len(others) > 1:
+        flags = [
+            name
+            for name in others
+            if {normalize_label(cells.get(name, "").strip().lower()) for _, cells in rows} <= _FLAGS
+        ]
+        if len(flags) > 1:
+            raise UserError(f"{path} has a yes-or-no column for each of {some(flags)}. {ONE_LABEL}")
     return rows, file_column, _choose_column(path, columns, label_columns, "--label_column")
 
 
@@ -125,7 +162,9 @@ def read_metadata(listing: Listing, files: list[Parts], options: DataOptions) ->
             if len(found) != 1:
                 bad_files.append(f"{path}, line {number}: {not_found(name, found)}")
             elif listed.setdefault(found[0], (label, split)) != (label, split):
-                raise UserError(f"{path}, line {number}: {name} is listed again with another label or split.")
+                raise UserError(
+                    f"{path}, line {number}: {name} is listed again with another label or split. {ONE_LABEL}"
+                )
     require_one_spelling({label for label, _ in listed.values()})
 
     depth = wrapper_depth(listing.images + files)
@@ -144,7 +183,7 @@ def read_metadata(listing: Listing, files: list[Parts], options: DataOptions) ->
         split = split.lower().removesuffix(".")
         if not split and (has_split_folders or has_split_column or (parts not in listed and split_role(folder))):
             split = folder
-        elif not split and parts not in listed and split_role(folder_split(parts[depth:])) in ("validation", "test"):
+        elif not split and parts not in listed and split_role(folder_split(parts[depth:])) in SCORED_ROLES:
             split = folder  # such as Kaggle's `test_images`
         split = split or "train"
         split = first_spelling.setdefault(_split_key(split), split)
@@ -152,4 +191,6 @@ def read_metadata(listing: Listing, files: list[Parts], options: DataOptions) ->
         if Path(parts[0]).is_absolute():  # names end up in reports, so this one keeps only its own folder
             record = record._replace(name=shown((Path(parts[0]).name, parts[-1])))
         splits[split].append(record)
-    return Source(layout="images with a metadata file", splits=splits, bad_files=bad_files, label_column=label_column)
+    source = Source(layout="images with a metadata file", splits=splits, bad_files=bad_files, label_column=label_column)
+    source.is_all_inside = not any(Path(parts[0]).is_absolute() for parts in listed)
+    return source

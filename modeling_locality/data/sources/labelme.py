@@ -3,6 +3,7 @@
 import base64
 import math
 from collections import Counter, defaultdict
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from .drawn_masks import FORMAT_ERRORS, DrawnMasks
 from .listing import FileFinder, Listing, Parts, folded, not_found, shown, stem
 
 IGNORED_LABEL = "__ignore__"
-_STROKES = ("point", "points", "line", "linestrip")
+_POINTS = {"point", "points"}
+_STROKES = (*_POINTS, "line", "linestrip")
 _RADIUS = 5  # of a point, and half a line's width; this is LabelMe's own value, in pixels
 # Training shrinks a photo to about 400 px and scores every fourth pixel, which a sparse label must survive.
 _SPARSE_RADIUS_SHARE = 0.012  # of the photo's shorter side
@@ -70,29 +72,34 @@ def _paint(path: Path, is_sparse: bool, canvas: Canvas) -> None:
     canvas.mask = np.asarray(image)
 
 
-def read_labelme(listing: Listing, options: DataOptions) -> Source | None:
+def has_labelme(listing: Listing) -> bool:
     files = listing.with_suffix(".json")
+    stems = {folded((stem(parts),)) for parts in listing.images} if files else set()
+    likely = [parts for parts in files if not stems or folded((stem(parts),)) in stems]
+    return any('"shapes"' in listing.text(parts) for parts in likely[:20])
+
+
+def read_labelme(listing: Listing, options: DataOptions) -> Source | None:
+    if not has_labelme(listing):
+        return None
     by_stem: dict[Parts, list[Parts]] = defaultdict(list)
     for parts in listing.images:
         by_stem[folded((*parts[:-1], stem(parts)))].append(parts)
-    stems = {key[-1:] for key in by_stem}
-    likely = [parts for parts in files if not stems or folded((stem(parts),)) in stems]
-    if not any('"shapes"' in listing.text(parts) for parts in likely[:20]):
-        return None
-
     finder = FileFinder(listing.images)
     drawn = DrawnMasks(listing, options)
     labels: set[str] = set()
     is_stroke: Counter[bool] = Counter()
-    for parts in files:
+    for parts in listing.with_suffix(".json"):
         try:
             content = listing.json(parts)
             if not isinstance(content, dict) or not isinstance(content.get("shapes"), list):
                 continue
             with blaming_input(f"{shown(parts)} is not in LabelMe's format", *FORMAT_ERRORS):
                 labels.update(class_name(shape["label"], shown(parts)) for shape in content["shapes"])
-                if CLASSES_KEY not in content:  # predicted polygons would outnumber the clicks in other files
-                    is_stroke.update(shape.get("shape_type") in _STROKES for shape in content["shapes"])
+                kinds = [shape.get("shape_type") for shape in content["shapes"]]
+                is_clicked = bool(kinds) and _POINTS.issuperset(kinds)
+                if CLASSES_KEY not in content and not is_clicked:  # predicted polygons would outnumber the strokes
+                    is_stroke.update(kind in _STROKES for kind in kinds)
                 written = str(content.get("imagePath") or "")
                 # The photo beside the file comes first, since renaming both leaves `imagePath` out of date.
                 found = by_stem.get(folded((*parts[:-1], stem(parts))), [])
@@ -106,18 +113,25 @@ def read_labelme(listing: Listing, options: DataOptions) -> Source | None:
                 raise UserError(f"{shown(parts)}: {not_found(written, found)}")
             if found[0] in drawn.photos:
                 raise UserError(f"{shown(parts)} is a second label file for {shown(found[0])}")
-            paint = partial(_paint, listing.path(parts), options.is_sparse)
+            if is_clicked:
+                drawn.clicked.add(found[0])
+            paint = partial(_paint, listing.path(parts), options.is_sparse or is_clicked)
             drawn.declare(found[0], content, shown(parts))
-            drawn.add(found[0], shown(parts), paint, size=size if all(size) else None)
+            drawn.add(found[0], parts, paint, size=size if all(size) else None)
         except UserError as error:
             drawn.bad_files.append(str(error))
     for photo in listing.without(drawn.photos).images:
-        drawn.add(photo, shown(photo), paint=None)
+        drawn.add(photo, photo, paint=None)
+
+    has_only_clicks = bool(drawn.clicked) and not is_stroke and not drawn.declared
+    if has_only_clicks:  # then a file without shapes marks nothing either
+        drawn.options = replace(options, is_sparse=True)
 
     require_one_spelling(labels)
     lists = listing.named("labels.txt", "class_names.txt", "classes.txt")
     listed = read_class_names(listing.path(lists[0])) if lists else []
     source = drawn.source("LabelMe", [name for name in listed + sort_names(labels) if name != IGNORED_LABEL])
     drawn.values[IGNORED_LABEL] = drawn.ignored
+    source.has_only_clicks = has_only_clicks
     source.has_mostly_strokes = is_stroke[True] > is_stroke[False] and len(labels) > 1
     return source

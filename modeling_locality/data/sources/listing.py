@@ -11,12 +11,13 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from ...core.errors import UserError, blaming_input, some
+from ...core.files import RECORD_FILE
 from ...core.locations import cached_folder
 from ...core.storage import read_json, read_text
 from ..decoding.photos import PHOTO_SUFFIXES
@@ -111,7 +112,8 @@ def _extract(archive: Path, folder: Path) -> None:
                 f"{free / 1e9:.1f} GB are free. Unpack it yourself and give the folder."
             )
         for member, parts in members:
-            if parts and parts[-1] and not any(map(_SYSTEM_FILES.fullmatch, parts)):
+            is_litter = any(_SYSTEM_FILES.fullmatch(part) and part != RECORD_FILE for part in parts)
+            if parts and parts[-1] and not is_litter:
                 target = folder.joinpath(*parts)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with opened.open(member) as packed, target.open("wb") as unpacked:
@@ -131,6 +133,7 @@ def unpack(archive: Path) -> Path:
 class Listing:
     root: Path
     files: list[Parts]  # sorted
+    guesses: frozenset[Parts] = frozenset()  # the label files that `predict` wrote, and that nobody has changed since
 
     @classmethod
     def of(cls, root: Path) -> "Listing":
@@ -160,7 +163,8 @@ class Listing:
         return [parts for parts in self.files if parts[-1].lower() in names]
 
     def without(self, left_out: Iterable[Parts]) -> "Listing":
-        return Listing(self.root, sorted(set(self.files).difference(left_out)))
+        left_out = set(left_out)
+        return replace(self, files=[parts for parts in self.files if parts not in left_out])
 
     def path(self, parts: Parts) -> Path:
         return self.root.joinpath(*parts)

@@ -14,10 +14,12 @@ from ..decoding.masks import count_values
 from ..records import Drawing, Record, Source, clean_name, split_role
 from .listing import Listing, Parts, shown, stem, suffix, wrapper_depth
 
+MASK_FOLDERS = "photos and masks"
 PHOTO_WORDS = "images?|img_dir|imgs?|photos?|jpegimages|rgb"
 MASK_WORDS = "masks?|labels?|annotations?|annots?|ann_dir|anns?|gts?|ground_?truth|segmentationclass|segmentations?"
 _FOLDER = re.compile(rf"(?P<before>.*?)[-_ ]?(?:{PHOTO_WORDS}|(?P<mask>{MASK_WORDS}))[-_ ]?(?P<after>.*)", re.I)
 _MASK_ENDING = re.compile(r"[-_. ](masks?|labels?|seg|segmentation|gt|annot|annotation|labeltrainids|l|m)$")
+_VAGUE_ENDING = re.compile(r"[-_. ][lm]$")  # it may as well stand for left or medium
 _EXTRA_MASK = re.compile(r"(.*[-_. ]mask)[-_ ]?\d+")
 _TRAIN_IDS = "_labeltrainids"
 _MAX_MASK_VALUES = 64
@@ -80,12 +82,17 @@ def read_mask_folders(listing: Listing, is_partly_labelled: bool) -> Source | No
             return None  # folders such as `mask` and `no_mask` are classes
     else:
         paired = [file for file in files if _MASK_ENDING.search(file.stem) and photo_key(file) in photo_keys]
+        vague = [file for file in paired if _VAGUE_ENDING.search(file.stem)]
+        if 2 * sum(_has_few_values(listing, file) for file in vague[:5]) <= len(vague[:5]):
+            paired = [file for file in paired if not _VAGUE_ENDING.search(file.stem)]
         fewest_pairs = 1 if is_partly_labelled else len(files) / 4
         if len(paired) < fewest_pairs:
             return _read_png_twins(listing, files, fewest_pairs)
         endings = tuple({mask.stem.removeprefix(photo_key(mask)[2]) for mask in paired})
         masks = [file for file in files if file.stem.endswith(endings)]
-        photos = [file for file in files if not file.stem.endswith(endings)]
+        masks = [file for file in masks if photo_key(file) in photo_keys or _has_few_values(listing, file)]
+        mask_files = set(masks)
+        photos = [file for file in files if file not in mask_files]
     source = _pair(listing, photos, _by_key(masks, photo_key, "masks"), extra_masks)
     source.has_stuff_train_ids = all(mask.stem.endswith(_TRAIN_IDS) for mask in masks)
     return source
@@ -117,6 +124,10 @@ def distinct_values(listing: Listing, parts: Parts) -> set[int]:
         return set(count_values(read_mask(str(listing.path(parts)), shown(parts))))
     except (OSError, ValueError, EOFError):  # a `UserError` is a `ValueError`
         return set()
+
+
+def _has_few_values(listing: Listing, file: _File) -> bool:
+    return len(distinct_values(listing, file.parts)) <= _MAX_MASK_VALUES
 
 
 def _read_png_twins(listing: Listing, files: list[_File], fewest_pairs: float) -> Source | None:
@@ -152,7 +163,7 @@ def _pair(
             paths = [str(listing.path(parts)) for parts in (mask, *extra[mask])]
             record = record._replace(mask=Drawing(shown(mask), partial(_join, paths)))
         splits[split].append(record)
-    source = Source(layout="photos and masks", splits=splits, has_masks=True)
+    source = Source(layout=MASK_FOLDERS, splits=splits, has_masks=True)
     source.bad_files = [f"{shown(mask.parts)} has no photo" for key, mask in masks.items() if key not in photo_of]
     if listing.named("objectinfo150.txt"):
         source.layout = "ADE20K's layout, where 0 is unlabelled (give `--reduce_labels`)"

@@ -1,7 +1,9 @@
-"""Reads Hub data sets, parquet files and `save_to_disk` folders."""
+"""Reads Hub data sets, parquet files, WebDataset shards and `save_to_disk` folders."""
 
+import glob
 import json
 import re
+import tarfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,10 +20,10 @@ from .. import records
 from ..delimited import find_column
 from ..options import DataOptions
 from ..records import Encoded, LazyRecords, Record, Records, RecordStream, Source, SplitChooser, clean_name, split_role
-from .label_files import LABEL_COLUMNS
-from .listing import Listing, stem, words_of
+from .label_files import LABEL_COLUMNS, ONE_LABEL
+from .listing import Listing, Parts, stem, suffix, words_of
 
-_IMAGE_COLUMNS = ("image", "img", "pixel_values", "photo", "jpg", "png")
+_IMAGE_COLUMNS = ("image", "img", "pixel_values", "photo", "jpg", "jpeg", "webp", "png")
 _MASK_COLUMNS = ("mask", "annotation", "label", "labels", "segmentation", "segmentation_mask", "semantic_mask")
 
 
@@ -45,11 +47,13 @@ def read_saved(path: Path, options: DataOptions, id_names: Sequence[str]) -> Sou
     return read_tables(saved if isinstance(saved, Mapping) else {"train": saved}, options, "a saved data set", id_names)
 
 
-def read_parquet(listing: Listing, options: DataOptions, id_names: Sequence[str]) -> Source:
-    """Read parquet files. A file's split is named by a folder above it, or by its name without the shard number."""
+def read_shards(listing: Listing, shards: list[Parts], options: DataOptions, id_names: Sequence[str]) -> Source:
+    """Read parquet or tar files. A folder above a file names its split, or else its name without the shard number."""
+    is_parquet = suffix(shards[0][-1]) == ".parquet"
+    layout = "parquet files" if is_parquet else "WebDataset shards"
     files: dict[str, list[str]] = defaultdict(list)
     folders: dict[str, set[tuple[str, ...]]] = defaultdict(set)
-    for parts in listing.with_suffix(".parquet"):
+    for parts in shards:
         if options.data_config and options.data_config not in parts[:-1]:
             continue
         name = re.sub(r"[-_.]?\d{3,}(-of-\d+.*)?$|[-_]\d+$", "", stem(parts))
@@ -57,17 +61,17 @@ def read_parquet(listing: Listing, options: DataOptions, id_names: Sequence[str]
         files[split].append(str(listing.path(parts)))
         folders[split].add(parts[:-1] if split not in parts[:-1] else parts[: parts.index(split)])
     if not files:
-        raise UserError(f"{listing.root} has no parquet files in a folder named {options.data_config!r}.")
+        raise UserError(f"{listing.root} has no {layout} in a folder named {options.data_config!r}.")
     subsets = max(folders.values(), key=len)
     if len(subsets) > 1:
         names = some(sorted("/".join(parts) for parts in subsets))
         raise UserError(f"{listing.root} holds several subsets ({names}). Choose one with `--data_config`.")
-    kind = datasets.IterableDataset if options.streaming else datasets.Dataset
+    load = partial(datasets.load_dataset, "parquet" if is_parquet else "webdataset", streaming=options.streaming)
     # Splits are loaded one at a time. Together, all would take the first one's class names without being renumbered.
     faults = (pyarrow.ArrowException, datasets.exceptions.DatasetsError, ValueError)  # an empty file is a ValueError
-    with blaming_input(f"Cannot read the parquet files in {listing.root}", OSError, *faults):
-        splits = {name: kind.from_parquet(paths) for name, paths in files.items()}
-    return read_tables(splits, options, "parquet files", id_names)
+    with blaming_input(f"Cannot read the {layout} in {listing.root}", OSError, tarfile.TarError, *faults):
+        splits = {name: load(data_files=list(map(glob.escape, paths)), split="train") for name, paths in files.items()}
+    return read_tables(splits, options, layout, id_names)
 
 
 def _holds_images(feature: object) -> bool:
@@ -105,7 +109,12 @@ def _find_columns(features: Mapping[str, Any], options: DataOptions, is_main: bo
         has_label_name = isinstance(feature, datasets.Value) and name.lower() in (*LABEL_COLUMNS, "cls")
         if has_label_name or isinstance(feature, datasets.ClassLabel):
             labels.append(name)
-    return image, _choose(labels, LABEL_COLUMNS, "labels", "--label_column")
+    lists = [
+        name
+        for name in features
+        if name.lower() in (*LABEL_COLUMNS, "tags") and isinstance(features[name], datasets.List)
+    ]
+    return image, _choose(labels or lists, LABEL_COLUMNS, "labels", "--label_column")
 
 
 def _encoded(cell: Mapping[str, Any] | bytes | None) -> Encoded:
@@ -162,7 +171,8 @@ def read_tables(splits: Mapping[str, Any], options: DataOptions, layout: str, id
         image, target = _find_columns(features, options, is_main=position == 0)
         is_mask = target is not None and _holds_images(features[target])
         if target and not is_mask and not isinstance(features[target], datasets.ClassLabel | datasets.Value):
-            raise UserError(f"Column {target!r} holds neither one label nor a mask per row.")
+            advice = f" It holds lists. {ONE_LABEL}" if isinstance(features[target], datasets.List) else ""
+            raise UserError(f"Column {target!r} holds neither one label nor a mask per row.{advice}")
         names = []
         if isinstance(features.get(target), datasets.ClassLabel):
             names = records.distinct_names(map(clean_name, features[target].names))
@@ -178,7 +188,7 @@ def read_tables(splits: Mapping[str, Any], options: DataOptions, layout: str, id
         if isinstance(table, datasets.IterableDataset):
             read[split] = RecordStream(table, reader)
             sample = list(RecordStream(table.take(32), reader))
-            is_labelled = any(record.label is not None or record.mask is not None for record in sample)
+            is_labelled = any(record.is_labelled for record in sample)
         else:
             read[split] = LazyRecords(partial(reader.fetch, table), range(len(table)))
             is_labelled = target is not None and table.data.column(target).null_count < len(table)

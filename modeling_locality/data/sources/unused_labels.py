@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from itertools import chain
 
 from ...core.errors import UserError, some
-from ...core.files import LABELS_FILE, RECORD_FILE
+from ...core.files import LABELS_FILE
 from ..records import Record, Source, find_split_name, split_role
 from .listing import Listing, Parts, shown, stem, suffix
 from .mask_folders import MASK_WORDS, PHOTO_WORDS, distinct_values
@@ -142,7 +142,7 @@ def _find_label_file(listing: Listing, records: list[Record], may_agree: bool) -
     classes = {str(label).casefold().removesuffix("s") for label in {record.label for record in records}}
     objection = None
     for kind in (".xml", ".json", ".jsonl", ".ndjson", ".geojson", *_TABLES):
-        files = [parts for parts in listing.with_suffix(kind) if not _holds_predictions(listing, parts)]
+        files = [parts for parts in listing.with_suffix(kind) if not _holds_predictions(parts)]
         if files and not classes_of:
             for record in records:
                 name = record.name.rpartition("/")[2].casefold()
@@ -170,10 +170,8 @@ def _find_label_file(listing: Listing, records: list[Record], may_agree: bool) -
     return objection
 
 
-def _holds_predictions(listing: Listing, parts: Parts) -> bool:
-    """Return whether a file is a model's output: Kaggle's sample submission, or one in an output folder of ours."""
-    is_ours = len(parts) > 1 and listing.path((*parts[:-1], RECORD_FILE)).exists()
-    return is_ours or parts[-1] == LABELS_FILE or "submission" in parts[-1].lower()
+def _holds_predictions(parts: Parts) -> bool:
+    return parts[-1] == LABELS_FILE or "submission" in parts[-1].lower()
 
 
 def _compare_table(text: str, classes_of: Mapping[str, set[str | None]]) -> tuple[bool, bool]:

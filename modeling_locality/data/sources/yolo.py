@@ -79,7 +79,7 @@ def label_files(listing: Listing) -> dict[Parts, Parts]:
     return found
 
 
-def read_yolo(listing: Listing, described: DataYaml | None, options: DataOptions) -> Source | None:
+def read_yolo(listing: Listing, options: DataOptions, described: DataYaml | None) -> Source | None:
     found = label_files(listing)
     labels = {photo: listing.path(parts) for photo, parts in found.items()}
     if not labels:
@@ -99,7 +99,7 @@ def read_yolo(listing: Listing, described: DataYaml | None, options: DataOptions
     negatives = set(filter(drawn.is_negative, unlisted))
     for photo, split in sorted(split_of.items()):
         paint = partial(_paint, labels.get(photo), names) if photo in labels or photo in negatives else None
-        drawn.add(photo, shown(found.get(photo, photo)), paint, split)
+        drawn.add(photo, found.get(photo, photo), paint, split)
     drawn.notice_left_out(listing.images, "any split")
     if negatives:
         drawn.notices.append(f"{len(negatives)} photos have no label file, so they are all background.")

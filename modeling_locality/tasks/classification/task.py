@@ -16,7 +16,8 @@ from ...core.devices import evaluating, precision
 from ...core.errors import UserError
 from ...core.options import checked_size
 from ...core.progress import batched, progress
-from ...data.loading import Trained, load_labelled
+from ...data.labels import Trained
+from ...data.loading import load_labelled
 from ...data.options import DataOptions, MaskOptions, require_no_mask_options
 from ...data.rows import Row, Rows
 from ...metrics.review import Review, titles_of

@@ -22,7 +22,8 @@ from ...core.errors import UserError
 from ...core.options import Options, checked_size, require_choice
 from ...core.progress import progress
 from ...data.decoding.masks import MaskFormat
-from ...data.loading import Data, Trained, load_labelled
+from ...data.labels import Trained
+from ...data.loading import Data, load_labelled
 from ...data.options import DataOptions, MaskOptions, UnlabeledOptions
 from ...data.rows import ImageRows, Row
 from ...metrics.review import titles_of

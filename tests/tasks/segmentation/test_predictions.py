@@ -37,8 +37,8 @@ def write_masks(predictions, names, folder, **options):
 
 
 def read(data):
-    loaded = load_labelled(DataOptions(data=str(data)), MaskOptions(), with_train=False)
-    return loaded.class_names, list(loaded.rows["eval"])
+    loaded = load_labelled(DataOptions(data=str(data), holdout_fraction=0), MaskOptions())
+    return loaded.class_names, list(loaded.rows["train"])
 
 
 def hard_masks():
@@ -152,7 +152,7 @@ def test_outlines_stay_exact_if_simpler_ones_would_lose_too_much(tmp_path):
     ],
 )
 def test_each_file_keeps_its_own_meaning_of_unmarked_pixels(tmp_path, model, sparse, names, by_hand, predicted):
-    clicks = [{"label": "car", "shape_type": "point", "points": [[5, 5]]}]
+    clicks = [{"label": "car", "shape_type": "line", "points": [[3, 5], [7, 5]]}]
     clicks.append({"label": "sky", "shape_type": "point", "points": [[25, 5]]})
     write_image(tmp_path / "labelled/a.jpg", noise(size=(32, 32)))
     (tmp_path / "labelled/a.json").write_text(json.dumps({"shapes": clicks}))
@@ -174,14 +174,6 @@ def test_each_file_keeps_its_own_meaning_of_unmarked_pixels(tmp_path, model, spa
     assert labels_in(tmp_path) == expected
     shutil.copytree(path.parent, tmp_path / "labelled", dirs_exist_ok=True)
     assert labels_in(tmp_path / "labelled") == expected
-
-
-def test_polygons_among_mask_images_are_not_silently_lost(tmp_path):
-    write_image(tmp_path / "images/a.png")
-    write_image(tmp_path / "masks/a.png", np.eye(16, dtype=np.uint8))
-    write(tmp_path / "guessed", hard_masks()[:1], ["a", "b", "c"], format="labelme")
-    with pytest.raises(ml.UserError, match=r"0\.json has polygons, which cannot be read together with mask images"):
-        load_labelled(DataOptions(data=str(tmp_path), holdout_fraction=0), MaskOptions(), unlabeled_data=str(tmp_path))
 
 
 @pytest.mark.parametrize("folder", ["labelled", "photos"])
