@@ -33,12 +33,15 @@ def resize(image: Tensor, size: Sequence[int]) -> Tensor:
 def resize_mask(mask: Tensor, size: Sequence[int]) -> Tensor:
     """Resize (..., height, width) class ids. Plain `nearest` would shift them half a pixel against the photo.
 
-    In a smaller mask, a pixel is unlabelled only if all that it covers is, so that no click is lost.
+    When a mostly unlabelled mask shrinks, a pixel is unlabelled only if all that it covers is, so no click is lost.
     """
     batch = mask.reshape(-1, 1, *mask.shape[-2:]).float()
     resized = torch.nn.functional.interpolate(batch, tuple(size), mode="nearest-exact")
     if resized.numel() < batch.numel() and resized.min() == IGNORE:
-        resized = torch.where(resized == IGNORE, torch.nn.functional.adaptive_max_pool2d(batch, tuple(size)), resized)
+        is_unlabelled = resized == IGNORE
+        is_sparse = is_unlabelled.float().mean((2, 3), keepdim=True) > 0.5
+        grown = torch.nn.functional.adaptive_max_pool2d(batch, tuple(size))
+        resized = torch.where(is_unlabelled & is_sparse, grown, resized)
     return resized.reshape(*mask.shape[:-2], *size).to(mask.dtype)
 
 
