@@ -3,9 +3,10 @@
 # It adds no Gaussian bias or PRR, which gained nothing in a brief fine-tune (docs/results.md).
 model: "" # required
 
-crop_scale: [0.35, 1.0]
-auto_augment: rand
-mix_prob: 0.5
+# A label may be about one small spot, so nothing is cropped away or pasted over.
+whole_photo: true
+auto_augment: jitter
+mix_prob: 0
 label_smoothing_factor: 0.1
 
 learning_rate: 5e-5
@@ -16,6 +17,7 @@ lr_scheduler_type: cosine
 warmup_steps: 0.1
 per_device_train_batch_size: 32
 num_train_epochs: 10
+min_steps: 100
 bf16: auto
 tf32: auto
 dataloader_num_workers: auto

@@ -207,7 +207,7 @@ def _outputs(model: PreTrainedModel, pixel_values: Tensor) -> dict[str, Tensor]:
         patch_tokens = encoded.last_hidden_state[:, model.config.num_prefix_tokens :]
         outputs = {"patch tokens": patch_tokens, "pooled vector": encoded.pooler_output}
         if isinstance(model, ClassificationModel):
-            outputs["logits"] = model.classifier(encoded.pooler_output)
+            outputs["logits"] = model(pixel_values, return_dict=True).logits
         elif isinstance(model, SegmentationModel):
             outputs["logits"] = model(pixel_values, upsample_logits=False, return_dict=True).logits
     return outputs

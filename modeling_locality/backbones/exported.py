@@ -12,14 +12,13 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_outputs import ImageClassifierOutput
 
 from ..core.errors import UserError, blaming_input
 from ..core.files import CONFIG_FILE, EXPORT_FILE, ONNX_FILE
 from ..core.locations import is_local_path
 from ..core.output_folder import file_digest
 from ..core.storage import read_record
-from ..models import LocalityImageProcessor, LocalityViTConfig
+from ..models import HeatmapOutput, LocalityImageProcessor, LocalityViTConfig
 from ..transforms.photos import Intensity
 from ..transforms.processors import mean_and_std
 from .spec import auto_class_of, label_names
@@ -70,6 +69,11 @@ class ExportRecord(TypedDict):
 
 def output_name(model: PreTrainedModel) -> str:
     return "last_hidden_state" if model.base_model is model else "logits"
+
+
+def output_names(model: PreTrainedModel) -> list[str]:
+    has_maps = getattr(model, "patch_head", None) is not None
+    return [output_name(model), "heatmaps"] if has_maps else [output_name(model)]
 
 
 def describe_export(model: PreTrainedModel, processor: LocalityImageProcessor, difference: float) -> ExportRecord:
@@ -136,8 +140,9 @@ class ExportedModel(PreTrainedModel):
     def graph_digests(self) -> list[str]:
         return [file_digest(path) for path in sorted(self.folder.glob(f"{ONNX_FILE}*"))]
 
-    def forward(self, pixel_values: Tensor) -> ImageClassifierOutput:
+    def forward(self, pixel_values: Tensor) -> HeatmapOutput:
         # int8 scales a layer's input by its range in the batch, which would let one image change another's result.
         images = pixel_values.contiguous().split(1)
-        logits = [self.session.run(None, {"pixel_values": image.numpy()})[0] for image in images]
-        return ImageClassifierOutput(logits=torch.from_numpy(np.concatenate(logits)))
+        results = [self.session.run(None, {"pixel_values": image.numpy()}) for image in images]
+        logits, *maps = (torch.from_numpy(np.concatenate(parts)) for parts in zip(*results, strict=True))
+        return HeatmapOutput(logits=logits, heatmaps=maps[0] if maps else None)

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from ..core.errors import RunError, UserError
 from ..models import as_pair
-from .exported import open_session, output_name
+from .exported import open_session, output_names
 
 TOLERANCE = 1e-3
 
@@ -25,14 +25,14 @@ def require_onnx() -> None:
         raise UserError(f"Exporting needs more packages. Install them with `pip install {' '.join(missing)}`.")
 
 
-class _OneOutput(nn.Module):
+class _Outputs(nn.Module):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, pixel_values: Tensor) -> Tensor:
+    def forward(self, pixel_values: Tensor) -> list[Tensor]:
         outputs = self.model(pixel_values, output_attentions=False, output_hidden_states=False, return_dict=True)
-        return outputs[output_name(self.model)]
+        return [outputs[name] for name in output_names(self.model)]
 
 
 def _random_pixels(model: PreTrainedModel, batch: int, rows: float, columns: float) -> Tensor:
@@ -65,14 +65,14 @@ def write_onnx(model: PreTrainedModel, path: Path, has_close_calls: bool = False
     If the weights take over 1,536 MB, torch writes them beside the graph, with `.data` added to its file name.
     A model that chooses among tokens `has_close_calls`. Rounding can tip one, so its graph may differ at one size.
     """
-    wrapped = _OneOutput(model).eval()
+    wrapped = _Outputs(model).eval()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
             wrapped,
             (_random_pixels(model, 2, 5.5, 7.25),),
             input_names=["pixel_values"],
-            output_names=[output_name(model)],
+            output_names=output_names(model),
             dynamic_shapes=({0: "batch", 2: "height", 3: "width"},),
             custom_translation_table={torch.ops.aten.scaled_dot_product_attention.default: _attention_by_head},
             verbose=False,
@@ -87,15 +87,16 @@ def write_onnx(model: PreTrainedModel, path: Path, has_close_calls: bool = False
     return _largest_difference(wrapped, path, excuses=int(has_close_calls))
 
 
-def _largest_difference(wrapped: _OneOutput, path: Path, excuses: int) -> float:
+def _largest_difference(wrapped: _Outputs, path: Path, excuses: int) -> float:
     session = open_session(path)
     model = wrapped.model
     own_grid = [min(side // model.base_model.stride, 40) for side in as_pair(model.config.image_size)]
     largest = 0.0
     for shape in ((1, *own_grid), (3, 3.4, 2.7), (1, 13.3, 9), (1, 1, 1)):
         pixel_values = _random_pixels(model, *shape)
-        expected = wrapped(pixel_values)
-        actual = torch.from_numpy(session.run(None, {"pixel_values": pixel_values.numpy()})[0])
+        expected = torch.cat([output.flatten(1) for output in wrapped(pixel_values)], dim=1)
+        outputs = session.run(None, {"pixel_values": pixel_values.numpy()})
+        actual = torch.cat([torch.from_numpy(output).flatten(1) for output in outputs], dim=1)
         difference = float((actual - expected).abs().max()) if actual.shape == expected.shape else math.inf
         if difference <= TOLERANCE * max(1.0, float(expected.abs().max()) / 10):
             largest = max(largest, difference)

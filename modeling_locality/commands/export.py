@@ -65,7 +65,7 @@ def export(
 
     Args:
         model: Anything that `convert` reads, except Swin. The input is `pixel_values`, and the output `logits`, or
-            `last_hidden_state` for an encoder.
+            `last_hidden_state` for an encoder. A classifier with the patch head has `heatmaps` as a second output.
         output_dir: Where the files go.
         quantize: `int8` rounds the linear layers, apart from those that carry high-norm tokens.
         data: Score and time the graph on this data, before and after `quantize`. The figures are logged, and stored

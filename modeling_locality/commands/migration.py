@@ -48,6 +48,10 @@ def migrate(recipe: Recipe, folder: Path) -> tuple[Recipe, Settings]:
     # In format 1, `cifar100/fast` had no mimetic initialisation, and used mean pooling.
     if version_of(record) == 1 and values.pop("mimetic_init", False) and "pooling" in stored.values:
         values.setdefault("pooling", stored.value("pooling"))
+    # Up to format 3, `classification/finetune` cropped and mixed the photos, and had no least number of steps.
+    if version_of(record) < 4 and values.pop("whole_photo", False):
+        values.pop("min_steps", None)
+        values |= {name: stored.value(name) for name in ("crop_scale", "auto_augment", "mix_prob")}
     as_started = Recipe(values)
     if as_started.differences(stored, ignored=DATA_KEYS):
         return recipe, recipe.parse()

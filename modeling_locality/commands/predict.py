@@ -5,7 +5,6 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import asdict, replace
-from functools import partial
 from inspect import GEN_CLOSED, getgeneratorstate
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,7 @@ from ..transforms.photos import Intensity
 from . import NOT_FOR_PREDICTING
 
 # These options change which files are written, or where the model runs, but not a prediction.
-_NEUTRAL_OPTIONS = ("batch_size", "format", "save_confidence", "overwrite", "device")
+_NEUTRAL_OPTIONS = ("batch_size", "format", "save_confidence", "save_heatmaps", "overwrite", "device")
 
 
 class Predictions(Iterator[Any]):
@@ -49,7 +48,8 @@ class Predictions(Iterator[Any]):
         self._model = model
         self._processor = processor
         self._options = options
-        self._pairs = _with_photos(partial(task.predict, model, processor, options=options), rows)
+        # The task reads the options at the first prediction, so those that `save` adds still reach it.
+        self._pairs = _with_photos(lambda rows: task.predict(model, processor, rows, self._options), rows)
 
     def __next__(self) -> Any:
         return next(self._pairs)[1]
@@ -63,25 +63,28 @@ class Predictions(Iterator[Any]):
         *,
         format: str | None = None,
         save_confidence: bool = False,
+        save_heatmaps: bool = False,
         overwrite: bool = False,
     ) -> Path:
         """Write the remaining predictions, as `locality predict` does, and return the file or folder to look at.
 
         Args:
             output_dir: Where the files go. They are added to those that the same model and options wrote there.
-            format: Also write a segmenter's masks as polygons to correct: `labelme` or `coco`.
+            format: Also write masks, or a patch head's maps, as polygons to correct: `labelme` or `coco`.
             save_confidence: Also write a segmenter's confidence in each pixel, as a grey picture.
+            save_heatmaps: Also write where a classifier finds each photo's likeliest class, as a picture.
             overwrite: Delete the predictions that the folder holds, instead of adding to them.
         """
         if getgeneratorstate(self._pairs) == GEN_CLOSED:
             raise UserError("No predictions are left to save, since each is computed only once. Call `predict` again.")
-        options = replace(
+        self._options = options = replace(
             self._options,
             format=format or self._options.format,
             save_confidence=save_confidence or self._options.save_confidence,
+            save_heatmaps=save_heatmaps or self._options.save_heatmaps,
             overwrite=overwrite or self._options.overwrite,
         )
-        self._task.check_outputs(options)
+        self._task.check_outputs(self._model, options)
         writer = self._task.prediction_writer(self._model.config, options)
         maker = {name: repr(value) for name, value in asdict(options).items() if name not in _NEUTRAL_OPTIONS}
         folder = PredictionFolder(OutputFolder(output_dir), writer, {"model": self._model_digest(), **maker})
@@ -116,9 +119,9 @@ def predict(model: ModelSource, images: ImageInput, **options: Any) -> Predictio
         options: The command's flags, such as `top_k`, `tile_size`, `batch_size`, `device` or `bf16`.
 
     Returns:
-        An iterator, whose `save(output_dir)` writes the command's files. A classifier's predictions have `labels` and
-        `scores`. A segmenter's have `mask`, an array of class ids at the photo's size, `confidence`, the winning
-        class's probability at that size, and `overlay()`.
+        An iterator, whose `save(output_dir)` writes the command's files. A classifier's predictions have `labels`,
+        `scores` and `heatmap(label)`. A segmenter's have `mask`, an array of class ids at the photo's size,
+        `confidence`, the winning class's probability at that size, and `overlay()`.
     """
     if "output_dir" in options:
         raise UserError("To write the files, call `predict(model, images).save(output_dir)`.")
@@ -126,7 +129,7 @@ def predict(model: ModelSource, images: ImageInput, **options: Any) -> Predictio
         raise UserError("`images` is None.")
     settings, data_options = parse_options(options, PredictionOptions, DataOptions, omit=NOT_FOR_PREDICTING)
     task, loaded, processor = open_task_model(model, settings)
-    task.check_outputs(settings)
+    task.check_outputs(loaded, settings)
     announce(loaded, bf16=settings.bf16)
     found = find_images(images, part="all", trained=Intensity.of(processor), options=data_options)
     found = found.for_model(processor, choose_window=False)

@@ -62,7 +62,7 @@ def write_results(
     if trainer.last_scorer is not None:
         review = trainer.last_scorer.review(config, {key.removeprefix("eval_"): results[key] for key in results})
         if review:  # The saved model is read again, because the trained one may be sharded among the processes.
-            task.add_pictures(review, folder.path, setup.collator.processor, setup.data.rows["eval"])
+            task.add_pictures(review, folder.path, setup.collator.processor)
         scores = review or task.report_sections(results, config)
     curves = Curves.of(trainer.state.log_history, task.main_score)
     write_run_report(folder.report, folder.path.resolve().name, scores, curves, locality.result)

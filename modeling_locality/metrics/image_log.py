@@ -21,6 +21,7 @@ class Thumbnail(NamedTuple):
     caption: str
     photo: np.ndarray  # (height, width, 3) uint8
     masks: Sequence[np.ndarray] = ()  # each is drawn over a further copy of the photo
+    classes: Sequence[int] = ()  # a classifier's true and predicted class, whose heat maps the report shows
 
 
 class Example(NamedTuple):

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-
 from .image_log import ImageLog
 
 NO_SCORE = "There is no score, because no image was held out from training (--holdout_fraction 0)."
@@ -44,15 +42,6 @@ class Curves(NamedTuple):
         return cls(curve("loss"), curve("eval_loss"), curve(f"eval_{score}"), samples)
 
 
-class Collage(NamedTuple):
-    """Four images side by side, with the class that a classifier gives each patch."""
-
-    photo: np.ndarray
-    masks: Sequence[np.ndarray]  # the true and the predicted classes, as indices of `class_names`; -1 is any other
-    class_names: Sequence[str]
-    share_right: float
-
-
 @dataclass(kw_only=True)
 class Review:
     """One model's scores on one split. The task's scorer fills in everything that differs between tasks."""
@@ -66,7 +55,7 @@ class Review:
     suspect_below: float  # an image that scores under this share of the median may be labelled wrongly
     thumbnail_text: str = ""  # explains the pictures of the worst and the typical images
     log: ImageLog
-    collages: Sequence[Collage] = ()
+    guess: int | None = None  # for a classifier, the commonest class; always answering it is the score to beat
     curves: Curves = field(default_factory=lambda: Curves({}, {}, {}))
 
     @cached_property

@@ -31,7 +31,7 @@ from .modeling_locality_vit import (
     LocalityViTForSemanticSegmentation,
     LocalityViTModel,
 )
-from .modeling_tasks import BackboneModel, ClassificationModel, SegmentationModel
+from .modeling_tasks import BackboneModel, ClassificationModel, HeatmapOutput, SegmentationModel
 from .positions import resize_position_table
 from .prr import prr_pool
 from .registers import move_peaks_to_register
@@ -46,6 +46,7 @@ __all__ = [
     "ClassificationModel",
     "Gaussian",
     "GaussianBias",
+    "HeatmapOutput",
     "LocalityConfig",
     "LocalityImageProcessor",
     "LocalitySwinBackbone",

@@ -29,6 +29,8 @@ class LocalityConfig(BackboneConfigMixin, PreTrainedConfig):
     _auto_class = "AutoConfig"
     auto_classes: ClassVar[dict[str, str]]  # the name of each Auto class's model
     choices: ClassVar[dict[str, tuple[str, ...]]]  # the values that each text option can take
+    classification_head = "linear"  # Only the ViT has a choice.
+    keys_to_ignore_at_inference = ["heatmaps"]  # So the Trainer's predictions are the logits alone.
     apply_layernorm = reshape_hidden_states = True  # The backbone reads these two as `Dinov2Backbone` does.
 
     def __post_init__(self, **kwargs: Any) -> None:

@@ -23,6 +23,7 @@ class LocalityViTConfig(LocalityConfig):
         mimetic_init: Initialise attention to be local, with mimetic weights and sine-cosine positions.
         readout_blocks: The blocks, counted from 1, whose patch tokens dense tasks average. The default is the last.
         readout_smoothing: The standard deviation, in patches, of a Gaussian blur of that average.
+        classification_head: `"linear"`, or `"patch"`, which also reads the patches and returns `heatmaps`.
         segmentation_head: `"linear"`, `"mlp"`, `"multiscale"` or `"guided"`.
     """
 
@@ -35,6 +36,7 @@ class LocalityViTConfig(LocalityConfig):
     }
     choices = {
         "pooling": ("cls", "mean", "prr", "cls_mean", "attention", "distilled"),
+        "classification_head": ("linear", "patch"),
         "position_embedding_type": ("learned", "rope", "axial_rope", "none"),
     }
 
@@ -77,6 +79,7 @@ class LocalityViTConfig(LocalityConfig):
     gaussian_bias_gate_scale: float | int | None = None  # how fast that gate opens; see `GaussianBias`
     register_neurons: list[list[int]] | None = None  # the (block, neuron) pairs that feed test-time registers
     num_test_time_registers: int = 1  # how many of the last registers those neurons feed
+    classification_head: str = "linear"
     segmentation_head: str = "linear"
     semantic_loss_ignore_index: int = 255  # The segmentation loss skips this mask value, and also -100.
     base_model_name: str | None = None  # the Hub id that `convert` read, for the model card
@@ -112,6 +115,8 @@ class LocalityViTConfig(LocalityConfig):
         return self.blocks_read != [self.num_hidden_layers] or self.readout_smoothing > 0
 
     def needed_format(self) -> int:
+        if self.classification_head == "patch":
+            return 3
         if self.has_readout or self.num_test_time_registers > 1 or self.use_qk_norm or self.normalize_after_pooling:
             return max(2, super().needed_format())
         return super().needed_format()

@@ -1,8 +1,8 @@
 # Copyright 2026 The modeling-locality authors. Licensed under the Apache License, Version 2.0.
-"""The segmentation heads, and the readout that decides which patch tokens they get.
+"""The heads that read patches, and the readout that decides which patch tokens they get.
 
-Each head takes a list of (batch, width, rows, columns) feature maps and the padded (batch, channels, height, width)
-photo, and returns (batch, classes, rows, columns) logits at its own resolution.
+Each segmentation head takes a list of (batch, width, rows, columns) feature maps and the padded (batch, channels,
+height, width) photo, and returns (batch, classes, rows, columns) logits at its own resolution.
 """
 
 from collections.abc import Sequence
@@ -108,3 +108,42 @@ class GuidedHead(nn.Module):
 
 
 HEADS = {"linear": ProbeHead, "mlp": ProbeHead, "multiscale": MultiscaleHead, "guided": GuidedHead}
+
+
+class PatchHead(nn.Module):
+    """A classifier's head that also says where each class is. It is our own, and `classification/fast` trains it.
+
+    It reads the (batch, width, rows, columns) maps of several blocks. `classifier` scores the mean of the salient
+    patches, as in attention-based multiple-instance learning (arXiv 1802.04712), so that a small defect can decide a
+    photo's class. `patch_classifier` scores each patch against "nothing", and learns only from patch labels.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, width: int, num_labels: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.empty(width))
+        self.register_buffer("std", torch.empty(width))
+        self.saliency = nn.Linear(width, 1, bias=False)
+        self.classifier = nn.Linear(width, num_labels)
+        self.patch_classifier = nn.Linear(width, num_labels)
+
+    def standardize(self, features: Sequence[Tensor]) -> Tensor:
+        """Join the maps into (batch, patches, width), with the mean and the deviation of the training patches."""
+        patches = torch.cat([maps.flatten(2).mT for maps in features], dim=2)
+        return (patches - self.mean) / self.std
+
+    def pool(self, patches: Tensor) -> Tensor:
+        return (self.saliency(patches).softmax(1).mT @ patches)[:, 0]
+
+    def forward(self, features: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Return the photo's (batch, classes) logits, and the patches' (batch, classes, rows, columns) logits."""
+        patches = self.standardize(features)
+        patch_logits = self.patch_classifier(patches).mT.unflatten(2, features[0].shape[2:])
+        return self.classifier(self.pool(patches)), patch_logits
+
+
+def with_nothing(patch_logits: Tensor) -> Tensor:
+    """Add a last class, "nothing", whose logit is 0, to (batch, classes, rows, columns) logits."""
+    return F.pad(patch_logits, (0, 0, 0, 0, 0, 1))

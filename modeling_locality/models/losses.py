@@ -9,10 +9,11 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from .gaussian_bias import at_least_float32
-from .heads import resize
+from .heads import resize, with_nothing
 
 IGNORE = -100  # The Trainer leaves only this label out of `num_items_in_batch`.
 LOGITS_AT_ONCE = 2**26
+NOTHING_WEIGHT = 0.1  # Most patches show nothing, and would drown a small defect.
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int = IGNORE) -> Tensor:
@@ -35,6 +36,13 @@ def classification_loss(logits: Tensor, labels: Tensor, problem_type: str | None
         return F.binary_cross_entropy_with_logits(logits, labels.to(logits.dtype))
     is_column_of_ids = labels.shape == (len(logits), 1) and not labels.is_floating_point()
     return cross_entropy(logits, labels[:, 0] if is_column_of_ids else labels)
+
+
+def patch_loss(patch_logits: Tensor, labels: Tensor) -> Tensor:
+    """Return the mean loss of (batch, rows, columns) labels, in which the id after the last class is "nothing"."""
+    losses = F.cross_entropy(with_nothing(at_least_float32(patch_logits)), labels, reduction="none")
+    weights = torch.where(labels == patch_logits.shape[1], NOTHING_WEIGHT, 1.0)
+    return (weights * losses).sum() / (labels != IGNORE).sum().clamp_min(1)
 
 
 def share_of_step(loss: Tensor, labels: Tensor, num_items_in_batch: Tensor | int | None) -> Tensor:

@@ -14,9 +14,10 @@ from transformers.utils import IMAGE_PROCESSOR_NAME
 
 from .configuration_base import LocalityConfig
 from .gaussian_bias import GATE_SCALE, GaussianBias
+from .heads import PatchHead
 from .image_processing_locality import LocalityImageProcessor, at_size
 
-HEAD_PREFIXES = ("classifier.", "segmentation_head.")
+HEAD_PREFIXES = ("classifier.", "patch_head.", "segmentation_head.")
 _UNSUPPORTED_INPUTS = ("bool_masked_pos", "inputs_embeds", "noise")
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
@@ -97,6 +98,11 @@ class LocalityPreTrainedModel(PreTrainedModel):
         super()._init_weights(module)
         if isinstance(module, GaussianBias) and module.gate is not None:
             init.zeros_(module.gate)
+        elif isinstance(module, PatchHead):  # Its patches start as "nothing".
+            init.zeros_(module.mean)
+            init.ones_(module.std)
+            init.zeros_(module.patch_classifier.weight)
+            init.constant_(module.patch_classifier.bias, -3.0)
 
     @classmethod
     def from_pretrained(

@@ -3,6 +3,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,9 +14,9 @@ from transformers.modeling_outputs import BackboneOutput, ImageClassifierOutput,
 from transformers.utils import can_return_tuple
 
 from .configuration_base import LocalityConfig
-from .heads import HEADS, ProbeHead, resize
+from .heads import HEADS, PatchHead, ProbeHead, resize, with_nothing
 from .image_processing_locality import LocalityImageProcessor
-from .losses import classification_loss, cross_entropy, lean_segmentation_loss, share_of_step
+from .losses import classification_loss, cross_entropy, lean_segmentation_loss, patch_loss, share_of_step
 from .modeling_base import LocalityPreTrainedModel
 
 
@@ -28,8 +29,15 @@ def _refuse_augmented_evaluation(model: nn.Module, is_augmented: Tensor | None) 
         )
 
 
+@dataclass
+class HeatmapOutput(ImageClassifierOutput):
+    """A classifier's output, with each class's probability in each patch as (batch, classes, rows, columns)."""
+
+    heatmaps: Tensor | None = None
+
+
 class ClassificationModel(LocalityPreTrainedModel):
-    """An encoder with a linear classifier on its pooled vector."""
+    """An encoder with a linear classifier on its pooled vector. A `PatchHead` adds to those logits, and gives maps."""
 
     _auto_class = "AutoModelForImageClassification"
 
@@ -37,7 +45,20 @@ class ClassificationModel(LocalityPreTrainedModel):
         super().__init__(config)
         self.add_module(self.base_model_prefix, self.encoder_class(config))
         self.classifier = nn.Linear(self.base_model.pooled_width, config.num_labels)
+        self.patch_head = None
+        if config.classification_head == "patch":
+            self.head_stages = sorted({math.ceil(config.num_hidden_layers * quarter / 4) for quarter in (2, 3, 4)})
+            self.patch_head = PatchHead(len(self.head_stages) * config.hidden_size, config.num_labels)
         self.post_init()
+
+    def head_inputs(self, pixel_values: Tensor) -> list[Tensor]:
+        """Return the (batch, width, rows, columns) maps that the patch head reads, and the pooled vector as 1x1."""
+        return self._head_inputs(pixel_values, {})[0]
+
+    def _head_inputs(self, pixel_values: Tensor, kwargs: dict[str, Any]) -> tuple[list[Tensor], dict]:
+        outputs, optional = self._encode(pixel_values, self.head_stages, kwargs)
+        maps = self.base_model.feature_maps(outputs, pixel_values.shape, self.head_stages, normalize=True)
+        return [*maps, outputs.pooler_output[:, :, None, None]], optional
 
     @can_return_tuple
     def forward(
@@ -46,23 +67,39 @@ class ClassificationModel(LocalityPreTrainedModel):
         labels: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
         is_augmented: Tensor | None = None,
+        feature_maps: Sequence[Tensor] | None = None,
         **kwargs: Any,
     ) -> ImageClassifierOutput:
-        """Return the (batch, classes) logits of (batch, channels, height, width) images.
+        """Return the (batch, classes) logits of (batch, channels, height, width) images, and a patch head's `heatmaps`.
 
         Args:
-            labels: (batch,) class ids, or (batch, classes) soft targets such as CutMix's.
+            labels: (batch,) class ids, or (batch, classes) soft targets such as CutMix's. The maps learn from
+                (batch, rows, columns) ids instead, in which `num_labels` means that a patch shows nothing.
             num_items_in_batch: The number of labels in all batches of this step, which the Trainer passes.
             is_augmented: A collator's mark on a training batch, which is refused in evaluation mode.
+            feature_maps: With a patch head, the result of `head_inputs`, which replaces the encoder's pass.
         """
         _refuse_augmented_evaluation(self, is_augmented)
-        outputs = self.base_model(pixel_values, return_dict=True, **kwargs)
-        logits = self.classifier(outputs.pooler_output)
-        loss = None
-        if labels is not None:
+
+        def loss_of(logits: Tensor, patch_logits: Tensor | None = None) -> Tensor | None:
+            if labels is None:
+                return None
+            if patch_logits is not None and labels.ndim == 3:
+                return share_of_step(patch_loss(patch_logits, labels), labels, num_items_in_batch)
             loss = classification_loss(logits, labels, self.config.problem_type)
-            loss = share_of_step(loss, labels, num_items_in_batch)
-        return ImageClassifierOutput(loss, logits, outputs.hidden_states, outputs.attentions)
+            return share_of_step(loss, labels, num_items_in_batch)
+
+        if self.patch_head is None:
+            outputs = self.base_model(pixel_values, return_dict=True, **kwargs)
+            logits = self.classifier(outputs.pooler_output)
+            return ImageClassifierOutput(loss_of(logits), logits, outputs.hidden_states, outputs.attentions)
+
+        inputs, optional = self._head_inputs(pixel_values, kwargs) if feature_maps is None else (feature_maps, {})
+        logits, patch_logits = self.patch_head(inputs[:-1])
+        logits = logits + self.classifier(inputs[-1].flatten(1))
+        # The photo's probabilities are each patch's prior, so a class that the photo does not have stays dark.
+        heatmaps = with_nothing(patch_logits + logits.log_softmax(1)[:, :, None, None]).softmax(1)[:, :-1]
+        return HeatmapOutput(loss=loss_of(logits, patch_logits), logits=logits, heatmaps=heatmaps, **optional)
 
 
 class SegmentationModel(LocalityPreTrainedModel):

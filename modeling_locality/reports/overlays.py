@@ -30,6 +30,15 @@ def overlay(photo: np.ndarray, mask: np.ndarray) -> Image.Image:
     return Image.blend(Image.fromarray(photo), colors, 0.55)
 
 
+def heatmap_overlay(photo: np.ndarray, heatmap: np.ndarray) -> Image.Image:
+    """Lay a (height, width) map from 0 to 1 over a dimmed uint8 photo. Its colours mean the same in every picture."""
+    from matplotlib import colormaps
+
+    levels = Image.fromarray(np.rint(255 * heatmap).astype(np.uint8))
+    levels.putpalette(colormaps["inferno"](np.arange(256), bytes=True)[:, :3].tobytes())
+    return Image.blend(Image.fromarray(photo), levels.convert("RGB"), 0.7)
+
+
 def with_legend(picture: Image.Image, names: Sequence[str], ids: Iterable[int]) -> Image.Image:
     """Return the picture with the colour and the name of these class ids below it. A negative id is `ignored`."""
     from matplotlib import get_data_path  # its font has accents, Greek and Cyrillic

@@ -21,12 +21,22 @@ MAX_CONFUSED_CLASSES = 20
 MAX_LISTED_CLASSES = 200
 
 
+def _is_no_better_than_guessing(review: Review) -> bool:
+    if review.guess is None or len(review.worst_first) < 2:  # with one class, guessing is always right
+        return False
+    return review.results[review.score] <= review.shares[review.guess] + 1e-6
+
+
 def summary_text(review: Review) -> str:
     """Return the report's first sentences, which give the main score and the worst class."""
     results = review.results
     text = f"{SCORE_TITLES[review.score]} is {results[review.score]:.1%} on {results['samples']} images"
     if interval := results.get(f"{review.score}_interval"):
         text += f" (95% interval {interval[0]:.1%} to {interval[1]:.1%})"
+    if review.guess is not None:
+        text += f". Always answering “{review.class_names[review.guess]}” scores {review.shares[review.guess]:.1%}"
+        if _is_no_better_than_guessing(review):
+            text += ", so the model does no better than guessing"
     worst, worst_score = next(iter(review.worst_first.items()))
     mistake = review.commonest_mistake(worst)
     if mistake is None:
@@ -98,27 +108,16 @@ def _panels(photo: np.ndarray, masks: Sequence[np.ndarray]) -> Image.Image:
 
 def _examples(title: str, examples: Sequence[Example], review: Review) -> Section:
     pictures = []
-    for name, _, (caption, photo, masks) in examples:
+    for name, _, (caption, photo, masks, _) in examples:
         row = with_legend(_panels(photo, masks), review.class_names, np.unique(masks).tolist())
         pictures.append((f"{name}: {caption}", data_url(row)))
     return Section(title, review.thumbnail_text, pictures)
 
 
-def _collages(review: Review) -> Section:
-    pictures = []
-    for photo, masks, names, share_right in review.collages:
-        row = with_legend(_panels(photo, masks), names, range(len(names)))
-        pictures.append((f"{share_right:.0%} of this collage gets its own class", data_url(row)))
-    text = (
-        "Each row shows four images side by side, their classes, and the class that the classifier's head gives each "
-        "patch token. A dark patch gets a class that is not in the collage. The head was trained on the pooled vector, "
-        "so for a fair score of the patch tokens, run `locality evaluate --protocol collage`."
-    )
-    return Section("The class of each patch", text, pictures)
-
-
 def _sections(review: Review, folder: Path, curves_name: str) -> list[Section]:
     scores = [[title, f"{review.results[key]:.1%}"] for key, title in SCORE_TITLES.items() if key in review.results]
+    if review.guess is not None:
+        scores.append(["Always answering the commonest class", f"{review.shares[review.guess]:.1%}"])
     scores_text = (
         "The interval is a bootstrap over images. It shows what other images like these might score, and is too "
         "narrow for frames of one video."
@@ -136,7 +135,6 @@ def _sections(review: Review, folder: Path, curves_name: str) -> list[Section]:
         _confusion(review),
         _examples("The worst images", review.log.worst, review),
         _examples("Typical images", review.log.typical, review),
-        _collages(review),
     ]
 
 
@@ -223,5 +221,11 @@ def _suspect_labels(review: Review) -> Iterator[str]:
 
 def advice(review: Review) -> list[str]:
     """Suggest what to do next, from the scores and curves. docs/train.md lists the rules."""
+    if _is_no_better_than_guessing(review):  # the other rules would read meaning into noise
+        return [
+            "No better than guessing: the model has not learned these classes. Check that the photos under “The worst "
+            "images” still show what their labels are about at that size. Then train for more steps, or with few "
+            "photos try the recipe `classification/fast`."
+        ]
     found = [*_training_advice(review), *_rare_classes(review), *_suspect_labels(review)]
     return found or ["The figures show no sign of too short a run, overfitting, too rare a class or wrong labels."]

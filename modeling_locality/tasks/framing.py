@@ -1,5 +1,9 @@
-"""Centre crops of one size, for the tasks that look at an image as a whole."""
+"""Frames of one size, for the tasks that look at an image as a whole."""
 
+import logging
+import math
+import statistics
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +14,8 @@ from ..core.errors import UserError
 from ..core.options import checked_size
 from ..models import LocalityImageProcessor, as_pair
 from ..transforms.processors import at_size, color_settings, cropping_processor, output_size, with_fixed_size
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -45,6 +51,15 @@ def framing_processor(
     if ratio is None and inherited.tile_size is None:
         return at_size(inherited, size)
     return cropping_processor(size, ratio or 1.0, **color_settings(inherited))
+
+
+def whole_photo_size(sizes: Counter[tuple[int, int]], num_patches: float, patch_size: int) -> tuple[int, int]:
+    """Return a (height, width) of about `num_patches`, in the shape of a typical one of these (width, height) sizes."""
+    aspect = statistics.median_low(width / height for width, height in sizes.elements())
+    rows = min(max(round(math.sqrt(num_patches / aspect)), 1), round(num_patches))
+    height, width = rows * patch_size, max(round(num_patches / rows), 1) * patch_size
+    logger.info(f"The model sees each whole photo at {width}x{height}. `--crop_size` sets another size.")
+    return height, width
 
 
 def require_whole_patch(crop_size: int | Sequence[int], config: PreTrainedConfig) -> None:

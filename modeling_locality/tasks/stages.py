@@ -56,9 +56,9 @@ class Views(ABC):
         """Return features as the model's `feature_maps` argument, which takes the place of its backbone."""
         return [to_model(maps, self.model).permute(0, 3, 1, 2) for maps in features]
 
-    @abstractmethod
     def grow(self, step: int, num_steps: int) -> None:
-        """Compute the features that are due by this step of the run."""
+        """Compute the features that are due by this step of the run, unless all were computed before it."""
+        return
 
     @abstractmethod
     def num_photos_at(self, step: int) -> int:

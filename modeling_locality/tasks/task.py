@@ -15,10 +15,10 @@ from ..backbones.conversion import Head
 from ..backbones.exported import Tiling
 from ..backbones.loading import ModelSource
 from ..core.errors import UserError
-from ..core.options import Options, Size
+from ..core.options import Options, Size, require_choice
 from ..data.loading import Data, load_labelled
 from ..data.options import DataOptions, MaskOptions
-from ..data.rows import Row, Rows
+from ..data.rows import Row
 from ..metrics.review import Review
 from ..models import LocalityImageProcessor
 from ..reports.card import CardSection
@@ -26,6 +26,7 @@ from ..reports.formatting import cell_text
 from ..reports.page import Section
 from ..training.trainer import LocalityTrainer
 from ..transforms.collator import TaskCollator
+from .polygons import POLYGON_WRITERS
 from .prediction_folder import PredictionWriter
 from .settings import Settings
 
@@ -54,8 +55,9 @@ class PredictionOptions(Options):
         input_size: Feed photos at this shorter side, or height and width. Smaller is faster.
         average_flips: Also segment each photo's mirror image, and average the two. It takes twice as long.
         merge_tokens: Merge this share of a segmenter's patch tokens in its later blocks, to save time. Try 0.5.
-        format: Also write a segmenter's masks as polygons to correct: labelme or coco.
+        format: Also write masks, or the maps of `classification/fast`, as polygons to correct: labelme or coco.
         save_confidence: Also write a segmenter's confidence in each pixel, as a grey picture.
+        save_heatmaps: Also write where a classifier finds each photo's likeliest class, as a picture.
         overwrite: Delete the predictions that the output folder holds, instead of adding to them.
         device: By default the accelerator, if there is one.
         bf16: Run under bfloat16 autocast.
@@ -69,9 +71,15 @@ class PredictionOptions(Options):
     merge_tokens: float = 0.0
     format: str | None = None
     save_confidence: bool = False
+    save_heatmaps: bool = False
     overwrite: bool = False
     device: str | None = None
     bf16: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.format is not None:
+            require_choice("format", self.format, POLYGON_WRITERS)
 
 
 class Task(ABC):
@@ -99,8 +107,8 @@ class Task(ABC):
     def set_up(self, settings: Settings, args: TrainingArguments) -> Setup:
         """Load the data, and build the model and the collator."""
 
-    def add_pictures(self, review: Review, model: ModelSource, processor: LocalityImageProcessor, rows: Rows) -> None:
-        """Add to a review the pictures that need further forward passes on some of the scored `rows`."""
+    def add_pictures(self, review: Review, model: ModelSource, processor: LocalityImageProcessor) -> None:
+        """Add to a review the pictures that need further passes through the model."""
         return
 
     def report_sections(self, results: dict[str, Any], config: PreTrainedConfig) -> list[Section]:
@@ -136,10 +144,10 @@ class SupervisedTask(Task):
         """Return how `predict` cuts up a large photo, if it does."""
         return None
 
-    def check_outputs(self, options: PredictionOptions) -> None:
-        """Refuse options that ask for files that this task cannot write."""
-        if options.format or options.save_confidence:
-            raise UserError("`format` and `save_confidence` apply to segmenters. Leave them out for this model.")
+    def check_outputs(self, model: PreTrainedModel, options: PredictionOptions) -> None:
+        """Refuse options that ask for files that this model cannot give."""
+        if options.save_heatmaps:
+            raise UserError("`save_heatmaps` applies to classifiers. Leave it out for this model.")
 
     @abstractmethod
     def predict(

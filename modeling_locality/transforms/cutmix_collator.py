@@ -25,7 +25,7 @@ from .collator import (
     stack_labels,
     weigh_for_step,
 )
-from .crops import resized_crops, shifted_crops
+from .crops import resize, resized_crops, shifted_crops
 from .cutmix import cutmix, erase, mixup
 from .policies import Policy, apply_operations, draw_operations
 from .processors import at_size, from_transformers_processor, normalize, output_size
@@ -57,6 +57,7 @@ class CutMixCollator(TaskCollator, Options):
         crop_size: The size to train on. Without it and a processor, the first image's size.
         crop_padding: How far a crop may shift, over reflected borders. By default an eighth of the crop.
         crop_scale: Take random resized crops with this (low, high) share of the area instead.
+        whole_photo: Squeeze each whole photo into `crop_size`, so that no crop cuts away what its label is about.
         flip_prob: The chance of a horizontal flip.
         auto_augment: AutoAugment's `"cifar10"` or `"imagenet"` policy, `"rand"` (2 operations at magnitude 9), or
             `"jitter"` (brightness, contrast and saturation within 0.4).
@@ -73,6 +74,7 @@ class CutMixCollator(TaskCollator, Options):
     crop_size: int | Sequence[int] | None = None
     crop_padding: NonNegativeInt | None = None
     crop_scale: AreaRange | None = None
+    whole_photo: bool = False
     flip_prob: Share = 0.5
     auto_augment: Policy | None = None
     cutmix_alpha: NonNegativeFloat = 1.0
@@ -83,6 +85,8 @@ class CutMixCollator(TaskCollator, Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.whole_photo and (self.crop_scale or self.crop_padding):
+            raise UserError("`crop_scale` and `crop_padding` crop the photo. Set `whole_photo` to false to use them.")
         self._use_processor(self.image_processor)
         # In shared memory, so that data loader workers and the main process all see them change.
         self._has_mixed, self._has_warned = torch.zeros(2, dtype=torch.bool).share_memory_()
@@ -131,7 +135,9 @@ class CutMixCollator(TaskCollator, Options):
     def _augment(self, rows: RowBatch, random: RowRandom) -> Tensor:
         images = [row_image(row, self.processor) for row in rows]
         size = self._size or (images[0].shape[1], images[0].shape[2])
-        if self.crop_scale is None:
+        if self.whole_photo:
+            crops = shifted_crops([resize(image, size) for image in images], size, 0, self.flip_prob, random)
+        elif self.crop_scale is None:
             padding = min(size) // 8 if self.crop_padding is None else self.crop_padding
             crops = shifted_crops(images, size, padding, self.flip_prob, random)
         else:

@@ -5,9 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -60,16 +58,15 @@ class ClassificationScorer(Scorer):
                 f"labelled “{model.config.id2label.get(truth)}” (probability {probability:.0%}), "
                 f"predicted “{model.config.id2label[prediction]}”"
             )
-            thumbnail = partial(self._thumbnail, caption, batch["pixel_values"][index])
+            thumbnail = partial(self._thumbnail, caption, batch["pixel_values"][index], (truth, prediction))
             self.log.add(names[index] or str(len(self.log.scores)), probability, counts[index], thumbnail)
             self.log.confusion[truth, prediction] += 1
         if labels.ndim == 1 and model.config.problem_type == "multi_label_classification":
             labels = F.one_hot(labels, logits.shape[1])
         self.count(len(labels), classification_loss(logits, labels, model.config.problem_type), len(labels))
 
-    def _thumbnail(self, caption: str, pixel_values: Tensor) -> Thumbnail:
-        photo = Image.fromarray(as_photo(pixel_values, self.processor))
-        return Thumbnail(caption, np.array(ImageOps.contain(photo, (160, 160), Image.Resampling.NEAREST)))
+    def _thumbnail(self, caption: str, pixel_values: Tensor, classes: tuple[int, int]) -> Thumbnail:
+        return Thumbnail(caption, as_photo(pixel_values, self.processor), classes=classes)
 
     def compute(self) -> dict[str, Any]:
         return super().compute() | {"accuracy_interval": score_interval(self.log.counts)}
@@ -88,4 +85,5 @@ class ClassificationScorer(Scorer):
             unit="images",
             suspect_below=0.05,
             log=self.log,
+            guess=totals.most_common(1)[0][0],
         )

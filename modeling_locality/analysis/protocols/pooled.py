@@ -25,6 +25,7 @@ from .scored import Scored
 KNN_NEIGHBOURS = 20
 KNN_TEMPERATURE = 0.07
 LINEAR_C = 0.1
+_ABSENT_LOGIT = -100.0  # of a class without training images
 _QUERIES_AT_ONCE = 256
 
 Features = tuple[Tensor, Tensor]  # (images, width) vectors and (images,) labels
@@ -43,20 +44,32 @@ def knn_scores(train: Features, features: Tensor, num_labels: int) -> Tensor:
     return torch.zeros(len(features), num_labels).scatter_add_(1, train[1][indices], (cosines / KNN_TEMPERATURE).exp())
 
 
-def linear_scores(train: Features, features: Tensor, num_labels: int) -> Tensor:
-    """Return class probabilities from a logistic regression on standardised features."""
+def fit_linear(train: Features, num_labels: int) -> tuple[Tensor, Tensor]:
+    """Fit a logistic regression on standardised features, and return its weight and bias for the raw ones."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
-    from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
-    probe = make_pipeline(StandardScaler(), LogisticRegression(C=LINEAR_C, max_iter=1000))
+    vectors, labels = train
+    weight = torch.zeros(num_labels, vectors.shape[1])
+    bias = torch.full((num_labels,), _ABSENT_LOGIT)
+    bias[labels] = 0
+    if len(labels.unique()) == 1:
+        return weight, bias
+    scaler = StandardScaler()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
-        probe.fit(train[0].numpy(), train[1].numpy())
-    scores = torch.zeros(len(features), num_labels)
-    scores[:, probe.classes_] = torch.from_numpy(probe.predict_proba(features.numpy())).float()
-    return scores
+        warnings.filterwarnings("ignore", "The number of unique classes")
+        probe = LogisticRegression(C=LINEAR_C, max_iter=1000).fit(scaler.fit_transform(vectors.numpy()), labels.numpy())
+    scored = probe.classes_[-len(probe.coef_) :]  # of two classes, the first has a logit of 0
+    weight[scored] = torch.from_numpy(probe.coef_ / scaler.scale_).float()
+    bias[scored] = torch.from_numpy(probe.intercept_ - probe.coef_ @ (scaler.mean_ / scaler.scale_)).float()
+    return weight, bias
+
+
+def linear_scores(train: Features, features: Tensor, num_labels: int) -> Tensor:
+    """Return class probabilities from a logistic regression on standardised features."""
+    return F.linear(features, *fit_linear(train, num_labels)).softmax(1)
 
 
 def score_knn(source: ModelSource, data: DataOptions, masks: MaskOptions, options: EvaluationOptions) -> Scored:

@@ -58,8 +58,8 @@ def read_recipe_file(path: Path, chain: tuple[Path, ...] = ()) -> dict[str, Any]
 def overridden(base: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Return `base` with each of `overrides` applied in turn.
 
-    Setting `max_minutes` removes an earlier length in steps or epochs, and the reverse. Setting an interval such as
-    `eval_steps` also sets its strategy to `steps`.
+    Setting `max_minutes` removes an earlier length in steps or epochs, and the reverse. Such a length also removes
+    an earlier `min_steps`. Setting an interval such as `eval_steps` also sets its strategy to `steps`.
     """
     values = dict(base)
     for override in overrides:
@@ -69,6 +69,7 @@ def overridden(base: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict[s
             values.pop("num_train_epochs", None)
         if given & {"max_steps", "num_train_epochs"}:
             values.pop("max_minutes", None)
+            values.pop("min_steps", None)
         steps = str(values.get("max_steps"))
         if "num_train_epochs" in given and "max_steps" not in override and steps.isdigit():
             logger.warning(f"`num_train_epochs` has no effect beside `max_steps: {steps}`. Add `--max_steps -1`.")

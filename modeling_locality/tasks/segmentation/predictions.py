@@ -21,9 +21,9 @@ from ...models import LocalityImageProcessor, as_pair
 from ...reports.overlays import PALETTE, class_color, overlay, with_legend
 from ...transforms.processors import as_photo
 from ..framing import require_patches
+from ..polygons import POLYGON_WRITERS, class_boxes
 from ..prediction_folder import PredictionWriter, Table
 from ..task import PredictionOptions
-from .polygons import POLYGON_WRITERS, class_boxes
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,7 @@ from ...backbones.exported import Tiling
 from ...backbones.spec import label_names
 from ...core.devices import evaluating, precision
 from ...core.errors import UserError
-from ...core.options import Options, checked_size, require_choice
+from ...core.options import Options, checked_size
 from ...core.progress import progress
 from ...data.decoding.masks import MaskFormat
 from ...data.labels import Trained
@@ -40,7 +40,6 @@ from ..task import PredictionOptions, Setup, SupervisedTask
 from .cutmix_views import FEW_PHOTOS, CutMixViews
 from .loss import BalancedLoss, LossOptions, class_weights
 from .merging import MergingSegmenter
-from .polygons import POLYGON_WRITERS
 from .predictions import MaskPrediction, MaskWriter, predict_masks
 from .views import PhotoViews
 
@@ -205,10 +204,6 @@ class SegmentationTask(SupervisedTask):
 
     def tiling(self, model: PreTrainedModel, processor: LocalityImageProcessor) -> Tiling:
         return default_tiling(model, processor)
-
-    def check_outputs(self, options: PredictionOptions) -> None:
-        if options.format is not None:
-            require_choice("format", options.format, POLYGON_WRITERS)
 
     def predict(
         self, model: PreTrainedModel, processor: LocalityImageProcessor, rows: Iterable[Row], options: PredictionOptions

@@ -13,8 +13,8 @@ import modeling_locality as ml
 from modeling_locality.core.output_folder import OutputFolder
 from modeling_locality.data.loading import load_labelled
 from modeling_locality.data.options import DataOptions, MaskOptions
+from modeling_locality.tasks.polygons import coco_annotations, labelme_shapes
 from modeling_locality.tasks.prediction_folder import Photo, PredictionFolder
-from modeling_locality.tasks.segmentation.polygons import coco_annotations, labelme_shapes
 from modeling_locality.tasks.segmentation.predictions import MaskPrediction, MaskWriter
 from modeling_locality.tasks.task import PredictionOptions
 from tests.support.files import load_masks, masks_of, noise, write_image

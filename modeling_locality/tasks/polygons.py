@@ -18,12 +18,12 @@ from pycocotools import mask as coco_masks
 from scipy.ndimage import find_objects
 from scipy.spatial import KDTree
 
-from ...core.errors import UserError
-from ...core.files import COCO_FILE, COCO_FOLDER, LABELME_FOLDER
-from ...core.storage import write_text
-from ...data.decoding.masks import count_values
-from ...data.decoding.shapes import checked_points, polygon_shape, require_few_shapes, require_pixel_coordinates
-from ...data.records import CLASSES_KEY, background_id
+from ..core.errors import UserError
+from ..core.files import COCO_FILE, COCO_FOLDER, LABELME_FOLDER
+from ..core.storage import write_text
+from ..data.decoding.masks import count_values
+from ..data.decoding.shapes import checked_points, polygon_shape, require_few_shapes, require_pixel_coordinates
+from ..data.records import CLASSES_KEY, background_id
 
 logger = logging.getLogger(__name__)
 
