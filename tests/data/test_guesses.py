@@ -145,6 +145,23 @@ def test_a_coco_export_joins_mask_images(tmp_path):
     assert (read(loaded)["x"], read(loaded)["0"]) == ([0, 1, 0, 0], [2, 0, 0, 0])
 
 
+def test_guesses_beside_a_yolo_export_lose_to_its_labels(tmp_path, predict):
+    photos(tmp_path / "images/train", "ab")
+    labels = {f"labels/train/{name}.txt": "0 0 0.75 1 0.75 1 1 0 1" for name in "ab"}
+    write(tmp_path, {"data.yaml": "train: images/train\nnames: [crack]", **labels})
+    predict(tmp_path / "images", tmp_path / "guessed", format="labelme")
+    assert read(load_masks(tmp_path, ALL)) == {"a": [0, 0, 0, 1], "b": [0, 0, 0, 1]}
+
+
+def test_a_classifiers_untouched_table_is_never_scored(tmp_path):
+    classifier = save(tiny(), tmp_path / "model")
+    table = ml.predict(classifier, photos(tmp_path / "photos", "abc")).save(tmp_path / "photos")
+    with pytest.raises(UserError, match="all guesses"):
+        ml.evaluate(classifier, table)
+    table.write_text(table.read_text() + "\n")
+    assert ml.evaluate(classifier, table)["accuracy"] == 1
+
+
 def test_a_corrected_mask_beats_its_untouched_polygons(tmp_path, predict):
     guessed = predict(photos(tmp_path / "photos", "ab"), tmp_path / "guessed", format="labelme")
     painted = Image.open(guessed / "masks/a.png").transpose(Image.Transpose.FLIP_TOP_BOTTOM)

@@ -106,7 +106,7 @@ def _read_source(options: DataOptions, wanted: Wanted, choose: SplitChooser | No
     own = find_own_files(listing)
     own.results.discard((path.name,) if path.is_file() else ())
     listing = listing.without(own.results.union(*own.masks.values()))
-    listing = replace(listing, guesses=frozenset(own.polygons & own.untouched))
+    listing = replace(listing, guesses=frozenset(own.untouched))
     if wanted not in ("masks", "either") and listing.without(own.copies).images:
         listing = listing.without(own.polygons | (own.copies & own.untouched))
     unread = list(map(shown, listing.with_suffix(*UNREAD_SUFFIXES)))
@@ -198,7 +198,7 @@ def _read_image_files(listing: Listing, own: OwnFiles, options: DataOptions, wan
     described = _find_data_yaml(listing, options, wanted)
     given_root = listing.root
     if described:
-        listing = described.listing
+        listing = replace(described.listing, guesses=listing.guesses)
     if wanted in ("masks", "either"):
         source = _read_masks_and_shapes(listing, own, described, options)
     elif wanted == "classes":
@@ -289,11 +289,6 @@ def _labelled(source: Source) -> Iterator[Record]:
     return (record for records in source.splits.values() for record in records if record.is_labelled)
 
 
-def _read_shapes(listing: Listing, described: DataYaml | None, options: DataOptions) -> Source | None:
-    source = read_labelme(listing, options) or read_coco(listing, options) or read_yolo(listing, options, described)
-    return source or read_run_lengths(listing, options)
-
-
 def _read_classes(listing: Listing, described: DataYaml | None, options: DataOptions, wanted: Wanted) -> Source:
     """Read a label file or class folders. If `classes` are wanted and the data has shapes instead, return those."""
     if wanted == "photos":
@@ -316,10 +311,10 @@ def _read_classes(listing: Listing, described: DataYaml | None, options: DataOpt
             if not tables:
                 source.class_names = None
             return source
-        shapes = _read_shapes(listing, described, options) if wanted == "classes" else None
+        shapes = _read_masks_and_shapes(listing, OwnFiles(), described, options) if wanted == "classes" else None
         if shapes is None:
             raise
         return shapes
     if wanted == "classes" and not has_classes:
-        return _read_shapes(listing, described, options) or source
+        return _read_masks_and_shapes(listing, OwnFiles(), described, options) or source
     return source

@@ -187,7 +187,9 @@ def read_metadata(listing: Listing, files: list[Parts], options: DataOptions) ->
             split = folder  # such as Kaggle's `test_images`
         split = split or "train"
         split = first_spelling.setdefault(_split_key(split), split)
-        record = listing.record(parts, label or None)
+        record = listing.record(parts, label or None)._replace(
+            is_guess=bool(label) and listing.guesses.issuperset(files)
+        )
         if Path(parts[0]).is_absolute():  # names end up in reports, so this one keeps only its own folder
             record = record._replace(name=shown((Path(parts[0]).name, parts[-1])))
         splits[split].append(record)

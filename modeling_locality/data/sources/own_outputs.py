@@ -26,7 +26,7 @@ class OwnFiles:
         masks: The masks that `predict` wrote, by the folder that it wrote to.
         polygons: Its LabelMe and COCO files.
         copies: The copies of the photos that go with those.
-        untouched: The masks, polygons and copies that nobody has changed since.
+        untouched: The masks, polygons, copies and tables of labels that nobody has changed since.
     """
 
     results: set[Parts] = field(default_factory=set)
@@ -44,8 +44,7 @@ class OwnFiles:
             (self.copies if is_photo(parts) else self.polygons).add(parts)
         else:
             self.results.add(parts)
-            return
-        if output.owns(name):
+        if (parts not in self.results or name == files.LABELS_FILE) and output.owns(name):
             self.untouched.add(parts)
 
 
