@@ -64,8 +64,8 @@ def few_label_tables() -> dict[str, str]:
 
 def draw_curve(path: Path) -> None:
     with matplotlib.rc_context(STYLE):
-        figure, axes = panels(list(SETS.values()), sharey=True)
-        for axis, data in zip(axes.flat, SETS, strict=True):
+        figure, axes = panels(list(SETS.values()), share="row")
+        for axis, data in zip(axes, SETS, strict=True):
             for method, title in CURVES.items():
                 means = []
                 for masks in MASKS:
@@ -73,6 +73,6 @@ def draw_curve(path: Path) -> None:
                 axis.plot(list(MASKS.values()), means, marker="o", label=title)
             axis.set_xlabel("Masks")
             axis.set_ylim(bottom=0, top=70)
-        axes[0, 0].set_ylabel(f"mIoU after {CURVE_MINUTES} minutes on one core")
-        axes[0, 1].legend()
+        axes[0].set_ylabel(f"mIoU after {CURVE_MINUTES} minutes on one core")
+        axes[1].legend()
         save_figure(figure, path)

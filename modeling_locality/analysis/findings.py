@@ -3,6 +3,8 @@
 docs/analyze.md states the verdict's rules.
 """
 
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ LOCAL_MAD = 0.1
 # evenly over the image, has about 0.13, so with this much on other patches a low MAD must come from near ones.
 MIN_ON_OTHER_PATCHES = 1 / 3
 MAX_CLS_COSINE = 0.8
+_SAME_MAD = 0.01  # Mean MADs that are closer than this are called equal.
 _MIN_GRID = 8  # On a smaller grid, even the next patch is much further away than `LOCAL_MAD`.
 
 
@@ -56,8 +59,7 @@ def findings(result: Analysis) -> list[str]:
         f"{is_local.sum() or 'None'} of its {len(is_local)} heads {verb} locally (MAD under {LOCAL_MAD}, with at least "
         "a third of the attention on other patches)."
     ]
-    layer = int(np.argmin([min(heads) for heads in mad]))
-    head = int(np.argmin(mad[layer]))
+    layer, head = result.lowest_head
     lowest = (
         f"The lowest MAD, {summary['min_mad']:.3f}, is that of head {head + 1} of block {layer + 1}, which looks "
         f"{summary['mad_pixels'][layer][head]:.1f} px away on average."
@@ -82,6 +84,22 @@ def findings(result: Analysis) -> list[str]:
     return sentences
 
 
+def early_locality(results: Sequence[Analysis]) -> str:
+    """Say which of several models is the most local in the first third of its blocks."""
+    early = [float(np.mean(result.block_mad[: math.ceil(len(result.layouts) / 3)])) for result in results]
+    order = np.argsort(early, kind="stable")
+    figures = ", ".join(f"{early[index]:.3f} for {results[index].name}" for index in order)
+    best, second = order[:2]
+    if early[second] - early[best] < _SAME_MAD:
+        outcome = f"{results[best].name} and {results[second].name} are about equally local"
+    else:
+        outcome = f"{results[best].name} is {'more' if len(results) == 2 else 'the most'} local"
+    text = f"{outcome} early on. In the first third of the blocks, the mean MAD is {figures}."
+    if len({result.layouts[0].grid for result in results}) > 1:
+        text += " Their grids of patches differ, which changes MAD too."
+    return text
+
+
 def outlier_norms(result: Analysis) -> str:
     layer = result.outlier_layer
     return (
@@ -104,10 +122,11 @@ def verdict(result: Analysis) -> list[Finding]:
     found = [finding for rule in rules if (finding := rule(result))]
     if found:
         return found
+    is_mixing = mixing_heads(result)
     text = (
         "Outliers, the patches whose tokens have a far larger norm than the others, are "
-        f"{result.summary['max_outlier_fraction']:.2%} of its patches. {mixing_heads(result).mean():.0%} of its heads "
-        f"attend to other patches, and {local_heads(result).sum()} to nearby ones."
+        f"{result.summary['max_outlier_fraction']:.2%} of its patches. {is_mixing.sum()} of its {len(is_mixing)} heads "
+        f"attend to other patches, and {local_heads(result).sum()} of the {len(is_mixing)} mostly to nearby ones."
     )
     if min(result.layouts[0].grid) < _MIN_GRID:
         text += " Its grid is too small to tell near patches from far ones."

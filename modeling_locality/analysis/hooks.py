@@ -15,6 +15,7 @@ from ..metrics.tokens import token_norms
 from ..models import LocalityImageProcessor
 from ..transforms.processors import as_photo, seen_share
 from .features.attention import locate_patch, to_grid
+from .snapshots import snapshot_bytes
 
 NORM_EDGES = np.logspace(-3, 6, 9 * 24 + 1)
 NUM_SAMPLES = 3
@@ -45,6 +46,7 @@ class Sample:
     """One photo as the model saw it, and its (rows, columns) maps by layer. Attention is averaged over heads."""
 
     name: str
+    pixel_values: Tensor
     photo: np.ndarray
     seen_share: tuple[float, float]  # The centre crop kept these shares of the photo's height and width.
     cls_attention: dict[int, np.ndarray] = field(default_factory=dict)
@@ -57,10 +59,11 @@ def centre_patch(layout: TokenLayout) -> tuple[int, int]:
 
 
 class SampleHook(Hook):
-    """Keeps the attention maps and patch norms of the first few photos."""
+    """Keeps the attention maps and patch norms of the first few photos, and each layer's size in the explorer."""
 
     def __init__(self) -> None:
         self.samples: list[Sample] = []
+        self.snapshot_bytes: dict[int, int] = {}
 
     def start(self, batch: Batch, processor: LocalityImageProcessor | None) -> None:
         """Prepare for a batch. Each photo is rebuilt from `pixel_values`, so its maps line up whatever was cropped."""
@@ -68,11 +71,12 @@ class SampleHook(Hook):
         for index, pixels in enumerate(batch.pixel_values[: NUM_SAMPLES - len(self.samples)]):
             size = batch.sizes[index]
             share = seen_share(processor, size) if size and processor else (1, 1)
-            self._current.append(Sample(batch.names[index], as_photo(pixels, processor), share))
+            self._current.append(Sample(batch.names[index], pixels.clone(), as_photo(pixels, processor), share))
         self.samples += self._current
 
     def on_attention(self, layer: int, call: AttentionCall) -> None:
         layout = call.layout
+        self.snapshot_bytes[layer] = snapshot_bytes(call)
 
         def attention_map(image: int, window: int, token: int) -> np.ndarray:
             logits = call.logits(slice(image, image + 1), slice(token, token + 1))[0, window, :, 0]
@@ -100,10 +104,10 @@ class GaussianHook(Hook):
         self._sums[layer] = values.mean(-1).sum(0).cpu().double().numpy() + self._sums.get(layer, 0)
         self._counts[layer] += len(values)
 
-    def summary(self) -> dict[str, list[list[float]]]:
-        """Return the figures by `[layer][head]`, up to the last layer with the bias. A layer without it has none."""
+    def summary(self, depth: int) -> dict[str, list[list[float]]]:
+        """Return the figures by `[layer][head]`, if any layer has the bias. A layer without it has no heads."""
         summary = defaultdict(list)
-        for layer in range(max(self._sums, default=-1) + 1):
+        for layer in range(depth if self._sums else 0):
             sums = self._sums.get(layer, np.zeros((0, 2)))
             widths, strengths = (sums / self._counts[layer]).T.tolist()
             summary["gaussian_width"].append(widths)

@@ -21,7 +21,6 @@ from ..metrics.tokens import OutlierRule
 from .hooks import GaussianHook, MetricsHook, SampleHook
 from .probes import probe_outliers
 from .result import Analysis, AnalysisSettings, Origin
-from .snapshots import SnapshotHook
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -33,7 +32,7 @@ class AnalysisOptions(Options):
     renormalize: bool = True
     rule: OutlierRule = field(default_factory=OutlierRule)
     probes: bool = False
-    explorer_bytes: int = 0
+    explorer_blocks: Sequence[PositiveInt] = ()
     hints: LayoutHints = NO_HINTS
     device: str | None = None  # None leaves the model where it is
 
@@ -46,14 +45,16 @@ def measure_locality(pretrained: Pretrained, images: Images, options: AnalysisOp
         raise UserError("There are no images to analyse.")
     size = first.pixel_values.shape[2:]
     backbone = pretrained.backbone(first.pixel_values.shape[1:], options.hints)
+    depth = len(backbone.blocks)
+    if max(options.explorer_blocks, default=0) > depth:
+        raise UserError(f"{pretrained.name} has {depth} blocks, so `explorer_blocks` must be from 1 to {depth}.")
     if options.device is not None:
         backbone.encoder.to(options.device)
 
     metrics = MetricsHook(LocalityAccumulator(options.rule, options.renormalize))
     samples = SampleHook()
     gaussians = GaussianHook()
-    explorer = SnapshotHook(backbone, options.explorer_bytes)
-    model = HookedModel(backbone, [metrics, samples, gaussians, explorer])
+    model = HookedModel(backbone, [metrics, samples, gaussians])
     bar = tqdm(desc="Analysing", total=images.count, unit="image", leave=False, delay=2, disable=None)
     with bar:
         for batch in chain([first], batches):
@@ -79,14 +80,15 @@ def measure_locality(pretrained: Pretrained, images: Images, options: AnalysisOp
             outlier_ratio=options.rule.ratio,
             outlier_threshold=options.rule.threshold,
         ),
-        gaussians=gaussians.summary(),
+        gaussians=gaussians.summary(depth),
         norm_histograms=metrics.norm_histograms,
         outlier_places=metrics.outlier_places,
         samples=samples.samples,
         notices=images.notices,
-        snapshots=explorer.snapshots(),
+        snapshot_bytes=samples.snapshot_bytes,
         origin=Origin(
             model=pretrained.name,
+            base_model=getattr(pretrained.config, "base_model_name", None),
             data=None if images.place == DEMO_PHOTOS else images.place,
             converts=family.converts(pretrained.model),
             gains_from_readout=family.gains_from_readout,

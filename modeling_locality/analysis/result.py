@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
+from ..core.provenance import Provenance
 from ..metrics.intervals import bootstrap_interval
 from ..metrics.layout import TokenLayout
 from ..metrics.locality_accumulator import PerImage, late_layers, summarize
@@ -27,6 +28,7 @@ class Origin(NamedTuple):
     """The facts from which the verdict builds its commands. `data` is None unless the photos are the user's folder."""
 
     model: str = "MODEL"
+    base_model: str | None = None
     data: str | None = None
     converts: bool = False
     gains_from_readout: bool = False
@@ -46,7 +48,9 @@ class Analysis:
     outlier_places: dict[int, np.ndarray] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
     origin: Origin = field(default_factory=Origin)
-    snapshots: list[BlockSnapshot] = field(default_factory=list)  # The explorer's most important blocks come first.
+    provenance: Provenance | None = None
+    snapshot_bytes: dict[int, int] = field(default_factory=dict)  # what one photo takes in the explorer, by layer
+    snapshots: list[BlockSnapshot] = field(default_factory=list)  # one for each depth that the explorer shows
     history: list[dict[str, Any]] = field(default_factory=list)
     probes: ProbeResults | None = None
     notices: list[str] = field(default_factory=list)
@@ -58,6 +62,22 @@ class Analysis:
     @property
     def mean_entropy(self) -> float:
         return float(np.concatenate(self.summary["entropy"]).mean())
+
+    @property
+    def block_mad(self) -> list[float]:
+        """Each layer's mean MAD over its heads."""
+        return [float(np.mean(heads)) for heads in self.summary["mad"]]
+
+    @property
+    def local_layer(self) -> int:
+        """The layer with the lowest mean MAD."""
+        return int(np.argmin(self.block_mad))
+
+    @property
+    def lowest_head(self) -> tuple[int, int]:
+        """The layer and the index of the head with the lowest MAD."""
+        layer = int(np.argmin([min(heads) for heads in self.summary["mad"]]))
+        return layer, int(np.argmin(self.summary["mad"][layer]))
 
     @property
     def outlier_layer(self) -> int:

@@ -9,14 +9,15 @@ from typing import Any, overload
 from torch import nn
 from transformers import BaseImageProcessor
 
+from ..analysis.explored_blocks import select_blocks, take_snapshots
 from ..analysis.measuring import AnalysisOptions, measure_locality
-from ..analysis.snapshots import EXPLORER_BYTES
 from ..backbones.loading import ModelSource, announce, as_sources, load_pretrained, stored_intensity
 from ..backbones.tracing import LayoutHints
 from ..core.devices import choose_device
 from ..core.files import ANALYSIS_FILES, HISTORY_FILE
 from ..core.options import parse_options
 from ..core.output_folder import OutputFolder
+from ..core.provenance import Provenance
 from ..core.storage import read_record
 from ..data.inputs import ImageInput, find_images
 from ..data.options import DataOptions
@@ -41,6 +42,7 @@ def analyze(
     outlier_ratio: float = 3.0,
     outlier_threshold: float | None = None,
     probes: bool = False,
+    explorer_blocks: Sequence[int] = (),
     blocks: Sequence[nn.Module] | None = None,
     grid: Sequence[int] | None = None,
     num_prefix_tokens: int | None = None,
@@ -65,6 +67,7 @@ def analyze(
         outlier_ratio: A patch is an outlier above this multiple of its image's median patch norm.
         outlier_threshold: An absolute norm to use instead.
         probes: Also test what the outlier tokens hold, in a second pass.
+        explorer_blocks: Blocks of the first model, counted from 1, that the report's explorer must include.
         blocks: The model's blocks, each of which takes and returns (batch, tokens, width).
         grid: The (rows, columns) of its patches.
         num_prefix_tokens: How many tokens come before the patches.
@@ -82,7 +85,7 @@ def analyze(
         renormalize=renormalize,
         rule=OutlierRule(outlier_ratio, outlier_threshold),
         probes=probes,
-        explorer_bytes=EXPLORER_BYTES // len(sources),
+        explorer_blocks=explorer_blocks,
         hints=LayoutHints(blocks=blocks and list(blocks), grid=grid, num_prefix_tokens=num_prefix_tokens),
     )
     announce(sources[0], None if isinstance(sources[0], nn.Module) else device)
@@ -92,15 +95,26 @@ def analyze(
         images = images.replayable()
     results = AnalysisResults()
     for source in sources:
+        pretrained = None  # frees the previous model before the next one is loaded
         pretrained = load_pretrained(source, image_processor)
         place = None if isinstance(source, nn.Module) else str(choose_device(device))
         own_images = images.for_model(pretrained.stored_processor)
-        analysis = measure_locality(pretrained, own_images, replace(options, device=place))
-        results.append(AnalysisResult.of(analysis))
-        history = Path(pretrained.name, HISTORY_FILE)
-        if not isinstance(source, nn.Module) and history.is_file():
-            results[-1].history = read_record(history)["evaluations"]
-        del pretrained  # free this model before the next one is loaded
+        own_options = replace(options, device=place, explorer_blocks=() if results else options.explorer_blocks)
+        result = AnalysisResult.of(measure_locality(pretrained, own_images, own_options))
+        if any(other.name == result.name for other in results):
+            result.name += f" ({len(results) + 1})"
+        if not isinstance(source, nn.Module):
+            result.provenance = Provenance.find(pretrained.name)
+            history = Path(pretrained.name, HISTORY_FILE)
+            result.history = read_record(history)["evaluations"] if history.is_file() else []
+        results.append(result)
+
+    # The explorer shows every model at the depths where any of them is most local, which are known only now.
+    selection = select_blocks(results, options.explorer_blocks)
+    for index in reversed(range(len(sources))):
+        pretrained = pretrained or load_pretrained(sources[index], image_processor)
+        take_snapshots(results[index], pretrained, selection, index, options.hints)
+        pretrained = None
     if output_dir is not None:
         results.save(output_dir)
     return results if isinstance(model, list | tuple) else results[0]

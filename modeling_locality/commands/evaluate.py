@@ -23,6 +23,7 @@ from ..core.errors import UserError
 from ..core.locations import is_local_path, shown_name
 from ..core.options import parse_options, require_choice
 from ..core.output_folder import OutputFolder
+from ..core.provenance import Provenance
 from ..core.storage import read_json, record_text, write_record
 from ..data.options import DataOptions, MaskOptions
 from ..metrics.review import Curves, Review
@@ -92,7 +93,7 @@ def evaluate(
     for source in sources:
         result = _score(protocol, source, data_options, masks, settings)
         if result.review:
-            reviews.append((shown_name(source_name(source)), _with_curves(result.review, source)))
+            reviews.append((shown_name(source_name(source)), _with_training(result.review, source)))
         details = {"model": source_name(source), "data": data_options.data, "bf16": settings.bf16}
         results.append(result._replace(record=details | result.record))
     record = {"models": compared(results)} if is_comparison else results[0].record
@@ -103,7 +104,10 @@ def evaluate(
                 from ..reports.review_page import write_reviews  # matplotlib is slow to import
 
                 opening = [comparison_section(record["models"])] if is_comparison else []
-                write_reviews(stage, reviews, opening=opening).rename(stage / report_path(output.path).name)
+                notes = _notes(protocol, sources, data_options.data)
+                write_reviews(stage, reviews, opening=opening, notes=notes).rename(
+                    stage / report_path(output.path).name
+                )
     return Scores(json.loads(record_text(record)))
 
 
@@ -113,8 +117,21 @@ def report_path(folder: Path) -> Path:
     return folder / (files.SECOND_REPORT_FILE if has_report else files.REPORT_FILE)
 
 
-def _with_curves(review: Review, source: ModelSource) -> Review:
-    """Add the training curves to a review, if the model's folder has the Trainer's log."""
+def _provenance(source: ModelSource) -> Provenance | None:
+    return None if isinstance(source, nn.Module) else Provenance.find(source_name(source))
+
+
+def _notes(protocol: str | None, sources: Sequence[ModelSource], data: str) -> list[tuple[str, str]]:
+    """Say what was scored. A protocol gives no reviews, which would say how each model was trained."""
+    if protocol is None:
+        return [("Data", f"The scores are on {shown_name(data)}.")]
+    notes = [(shown_name(source_name(source)), str(found)) for source in sources if (found := _provenance(source))]
+    return [*notes, ("Data", f"The scores are on {shown_name(data)}, by the protocol {protocol}.")]
+
+
+def _with_training(review: Review, source: ModelSource) -> Review:
+    """Add the provenance and the training curves to a review, if the model's folder has them."""
+    review.provenance = _provenance(source)
     state_file = Path(source_name(source), files.TRAINER_STATE_FILE).expanduser()
     if not isinstance(source, nn.Module) and is_local_path(str(state_file)):
         review.curves = Curves.of(read_json(state_file)["log_history"], review.score)

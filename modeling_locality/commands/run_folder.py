@@ -10,7 +10,7 @@ from transformers import TrainingArguments
 
 from ..core import files
 from ..core.errors import NewerFormat, RunError, UserError, some
-from ..core.locations import is_local_path, shell_word
+from ..core.locations import is_local_path, shell_word, shown_name
 from ..core.output_folder import OutputFolder
 from ..core.run_record import DATA_VERSION, Conditions, Holdout, RunRecord
 from ..core.storage import read_record, write_record, write_text
@@ -48,6 +48,7 @@ class RunFolder:
 
     def __init__(self, recipe: Recipe) -> None:
         self.path = recipe.output_dir
+        self._recipe_name = recipe.name
         self._stored = _read_run(self.path)
         # A run's files are known by their names where the record of them is missing, as in format 1 or a partial copy.
         is_unrecorded = self._stored and not (self.path / files.RECORD_FILE).exists()
@@ -120,6 +121,8 @@ class RunFolder:
             base_model=None if is_local_path(settings.run.model) else settings.run.model,
             holdout=None if fraction is None else Holdout(fraction=fraction),
             data_stamp=stamp if data.is_all_inside else None,
+            recipe_name=self._recipe_name,
+            model_name=settings.run.model and shown_name(settings.run.model),
             data_version=DATA_VERSION,
             license=settings.run.license,
             precision=precision_of(args),
@@ -206,6 +209,7 @@ class RunFolder:
         """Write the run's records and recipe. Only now, when all is checked, does `overwrite` delete anything."""
         if resumes and self._stored:
             record["data_version"] = version_of(self._stored)
+            record["recipe_name"] = self._stored.get("recipe_name")  # it may be resumed from its own `recipe.yaml`
         elif self.recipe.overwrite:
             self.output.remove(*_OUTPUTS, "*.py")  # an earlier release's model may have had other files of code
             for checkpoint in list_checkpoints(self.path):

@@ -65,7 +65,7 @@ def write_results(
             task.add_pictures(review, folder.path, setup.collator.processor)
         scores = review or task.report_sections(results, config)
     curves = Curves.of(trainer.state.log_history, task.main_score)
-    write_run_report(folder.report, folder.path.resolve().name, scores, curves, locality.result)
+    write_run_report(folder.report, folder.path, results, scores, curves, locality.result)
 
     output = OutputFolder(folder.path)  # it reads the record again, which the Trainer has added to
     with output.writing("the training log") as stage:

@@ -41,7 +41,8 @@ REPORT_FILE = "report.html"
 METRICS_FILE = "metrics.json"
 HEADS_FILE = "heads.csv"
 HEADS_PLOT_FILE = "mad_and_entropy.png"
-_PLOTS = ("plane", "self_and_prefix", "outliers", "outlier_places", "gaussians", "history", "samples_[0-9]*")
+_LOCALITY_PLOTS = ("mad_by_block", "plane", "self_and_prefix", "gaussians", "history")
+_PLOTS = (*_LOCALITY_PLOTS, "outliers", "outlier_places", "samples_[0-9]*")
 ANALYSIS_FILES = (REPORT_FILE, METRICS_FILE, HEADS_FILE, HEADS_PLOT_FILE, *(f"{name}.png" for name in _PLOTS))
 
 # Scores, predictions and checks

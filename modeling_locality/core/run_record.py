@@ -35,6 +35,8 @@ class RunRecord(TypedDict):
     conditions: Conditions  # what else changes the result, such as the number of processes
     precision: NotRequired[str]
     data_stamp: NotRequired[str | None]  # a hash of the data files' sizes and times, when they last matched the run
+    recipe_name: NotRequired[str | None]  # such as `segmentation/fast`
+    model_name: NotRequired[str | None]  # what reports call the checkpoint that the run started from
     data_version: NotRequired[int]  # the format of the release that started the run; runs of format 1 lack it
 
 

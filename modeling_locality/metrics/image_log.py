@@ -26,7 +26,7 @@ class Thumbnail(NamedTuple):
 
 class Example(NamedTuple):
     name: str
-    score: float  # from 0 to 1, such as the pixel accuracy or the probability of the true class
+    score: float  # from 0 to 1, such as the mean IoU or the probability of the true class
     thumbnail: Thumbnail
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
+from ..core.provenance import Provenance
 from .image_log import ImageLog
 
 NO_SCORE = "There is no score, because no image was held out from training (--holdout_fraction 0)."
@@ -57,6 +58,7 @@ class Review:
     log: ImageLog
     guess: int | None = None  # for a classifier, the commonest class; always answering it is the score to beat
     curves: Curves = field(default_factory=lambda: Curves({}, {}, {}))
+    provenance: Provenance | None = None
 
     @cached_property
     def _predictions(self) -> dict[int, Counter[int]]:

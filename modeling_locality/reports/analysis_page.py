@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..analysis.findings import findings, headline, verdict
+from ..analysis.findings import early_locality, findings, headline, verdict
 from ..analysis.result import Analysis
 from ..core.files import HEADS_FILE, HEADS_PLOT_FILE, METRICS_FILE
 from ..core.storage import write_csv, write_record
@@ -15,7 +15,7 @@ from ..metrics.attention_distance import HEAD_METRICS
 from . import plots
 from .explorer import explorer_data
 from .gallery import gallery
-from .page import Section, write_page
+from .page import Picture, Section, recipe_section, write_page
 
 _PROBE_ROWS = {
     "neighbour_cosine": "Cosine with the 4 neighbours, after the patch embedding",
@@ -29,10 +29,39 @@ _PROBE_ROWS = {
 
 def write_report(results: Sequence[Analysis], folder: Path, first_sections: Sequence[Section] = ()) -> Path:
     """Write the page and its files. With several models, `metrics.json` has one record each under `models`."""
-    sections = [*first_sections, *analysis_sections(results, folder)]
-    verdicts = [(result.name, verdict(result)) for result in results]
+    sections = list(first_sections)
+    if len(results) > 1:
+        text = "MAD is how far a block's heads look on average. A head that stays on its own patch lowers it too."
+        chart = plots.picture(folder, "mad_by_block", partial(plots.mad_by_block, results))
+        sections.append(Section("Which model looks locally", text, chart, points=[early_locality(results)]))
+    sections += [Section(result.name, findings=verdict(result)) for result in results]
+    sections += [explorer_section(results), *analysis_sections(results, folder)]
+    sections += [recipe_section(result.name, result.provenance) for result in results]
     notices = list(dict.fromkeys(chain.from_iterable(result.notices for result in results)))
-    return write_page(folder, "Attention locality", [], notices, sections, verdicts, explorer_data(results))
+    summaries = [(result.name, _summary(result)) for result in results]
+    return write_page(folder, "Attention locality", summaries, notices, sections)
+
+
+def _summary(result: Analysis) -> str:
+    height, width = result.settings["image_size"]
+    count = result.summary["num_images"]
+    images = "1 image" if count == 1 else f"{count:,} images"
+    text = f"It was measured at {height}x{width} px on {images} ({result.settings['data']})."
+    if result.provenance:
+        return f"{result.provenance} {text}"
+    return f"The model comes from {result.origin.base_model}. {text}" if result.origin.base_model else text
+
+
+def explorer_section(results: Sequence[Analysis]) -> Section:
+    text = (
+        "Point at a patch to see where it looks. A click or a tap holds the patch, and a second one lets it go. "
+        "The arrow keys move it too. Each map has its own colour scale."
+    )
+    if any(len({block.layer for block in result.snapshots}) < len(result.layouts) for result in results):
+        text += (
+            " To keep this file small, some blocks are left out. `locality analyze --explorer_blocks 2 5` adds some."
+        )
+    return Section("Explorer", text, explorer=explorer_data(results))
 
 
 def analysis_sections(results: Sequence[Analysis], folder: Path) -> list[Section]:
@@ -49,22 +78,22 @@ def analysis_sections(results: Sequence[Analysis], folder: Path) -> list[Section
     for number, result in enumerate(results, 1):
         draw = partial(gallery, result, results)
         pictures += plots.picture(folder, f"samples_{number}", draw, caption=result.name, has_photos=True)
-    text = "Each photo is shown as the model saw it, and attention is the mean over heads, on a square-root scale."
+    text = "Each photo is shown as the model saw it, and attention is the mean over heads."
     if len(results) > 1:
-        text += " All models are shown at the same depths, on the same colour scales."
+        text += " All models are shown at the same depths."
     folded = [replace(section, is_folded=True) for section in _sections(results, folder)]
     return [Section("Sample photos", text, pictures), *folded]
 
 
 def _sections(results: Sequence[Analysis], folder: Path) -> list[Section]:
-    def plot(name: str, draw: Callable, *metrics: str) -> list[tuple[str, str]]:
+    def plot(name: str, draw: Callable, *metrics: str) -> list[Picture]:
         return plots.picture(folder, name, partial(draw, results, *metrics))
 
     settings = results[0].settings
     threshold = settings["outlier_threshold"]
     rule = f"{threshold:g}" if threshold else f"{settings['outlier_ratio']:g} times its image's median"
     renormalized = "renormalised" if settings["renormalize"] else "not renormalised"
-    prefix = ["prefix_attention"] if any(result.layouts[0].num_prefix for result in results) else []
+    prefix = ["prefix_attention"] if any(result.layouts[-1].num_prefix for result in results) else []
     return [
         Section(
             "Headline figures",
@@ -82,7 +111,7 @@ def _sections(results: Sequence[Analysis], folder: Path) -> list[Section]:
         Section(
             "The MAD-entropy plane",
             "Heads at the bottom left are local and sharp, like a convolution. Those at the top right are global.",
-            plot("plane", plots.plane),
+            plots.picture(folder, "plane", partial(plots.plane, {result.name: result.summary for result in results})),
         ),
         Section(
             "Self and prefix attention",
@@ -120,7 +149,8 @@ def _headline_table(results: Sequence[Analysis]) -> list[list[str]]:
     for result in results:
         height, width = result.settings["image_size"]
         layout = result.layouts[0]
-        grid = f"{layout.grid[0]}x{layout.grid[1]} + {layout.num_prefix}"
+        prefixes = " or ".join(map(str, sorted({each.num_prefix for each in result.layouts})))
+        grid = f"{layout.grid[0]}x{layout.grid[1]} + {prefixes}"
         rows.append([result.name, result.summary["num_images"], f"{height}x{width}", grid, *headline(result).values()])
     return rows
 

@@ -48,6 +48,6 @@ def contact_sheet(check: Check, ignore_exif: bool) -> Image.Image | None:
         photo = Image.fromarray(row["image"].permute(1, 2, 0).numpy())
         if "mask" in row:
             shown.update(row["mask"].unique().tolist())
-            photo = overlay(np.asarray(photo), row["mask"].numpy())
+            photo = overlay(np.asarray(photo), row["mask"].numpy(), list(check.shares))
         cells.append((ImageOps.contain(photo, (CELL, CELL)), record.label or record.name))
     return with_legend(draw_sheet(cells), list(check.shares), shown)

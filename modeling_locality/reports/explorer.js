@@ -2,9 +2,8 @@
 
 const TYPES = { int8: Int8Array, uint8: Uint8Array, int32: Int32Array, float32: Float32Array };
 const root = document.getElementById("explorer");
-const { models, colormap, codesPerNat } = JSON.parse(document.getElementById("explorer-data").textContent);
+const { models, depths, firstDepth, colormap, codesPerNat } = JSON.parse(document.getElementById("explorer-data").textContent);
 const control = (name) => root.querySelector(`[name=${name}]`);
-const deepest = models.reduce((a, b) => (b.blocks.length > a.blocks.length ? b : a));
 const point = [0.5, 0.5]; // the chosen (y, x) as shares of the whole photo; a model may see only a centre crop
 
 function values(packed) {
@@ -75,9 +74,8 @@ function gaussian(block, arrays, patch, heads) {
 // Returns the block, patch and maps that one model shows for the current controls.
 function view(model) {
   const photo = model.photos[control("photo").value];
-  const depth = (deepest.blocks[control("block").value].layer + 1) / deepest.depth;
-  const gap = (block) => Math.abs((block.layer + 1) / model.depth - depth);
-  const block = model.blocks.reduce((a, b) => (gap(b) < gap(a) ? b : a));
+  const layer = depths[control("block").value][models.indexOf(model)];
+  const block = model.blocks[layer];
   const arrays = block.photos[control("photo").value];
   const cell = block.grid.map((cells, axis) => {
     const seen = 0.5 + (point[axis] - 0.5) / photo.share[axis];
@@ -93,8 +91,8 @@ function view(model) {
     similarity: norms.map((_, other) => (other === patch ? 1 : dot(arrays, "features", patch, "features", other))),
     norm: norms.map((norm) => norm / median),
   };
-  if (model.hasGaussians) maps.gaussian = gaussian(block, arrays, patch, heads);
-  return { photo, block, arrays, cell, patch, heads, maps };
+  if (model.hasGaussians) maps.gaussian = arrays.gaussians ? gaussian(block, arrays, patch, heads) : norms.map(() => 0);
+  return { photo, layer, block, arrays, cell, patch, heads, maps };
 }
 
 function paint(panel, { photo, block, cell }, colorOf, note) {
@@ -111,36 +109,44 @@ function paint(panel, { photo, block, cell }, colorOf, note) {
   panel.querySelector("small").textContent = note;
 }
 
-function draw() {
-  const views = models.map(view);
-  const peak = (name) => Math.max(...views.map((each) => Math.max(...each.maps[name])));
-  const tops = { attention: peak("attention"), similarity: 1, norm: Math.max(peak("norm"), 3) };
-  views.forEach((each, index) => {
-    const { block, arrays, cell, patch, heads, maps } = each;
-    const row = root.querySelectorAll(".model")[index];
-    const onPatches = maps.attention.reduce((a, b) => a + b);
-    const notes = {
-      attention: `0 to ${tops.attention.toPrecision(2)}, square-root scale; ${Math.round(100 * onPatches)}% goes to patches`,
-      similarity: "cosine, 0 to 1",
-      norm: `0 to ${tops.norm.toFixed(1)} times the median; here ${maps.norm[patch].toFixed(1)}`,
-    };
-    if (maps.gaussian) {
-      tops.gaussian = maps.gaussian[patch] || 1; // a gate can make the bias 0 or negative
-      notes.gaussian = `adds ${maps.gaussian[patch].toPrecision(2)} to the logit at its centre`;
-    }
-    for (const [name, map] of Object.entries(maps)) {
-      const power = name === "attention" ? 0.5 : 1; // so that one strong patch does not black out all the others
-      const level = (other) => 3 * Math.round(255 * Math.min(Math.max(map[other] / tops[name], 0), 1) ** power);
-      const panel = row.querySelector(`.${name}`);
-      paint(panel, each, (other) => values(colormap).subarray(level(other), level(other) + 3), notes[name]);
-      panel.values = map;
-    }
-    const colors = values(arrays.colors);
-    paint(row.querySelector(".pca"), each, (other) => colors.subarray(3 * other, 3 * other + 3), "three components");
-    const which = heads.length > 1 ? "mean of the heads" : `head ${heads[0] + 1}`;
-    row.querySelector("output").value = `block ${block.layer + 1}, ${which}, row ${cell[0] + 1}, column ${cell[1] + 1}`;
-  });
+const colorAt = (level) => values(colormap).subarray(3 * level, 3 * level + 3);
+const rounded = (value) => Number(value.toPrecision(2));
+
+function drawModel(model, row) {
+  const shown = view(model);
+  const { layer, arrays, cell, patch, heads, maps } = shown;
+  const onPatches = maps.attention.reduce((a, b) => a + b);
+  const centre = maps.gaussian?.[patch] ?? 0;
+  const tops = {
+    attention: Math.max(...maps.attention) || 1,
+    gaussian: Math.abs(centre) < 0.1 ? 0.1 : centre, // a bias that is nearly off stays dark
+    similarity: 1,
+    norm: Math.max(...maps.norm, 3),
+  };
+  const notes = {
+    attention: `${Math.round(100 * onPatches)}% goes to patches`,
+    gaussian: arrays.gaussians ? `adds up to ${rounded(centre)} to a logit` : "none in this block",
+    similarity: "cosine",
+    norm: `times the median; here ${maps.norm[patch].toFixed(1)}`,
+  };
+  for (const [name, map] of Object.entries(maps)) {
+    const power = name === "attention" ? 0.5 : 1; // so that one strong patch does not black out all the others
+    const level = (other) => Math.round(255 * Math.min(Math.max(map[other] / tops[name], 0), 1) ** power);
+    const panel = row.querySelector(`.${name}`);
+    paint(panel, shown, (other) => colorAt(level(other)), notes[name]);
+    const ticks = panel.querySelectorAll(".colorbar span");
+    ticks.forEach((tick, index) => (tick.textContent = rounded(tops[name] * (index / 2) ** (1 / power))));
+    panel.values = map;
+  }
+  const colors = values(arrays.colors);
+  paint(row.querySelector(".pca"), shown, (other) => colors.subarray(3 * other, 3 * other + 3), "three components");
+  const which = heads.length > 1 ? "mean of the heads" : `head ${heads[0] + 1}`;
+  row.querySelector("output").value = `block ${layer + 1}, ${which}, row ${cell[0] + 1}, column ${cell[1] + 1}`;
 }
+
+const rows = root.querySelectorAll(".model");
+const draw = () => models.forEach((model, index) => drawModel(model, rows[index]));
+const isHeld = () => root.classList.contains("held");
 
 // Moves the point to a (y, x) that is given as shares of one model's input.
 function moveTo(model, seen) {
@@ -150,26 +156,41 @@ function moveTo(model, seen) {
 }
 
 const STEPS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
-root.querySelectorAll(".model").forEach((row, index) => {
-  for (const stage of row.querySelectorAll(".stage")) {
-    stage.onpointermove = stage.onpointerdown = ({ clientX, clientY }) => {
+models.forEach((model, index) => {
+  for (const stage of rows[index].querySelectorAll(".stage")) {
+    const follow = ({ clientX, clientY }) => {
       const box = stage.getBoundingClientRect();
-      moveTo(models[index], [(clientY - box.top) / box.height, (clientX - box.left) / box.width]);
+      moveTo(model, [(clientY - box.top) / box.height, (clientX - box.left) / box.width]);
+    };
+    stage.onpointermove = (event) => {
+      if (event.pointerType === "mouse" && !isHeld()) follow(event); // a finger that moves is scrolling
+    };
+    stage.onclick = (event) => {
+      const heldPatch = isHeld() ? view(model).patch : null;
+      follow(event);
+      root.classList.toggle("held", view(model).patch !== heldPatch);
     };
     stage.onkeydown = (event) => {
       if (!STEPS[event.key]) return;
       event.preventDefault();
-      const { block, cell } = view(models[index]);
+      const { block, cell } = view(model);
       const centre = (at, axis) => ((at + STEPS[event.key][axis] + 0.5) / block.grid[axis]) * block.covered[axis];
-      moveTo(models[index], cell.map(centre));
+      root.classList.add("held");
+      moveTo(model, cell.map(centre));
     };
   }
 });
 
-const mostHeads = Math.max(...models.flatMap((model) => model.blocks.map((block) => block.heads)));
-deepest.photos.forEach((photo, index) => control("photo").add(new Option(photo.name, index)));
-deepest.blocks.forEach((block, index) => control("block").add(new Option(block.layer + 1, index, false, true)));
+const mostHeads = Math.max(...models.flatMap((model) => Object.values(model.blocks).map((block) => block.heads)));
+models[0].photos.forEach((photo, index) => control("photo").add(new Option(photo.name, index)));
+depths.forEach((layers, index) => {
+  const blocks = layers.map((layer) => layer + 1);
+  const label = new Set(blocks).size > 1 ? blocks.join(" / ") : blocks[0];
+  control("block").add(new Option(label, index, false, index === firstDepth));
+});
 for (let head = 0; head < mostHeads; head++) control("head").add(new Option(head + 1, head));
+const stops = Array.from({ length: 16 }, (_, stop) => `rgb(${colorAt(17 * stop)})`);
+root.style.setProperty("--colormap", `linear-gradient(to right, ${stops})`);
 root.onchange = draw;
 root.hidden = false;
 draw();

@@ -25,13 +25,12 @@ def _photo(sample: Sample) -> dict[str, object]:
     return {"name": sample.name, "source": data_url(picture), "share": sample.seen_share}
 
 
-def _block(block: BlockSnapshot, size: Sequence[int], num_photos: int) -> dict[str, object]:
+def _block(block: BlockSnapshot, size: Sequence[int]) -> dict[str, object]:
     layout = block.layout
     photos = []
-    for arrays in block.photos[:num_photos]:
+    for arrays in block.photos:
         photos.append({name: _packed(array) for name, array in arrays.items()})
     return {
-        "layer": block.layer,
         "heads": block.heads,
         "grid": layout.grid,
         "prefix": layout.num_prefix,
@@ -43,20 +42,23 @@ def _block(block: BlockSnapshot, size: Sequence[int], num_photos: int) -> dict[s
 
 
 def explorer_data(results: Sequence[Analysis]) -> dict[str, Any] | None:
-    """Return the explorer's data. All models get the same photos and the same limit on blocks, so they compare."""
-    results = [result for result in results if result.snapshots]
-    if not results:
+    """Return the explorer's data. Each of its `depths` has one layer per model, and it opens at `firstDepth`."""
+    if not all(result.snapshots for result in results):
         return None
-    num_photos = min(len(result.snapshots[0].photos) for result in results)
-    block_limits = [len(result.snapshots) for result in results if len(result.snapshots) < len(result.layouts)]
     models = []
     for result in results:
         size = result.settings["image_size"]
-        blocks = sorted(result.snapshots[: min(block_limits, default=None)], key=lambda block: block.layer)
-        model: dict[str, object] = {"name": result.name, "depth": len(result.layouts), "size": size}
-        model["hasGaussians"] = bool(result.gaussians)
-        model["photos"] = [_photo(sample) for sample in result.samples[:num_photos]]
-        model["blocks"] = [_block(block, size, num_photos) for block in blocks]
+        blocks = {block.layer: block for block in result.snapshots}
+        model: dict[str, object] = {"name": result.name, "size": size, "hasGaussians": bool(result.gaussians)}
+        model["photos"] = [_photo(sample) for sample in result.samples[: len(result.snapshots[0].photos)]]
+        model["blocks"] = {layer: _block(block, size) for layer, block in blocks.items()}
         models.append(model)
+    depths = list(zip(*([block.layer for block in result.snapshots] for result in results), strict=False))
     colormap = matplotlib.colormaps["inferno"](np.arange(256), bytes=True)[:, :3]
-    return {"models": models, "colormap": _packed(colormap), "codesPerNat": CODES_PER_NAT}
+    return {
+        "models": models,
+        "depths": sorted(depths),
+        "firstDepth": sorted(depths).index(depths[0]),
+        "colormap": _packed(colormap),
+        "codesPerNat": CODES_PER_NAT,
+    }

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from ..data.decoding.masks import voc_color
+from ..data.records import background_id
 
 # The first twenty colours are Tableau's, which are easy to tell apart. Pascal VOC's follow, and never repeat.
 _TABLEAU = bytes.fromhex(
@@ -20,14 +21,23 @@ def class_color(index: int) -> str:
     return f"#{PALETTE[index % len(PALETTE)].tobytes().hex()}"
 
 
-def overlay(photo: np.ndarray, mask: np.ndarray) -> Image.Image:
-    """Blend the classes' colours into a (height, width, 3) uint8 photo. Ignored pixels are darkened."""
+def overlay(photo: np.ndarray, mask: np.ndarray, names: Sequence[str]) -> Image.Image:
+    """Tint a (height, width, 3) uint8 photo by class, apart from the background. Ignored pixels are darkened."""
     indexed = Image.fromarray(mask.astype(np.uint8))
     indexed.putpalette(PALETTE.tobytes())
     colors = indexed.convert("RGB")
     if mask.min() < 0:
         colors.paste("black", mask=Image.fromarray(mask < 0))
-    return Image.blend(Image.fromarray(photo), colors, 0.55)
+    picture = Image.fromarray(photo)
+    if (background := background_id(names)) is not None:
+        colors.paste(picture, mask=Image.fromarray(mask == background))
+    return Image.blend(picture, colors, 0.55)
+
+
+def legend_entries(names: Sequence[str], ids: Iterable[int]) -> list[tuple[str, str]]:
+    """Return the name and the colour of each of these class ids that `overlay` tints. A negative id is `ignored`."""
+    tinted = sorted(set(ids) - {background_id(names)})
+    return [("ignored", "black") if index < 0 else (names[index], class_color(index)) for index in tinted]
 
 
 def heatmap_overlay(photo: np.ndarray, heatmap: np.ndarray) -> Image.Image:
@@ -40,7 +50,7 @@ def heatmap_overlay(photo: np.ndarray, heatmap: np.ndarray) -> Image.Image:
 
 
 def with_legend(picture: Image.Image, names: Sequence[str], ids: Iterable[int]) -> Image.Image:
-    """Return the picture with the colour and the name of these class ids below it. A negative id is `ignored`."""
+    """Return the picture with the `legend_entries` of these class ids below it."""
     from matplotlib import get_data_path  # its font has accents, Greek and Cyrillic
 
     size = max(12, picture.width // 80)
@@ -49,13 +59,13 @@ def with_legend(picture: Image.Image, names: Sequence[str], ids: Iterable[int]) 
     entries = []
     left = size // 2
     top = picture.height + size // 2
-    for index in sorted(ids):
-        name = "ignored" if index < 0 else " ".join(names[index].split())[:40]
+    for name, color in legend_entries(names, ids):
+        name = " ".join(name.split())[:40]
         width = 2.5 * size + font.getlength(name)
         if left > size and left + width > picture.width:
             left = size // 2
             top += line_height
-        entries.append((left, top, name, "black" if index < 0 else class_color(index)))
+        entries.append((left, top, name, color))
         left += round(width)
     if not entries:
         return picture

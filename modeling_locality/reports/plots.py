@@ -1,7 +1,11 @@
-"""Draws the reports' charts. Several models' analyses are drawn side by side, on shared axes."""
+"""Draws the reports' charts. Several models' analyses are drawn side by side, on shared axes.
 
-import base64
+Each panel is a subfigure with its own title, labels and colour bar, so that a narrow page can put one under another.
+"""
+
+import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +22,7 @@ from PIL import Image
 
 from ..analysis.hooks import NORM_EDGES
 from ..analysis.result import Analysis
-from .page import data_url
+from .page import Picture, data_url
 
 Results = Sequence[Analysis]
 STYLE: dict[Any, Any] = {
@@ -40,18 +44,26 @@ LABELS = {
 }
 
 
-def short(name: str, length: int = 44) -> str:
+def short(name: str, length: int = 40) -> str:
     return name if len(name) <= length else f"…{name[1 - length :]}"
 
 
-def panels(titles: Sequence[str], rows: int = 1, columns: int = 0, **sharing: Any) -> tuple[Figure, np.ndarray]:
-    """Return a figure and its `axes[row, column]`. A single title is left out, since the report already shows it."""
+def panels(titles: Sequence[str], columns: int = 0, share: str = "") -> tuple[Figure, list[Axes]]:
+    """Return a figure with a titled panel for each title. `share` is `row` for each row's y axis, or `all` for both."""
     columns = columns or len(titles)
-    figure = Figure(figsize=(0.6 + 3.7 * columns, 0.3 + 2.7 * rows), layout="constrained")
-    axes = figure.subplots(rows, columns, squeeze=False, **sharing)
-    if len(titles) > 1:
-        for axis, title in zip(axes.flat, titles, strict=False):
-            axis.set_title(short(title))
+    rows = math.ceil(len(titles) / columns)
+    figure = Figure(figsize=(3.7 * columns, 3 * rows), layout="constrained")
+    axes: list[Axes] = []
+    for index, (cell, title) in enumerate(
+        zip(figure.subfigures(rows, columns, squeeze=False).flat, titles, strict=False)
+    ):
+        axis = cell.add_subplot(title=short(title))
+        if share == "all" and index:
+            axis.sharex(axes[0])
+            axis.sharey(axes[0])
+        elif share == "row" and index % columns:
+            axis.sharey(axes[index - index % columns])
+        axes.append(axis)
     return figure, axes
 
 
@@ -59,17 +71,16 @@ def save_figure(figure: Figure, path: Path) -> None:
     figure.savefig(path, dpi=130)
 
 
-def _model_panels(results: Results, rows: int, **sharing: Any) -> tuple[Figure, np.ndarray]:
+def _model_panels(results: Results, rows: int) -> tuple[Figure, np.ndarray]:
     """Return a figure and its `axes[row, model]`. A single model's rows lie side by side, to fill the page."""
-    if len(results) > 1:
-        return panels([result.name for result in results], rows, **sharing)
-    figure, axes = panels([], 1, rows)
-    return figure, axes.T
+    names = [result.name for result in results] * rows
+    figure, axes = panels(names, len(results), "row") if len(results) > 1 else panels(names)
+    return figure, np.reshape(np.array(axes), (rows, -1))
 
 
-def _block_axis(axis: Axes) -> None:
-    axis.set_xlabel("Block")
-    axis.xaxis.set_major_locator(MaxNLocator(integer=True))
+def _block_axis(axis: Axes, depth: int) -> None:
+    axis.set(xlabel="Block", xlim=(0.5, depth + 0.5))
+    axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 
 def _plain_log(axis: Axis) -> None:
@@ -87,7 +98,7 @@ def by_head(results: Results, *metrics: str) -> Figure | None:
     results = [result for result in results if metrics[0] in result.summary | result.gaussians]
     if not results:
         return None
-    figure, axes = _model_panels(results, len(metrics), sharey="row")
+    figure, axes = _model_panels(results, len(metrics))
     for row, metric in zip(axes, metrics, strict=True):
         for axis, result in zip(row, results, strict=True):
             per_head = (result.summary | result.gaussians)[metric]
@@ -95,60 +106,68 @@ def by_head(results: Results, *metrics: str) -> Figure | None:
             axis.plot(np.unique(blocks), [np.mean(heads) for heads in per_head if heads], color="0.6", zorder=1)
             axis.scatter(blocks, values, c=blocks, cmap="viridis", s=18, alpha=0.85, linewidths=0)
             axis.update_datalim([(1, 0)])
-            _block_axis(axis)
-        row[0].set_ylabel(LABELS[metric])
+            axis.set_ylabel(LABELS[metric])
+            _block_axis(axis, len(per_head))
     return figure
 
 
-def draw_plane(figure: Figure, axes: np.ndarray, summaries: Sequence[Mapping[str, Any]]) -> None:
-    """Draw each summary's heads in the MAD-entropy plane, coloured by depth, and hide the axes that are left over."""
-    for axis, summary in zip(axes.flat, summaries, strict=False):
+def mad_by_block(results: Results) -> Figure:
+    """Draw each block's mean MAD, with a line per model. Models of different depths are stretched to one length."""
+    depths = {len(result.layouts) for result in results}
+    figure = Figure(figsize=(4.2, 3 + 0.2 * len(results)), layout="constrained")
+    axis = figure.add_subplot(ylabel=LABELS["mad"])
+    lines = []
+    for result in results:
+        blocks = np.arange(1, len(result.layouts) + 1)
+        lines += axis.plot(blocks if len(depths) == 1 else blocks / len(blocks), result.block_mad, ".-")
+    axis.set_ylim(bottom=0)
+    if len(depths) == 1:
+        _block_axis(axis, *depths)
+    else:
+        axis.set_xlabel("Share of the model's blocks")
+    figure.legend(lines, [short(result.name) for result in results], loc="outside lower left")
+    return figure
+
+
+def plane(summaries: Mapping[str, Mapping[str, Any]], columns: int = 0) -> Figure:
+    """Draw each named summary's heads in the MAD-entropy plane, coloured by depth."""
+    figure, axes = panels(list(summaries), columns, "all")
+    for axis, summary in zip(axes, summaries.values(), strict=True):
         blocks, mad = _blocks_and_values(summary["mad"])
-        depth = (blocks - 1) / max(blocks.max() - 1, 1)
-        dots = axis.scatter(mad, np.concatenate(summary["entropy"]), c=depth, vmin=0, vmax=1, s=20, linewidths=0)
+        dots = axis.scatter(mad, np.concatenate(summary["entropy"]), c=blocks, s=20, linewidths=0)
         axis.update_datalim([(0, 0), (0, 1)])
-        axis.set_xlabel(LABELS["mad"])
-        axis.tick_params(labelbottom=True)  # a shared axis hides them above the last row, which may be partly empty
-    for axis in axes.flat[len(summaries) :]:
-        axis.set_visible(False)
-    for axis in axes[:, 0]:
-        axis.set_ylabel(LABELS["entropy"])
-    figure.colorbar(dots, ax=axes, ticks=[0, 1], label="Block").set_ticklabels(["first", "last"])
-
-
-def plane(results: Results) -> Figure:
-    figure, axes = panels([result.name for result in results], sharex=True, sharey=True)
-    draw_plane(figure, axes, [result.summary for result in results])
+        axis.set(xlabel=LABELS["mad"], ylabel=LABELS["entropy"])
+        axis.figure.colorbar(dots, ticks=[1, blocks.max()], label="Block")
     return figure
 
 
 def outliers(results: Results) -> Figure:
     """Draw each block's distribution of token norms, and above that its share of outliers if there are any."""
     largest_share = max(max(result.summary["outlier_fraction"]) for result in results)
-    figure, axes = _model_panels(results, 2 if largest_share else 1, sharey="row")
+    figure, axes = _model_panels(results, 2 if largest_share else 1)
     shown_norms = []
     for share_axis, norm_axis, result in zip(axes[0], axes[-1], results, strict=True):
         blocks = np.arange(1, len(result.layouts) + 1)
         if largest_share:
             share_axis.bar(blocks, result.summary["outlier_fraction"], color="#c2452d")
-            share_axis.set_ylim(0, max(0.01, 1.1 * largest_share))
+            share_axis.set(ylabel="Outlier patches", ylim=(0, max(0.01, 1.1 * largest_share)))
             share_axis.yaxis.set_major_formatter(PercentFormatter(1))
         counts = np.stack([result.norm_histograms[layer] for layer in range(len(blocks))], axis=1)
         used_bins = np.flatnonzero(counts.any(1))
         shown_norms += [NORM_EDGES[used_bins[0]], NORM_EDGES[used_bins[-1] + 1]]
         share = np.ma.masked_equal(counts / counts.sum(0), 0)
         mesh = norm_axis.pcolormesh(np.r_[0, blocks] + 0.5, NORM_EDGES, share, norm=LogNorm(1e-5, 1), cmap="Blues")
-        if result.layouts[0].num_prefix:
+        if result.layouts[-1].num_prefix:
             prefix_blocks, norms = _blocks_and_values(result.summary["prefix_norms"])
             norm_axis.scatter(prefix_blocks, norms, marker="_", color="#c2452d", label="prefix tokens (mean)")
             norm_axis.legend(loc="lower right")
             shown_norms += norms[norms > 0].tolist()
-        _block_axis(share_axis)
-        _block_axis(norm_axis)
-    axes[0, 0].set_ylabel("Outlier patches")
-    axes[-1, 0].set(ylabel="Token norm", yscale="log", ylim=(min(shown_norms) / 1.3, max(shown_norms) * 1.3))
-    _plain_log(axes[-1, 0].yaxis)
-    _plain_log(figure.colorbar(mesh, ax=list(axes[-1]), label="Share of patches").ax.yaxis)
+        _block_axis(share_axis, len(blocks))
+        _block_axis(norm_axis, len(blocks))
+        _plain_log(norm_axis.figure.colorbar(mesh, label="Share of patches").ax.yaxis)
+    for axis in axes[-1]:
+        axis.set(ylabel="Token norm", yscale="log", ylim=(min(shown_norms) / 2, max(shown_norms) * 1.3))
+        _plain_log(axis.yaxis)
     return figure
 
 
@@ -157,12 +176,11 @@ def outlier_places(results: Results) -> Figure | None:
     if not results:
         return None
     shares = [result.outlier_places[result.outlier_layer] / result.summary["num_images"] for result in results]
-    top = max(share.max() for share in shares)
     figure, axes = panels([result.name for result in results])
-    for axis, result, share in zip(axes.flat, results, shares, strict=True):
-        image = axis.imshow(share, vmin=0, vmax=top, cmap="magma")
+    for axis, result, share in zip(axes, results, shares, strict=True):
+        image = axis.imshow(share, vmin=0, cmap="magma")
         axis.set(xticks=[], yticks=[], xlabel=f"Block {result.outlier_layer + 1}")
-    figure.colorbar(image, ax=axes, label="Images with an outlier here", format=PercentFormatter(1))
+        axis.figure.colorbar(image, label="Images with an outlier here", format=PercentFormatter(1))
     return figure
 
 
@@ -170,7 +188,7 @@ def history(results: Results) -> Figure | None:
     results = [result for result in results if result.history]
     if not results:
         return None
-    figure, axes = _model_panels(results, 2, sharey="row")
+    figure, axes = _model_panels(results, 2)
     for column, result in zip(axes.T, results, strict=True):
         entries = [entry for entry in result.history if entry.get("eval_set") == result.history[0].get("eval_set")]
         steps = [entry["step"] for entry in entries]  # of the first evaluation set
@@ -181,7 +199,7 @@ def history(results: Results) -> Figure | None:
                 label = f"block {block}" if block in (1, len(lowest)) else None
                 axis.plot(steps, values, color=color, marker=".", label=label)
             axis.set(xlabel="Training step", ylabel=f"Lowest {title} of a block")
-        column[0].legend()
+            axis.legend()
     return figure
 
 
@@ -194,8 +212,8 @@ def drawing() -> Iterator[None]:
 
 def picture(
     folder: Path, name: str, draw: Callable[[], Figure | None], caption: str = "", has_photos: bool = False
-) -> list[tuple[str, str]]:
-    """Save what `draw` returns as `name.png`, and return it as a section's `pictures`, which are empty for None."""
+) -> list[Picture]:
+    """Save what `draw` returns as `name.png`, and return a picture for each row of its panels. None gives none."""
     path = folder / f"{name}.png"
     with drawing():
         figure = draw()
@@ -203,7 +221,11 @@ def picture(
             return []
         folder.mkdir(parents=True, exist_ok=True)
         save_figure(figure, path)
-    if has_photos:
-        with Image.open(path) as image:
-            return [(caption, data_url(image))]
-    return [(caption, f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}")]
+    boxes = [cell.bbox_relative.extents for cell in figure.subfigs if cell.axes or cell.legends] or [(0, 0, 1, 1)]
+    rows = defaultdict(list)
+    with Image.open(path) as image:
+        for left, bottom, right, top in boxes:
+            width, height = image.size
+            part = image.crop((left * width, (1 - top) * height, right * width, (1 - bottom) * height))
+            rows[round(top, 3)].append(data_url(part, "JPEG" if has_photos else "PNG"))
+    return [(caption, *parts) for parts in rows.values()]

@@ -11,14 +11,16 @@ from matplotlib.ticker import PercentFormatter
 from PIL import Image
 
 from ..core.errors import some
+from ..core.provenance import Provenance
 from ..metrics.image_log import THUMBNAIL_SIDE, Example
 from ..metrics.review import NO_SCORE, SCORE_TITLES, Review
 from . import plots
-from .overlays import overlay, with_legend
-from .page import Section, data_url, write_page
+from .overlays import legend_entries, overlay
+from .page import Section, data_url, recipe_section, write_page
 
 MAX_CONFUSED_CLASSES = 20
 MAX_LISTED_CLASSES = 200
+MIN_STEPS = 100  # In a shorter run, a flat score may only mean that learning has not begun.
 
 
 def _is_no_better_than_guessing(review: Review) -> bool:
@@ -48,15 +50,17 @@ def summary_text(review: Review) -> str:
     )
 
 
-def plot_curves(review: Review) -> Figure | None:
+def plot_curves(review: Review, name: str) -> Figure | None:
     curves = review.curves
     if max(len(curves.training_loss), len(curves.score)) < 2:
         return None
     label = f"evaluation on {curves.samples} images" if curves.samples else "evaluation"
-    figure, [[loss_axis, score_axis]] = plots.panels(["Loss", SCORE_TITLES[review.score]])
-    loss_axis.plot(curves.training_loss.keys(), curves.training_loss.values(), "C0.-", label="training")
+    figure, (loss_axis, score_axis) = plots.panels([name, name])
+    loss_axis.set_ylabel("Loss")
+    score_axis.set_ylabel(SCORE_TITLES[review.score])
+    loss_axis.plot(list(curves.training_loss), list(curves.training_loss.values()), "C0.-", label="training")
     for axis, curve in ((loss_axis, curves.evaluation_loss), (score_axis, curves.score)):
-        axis.plot(curve.keys(), curve.values(), "C1.-", label=label)
+        axis.plot(list(curve), list(curve.values()), "C1.-", label=label)
         axis.set_xlabel("Training step")
         axis.legend()
     score_axis.yaxis.set_major_formatter(PercentFormatter(1))
@@ -82,39 +86,40 @@ def _confusion(review: Review) -> Section:
     rows = sorted(list(review.worst_first)[:MAX_CONFUSED_CLASSES])
     mistakes = [index for index in map(review.commonest_mistake, rows) if index is not None]
     columns = sorted({*rows, *mistakes})
-    table = [["True class, by predicted class", *(review.class_names[index] for index in columns)]]
+    table = [["True class", *(review.class_names[index] for index in columns)]]
     shades = {}
     for row, truth in enumerate(rows, 1):
         table.append([review.class_names[truth]])
         for column, prediction in enumerate(columns, 1):
             rate = review.confusion_rate(truth, prediction)
             shades[row, column] = rate
-            table[row].append(f"{rate:.0%}" if rate >= 0.005 else "")
-    text = f"Each row is a true class, and shows what its {review.unit} were predicted to be."
+            table[row].append(f"{100 * rate:.0f}" if rate >= 0.005 else "")
+    text = f"Each row is a true class, and shows the percentage of its {review.unit} that was predicted as each class."
     if len(rows) < len(review.worst_first):
         text += f" These are the {len(rows)} worst classes."
-    return Section("Confusion matrix", text, table=table, shades=shades)
+    return Section("Confusion matrix", text, table=table, shades=shades, is_matrix=True)
 
 
-def _panels(photo: np.ndarray, masks: Sequence[np.ndarray]) -> Image.Image:
+def _panels(photo: np.ndarray, masks: Sequence[np.ndarray], names: Sequence[str]) -> Image.Image:
     """Return the photo, and beside it a copy under each mask."""
     step = photo.shape[1] + 6  # leaves a gap between the panels
     row = Image.new("RGB", (max(step * (1 + len(masks)), THUMBNAIL_SIDE), len(photo)), "white")
     row.paste(Image.fromarray(photo))
     for place, mask in enumerate(masks, 1):
-        row.paste(overlay(photo, mask), (place * step, 0))
+        row.paste(overlay(photo, mask, names), (place * step, 0))
     return row
 
 
 def _examples(title: str, examples: Sequence[Example], review: Review) -> Section:
     pictures = []
+    ids: set[int] = set()
     for name, _, (caption, photo, masks, _) in examples:
-        row = with_legend(_panels(photo, masks), review.class_names, np.unique(masks).tolist())
-        pictures.append((f"{name}: {caption}", data_url(row)))
-    return Section(title, review.thumbnail_text, pictures)
+        pictures.append((f"{name}: {caption}", data_url(_panels(photo, masks, review.class_names))))
+        ids.update(np.unique(masks).tolist())
+    return Section(title, review.thumbnail_text, pictures, legend_entries(review.class_names, ids))
 
 
-def _sections(review: Review, folder: Path, curves_name: str) -> list[Section]:
+def _sections(name: str, review: Review, folder: Path, curves_name: str) -> list[Section]:
     scores = [[title, f"{review.results[key]:.1%}"] for key, title in SCORE_TITLES.items() if key in review.results]
     if review.guess is not None:
         scores.append(["Always answering the commonest class", f"{review.shares[review.guess]:.1%}"])
@@ -130,7 +135,7 @@ def _sections(review: Review, folder: Path, curves_name: str) -> list[Section]:
         )
     return [
         Section("Scores", scores_text, table=[["Score", "Value"], *scores]),
-        Section("Training", curves_text, plots.picture(folder, curves_name, partial(plot_curves, review))),
+        Section("Training", curves_text, plots.picture(folder, curves_name, partial(plot_curves, review, name))),
         _classes(review),
         _confusion(review),
         _examples("The worst images", review.log.worst, review),
@@ -143,34 +148,54 @@ def write_reviews(
     reviews: Sequence[tuple[str, Review]],
     appendix: Sequence[Section] = (),
     opening: Sequence[Section] = (),
+    notes: Sequence[tuple[str, str]] = (),
 ) -> Path:
     """Write one page on these named models: the `opening`, each model's scores, the folded `appendix`, and advice."""
+    summaries = []
     sections = list(opening)
     closing = [replace(section, is_folded=True) for section in appendix]
+    closing += [recipe_section(name, review.provenance) for name, review in reviews]
     for number, (name, review) in enumerate(reviews, 1):
         suffix = f": {name}" if len(reviews) > 1 else ""
-        for section in _sections(review, folder, f"curves_{number}"):
+        for section in _sections(name, review, folder, f"curves_{number}"):
             sections.append(replace(section, title=section.title + suffix))
         closing.append(Section(f"What to do next{suffix}", points=advice(review)))
-    summaries = [(name, summary_text(review)) for name, review in reviews]
-    return write_page(folder, "Model report", summaries, [], sections + closing)
+        summaries.append((name, f"{summary_text(review)} {review.provenance or ''}".strip()))
+    return write_page(folder, "Model report", [*summaries, *notes], [], sections + closing)
 
 
-def _plot_loss(losses: Mapping[int, float]) -> Figure | None:
+def _plot_loss(losses: Mapping[int, float], name: str) -> Figure | None:
     if not losses:
         return None
-    figure, [[axis]] = plots.panels(["Loss"])
-    axis.plot(losses.keys(), losses.values(), "C0.-")
+    figure, [axis] = plots.panels([name])
+    axis.plot(list(losses), list(losses.values()), "C0.-")
     axis.set(xlabel="Training step", ylabel="Training loss")
     return figure
 
 
-def write_unscored(folder: Path, name: str, losses: Mapping[int, float], appendix: Sequence[Section]) -> Path:
+def write_unscored(
+    folder: Path,
+    name: str,
+    provenance: Provenance,
+    losses: Mapping[int, float],
+    appendix: Sequence[Section],
+    opening: Sequence[Section],
+) -> Path:
     """Write the page of a run that held nothing out: its training loss by step, and the folded `appendix`."""
-    curve = plots.picture(folder, "curves_1", partial(_plot_loss, losses))
+    curve = plots.picture(folder, "curves_1", partial(_plot_loss, losses, name))
     text = "The training loss does not tell how good the model is. For a score, run `locality evaluate` on other data."
-    sections = [Section("Training", text, curve), *(replace(section, is_folded=True) for section in appendix)]
-    return write_page(folder, "Model report", [(name, NO_SCORE)], [], sections)
+    folded = [replace(section, is_folded=True) for section in appendix]
+    sections = [*opening, Section("Training", text, curve), *folded, recipe_section(name, provenance)]
+    return write_page(folder, "Model report", [(name, f"{NO_SCORE} {provenance}")], [], sections)
+
+
+def _short_run(review: Review) -> Iterator[str]:
+    run = review.provenance
+    if run is None:
+        return
+    last_step = max([run.steps, *review.curves.score])  # the kept weights may be from an earlier step
+    if last_step < MIN_STEPS or (last_step == run.steps and run.used_images < run.available_images):
+        yield f"A short run: it took only {run.extent}. Raise `--max_minutes`, or the number of steps or epochs."
 
 
 def _training_advice(review: Review) -> Iterator[str]:
@@ -209,23 +234,43 @@ def _rare_classes(review: Review) -> Iterator[str]:
         yield f"Too rare to learn well: {some(rare)}. Label more images that show them, or merge them into others."
 
 
+def _can_judge_labels(review: Review) -> bool:
+    return bool(np.median(review.log.scores) > 0.5)  # a weak model disagrees with correct labels too
+
+
 def _suspect_labels(review: Review) -> Iterator[str]:
     median = float(np.median(review.log.scores))
     suspects = [example.name for example in review.log.worst if example.score < review.suspect_below * median]
-    if suspects and median > 0.5:  # a weak model disagrees with correct labels too
+    if suspects and _can_judge_labels(review):
         yield (
             f"Labels that may be wrong: {some(suspects)}. The model disagrees with them far more than with a typical "
             "image's. Compare them under “The worst images”."
         )
 
 
+def _checks(review: Review) -> Iterator[str]:
+    """Say which faults were looked for and not found, and which could not be looked for."""
+    has_curve = len(review.curves.score) > 1
+    checked = ["too short a run", "overfitting"] if has_curve else []
+    checked += ["too rare a class", "wrong labels"] if _can_judge_labels(review) else ["too rare a class"]
+    yield f"The figures show no sign of {' or of '.join(checked)}."
+    if not has_curve:
+        yield (
+            "Not checked: whether the run was long enough, or overfitted. That needs two evaluations during training, "
+            "as with `--eval_strategy steps --eval_steps 0.25`."
+        )
+    if not _can_judge_labels(review):
+        yield "Not checked: whether labels are wrong. The model is too weak on a typical image to judge them."
+
+
 def advice(review: Review) -> list[str]:
     """Suggest what to do next, from the scores and curves. docs/train.md lists the rules."""
     if _is_no_better_than_guessing(review):  # the other rules would read meaning into noise
         return [
+            *_short_run(review),
             "No better than guessing: the model has not learned these classes. Check that the photos under “The worst "
             "images” still show what their labels are about at that size. Then train for more steps, or with few "
-            "photos try the recipe `classification/fast`."
+            "photos try the recipe `classification/fast`.",
         ]
-    found = [*_training_advice(review), *_rare_classes(review), *_suspect_labels(review)]
-    return found or ["The figures show no sign of too short a run, overfitting, too rare a class or wrong labels."]
+    found = [*_short_run(review), *_training_advice(review), *_rare_classes(review), *_suspect_labels(review)]
+    return found or list(_checks(review))

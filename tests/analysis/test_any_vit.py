@@ -138,4 +138,5 @@ def test_eomts_queries_join_the_prefix_in_its_last_blocks(tmp_path):
     expected = naive_metrics([maps[2].detach()], [], (4, 4), 6, 4)
     result = ml.analyze(model, pixels, output_dir=tmp_path)
     assert [layout.num_prefix for layout in result.layouts] == [3, 3, 6]
+    assert "4x4 + 3 or 6" in (tmp_path / "report.html").read_text()
     assert result.summary["mad"][2] == pytest.approx(expected["mad"][0], abs=1e-5)

@@ -51,7 +51,9 @@ def test_interrupted_sharded_and_rebuilt_studies_give_the_same_table(blank_plots
     study("whole")
     expected = (tmp_path / "whole/summary.csv").read_text()
     assert [row["seeds"] for row in table(tmp_path / "whole/summary.csv")] == ["2", "2"]
-    assert (tmp_path / "whole/report.html").read_text().count('src="data:image/png') == 3
+    page = (tmp_path / "whole/report.html").read_text()
+    assert page.count("<figure>") == 3
+    assert "The model was trained from scratch with the recipe" in page
 
     original, steps = LocalityTrainer.training_step, []
 

@@ -20,6 +20,7 @@ def test_several_models_share_one_self_contained_report_and_names_stay_text(cli,
     assert "&lt;script&gt;" in page
     assert all(source.startswith("data:image/") for source in re.findall(r'(?:src|href)="([^"]*)', page))
     assert "The learned Gaussians" in page
+    assert re.search("<h2>(.*)</h2>", page)[1] == "Which model looks locally"
     assert (tmp_path / "out/plane.png").exists()
     rows = list(csv.DictReader((tmp_path / "out/heads.csv").read_text().splitlines()))
     assert [row["model"] for row in rows] == [f"'{hostile}"] * 4 + ["plain"] * 6

@@ -3,15 +3,18 @@ import re
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import modeling_locality as ml
+from modeling_locality.analysis.protocols.segmentation import SegmentationScorer
 from modeling_locality.metrics.image_log import ImageLog, Thumbnail
 from modeling_locality.metrics.intervals import score_interval
 from modeling_locality.metrics.review import Curves, Review
 from modeling_locality.reports.review_page import advice, plot_curves, summary_text, write_reviews
 from modeling_locality.tasks.segmentation.predictions import MaskPrediction
 from tests.support.files import class_folders, mask_folders, write_image, write_recipe
+from tests.support.models import save, tiny, tiny_processor
 
 
 def review(scores=(0.9, 0.9), curves=([], [], []), rare_iou=0.8):
@@ -42,7 +45,7 @@ def test_the_opening_names_the_worst_class_and_what_it_is_taken_for():
 @pytest.mark.parametrize(
     ("options", "start"),
     [
-        ({}, "The figures show no sign"),
+        ({"curves": ([2, 1], [1, 1], [0.7, 0.7])}, "The figures show no sign of too short a run"),
         ({"curves": ([2, 1], [1, 1, 1], [0.5, 0.6, 0.7])}, "Still improving: Mean IoU rose from 60.0% to 70.0%"),
         ({"curves": ([2, 1], [1, 1, 1], [0.5, 0.7, 0.6])}, "Overfitting: Mean IoU peaked at 70.0%"),
         ({"curves": ([2, 1], [1, 0.5, 0.8], [0.5, 0.7, 0.7])}, "Overfitting: the evaluation loss rose"),
@@ -55,13 +58,56 @@ def test_advice_follows_from_the_figures(options, start):
     assert point.startswith(start)
 
 
+def test_advice_reassures_only_about_what_it_could_check():
+    found, length, labels = advice(review(scores=(0.3, 0.3)))
+    assert found == "The figures show no sign of too rare a class."
+    assert length.startswith("Not checked: whether the run was long enough")
+    assert labels.startswith("Not checked: whether labels are wrong")
+
+
+@pytest.mark.usefixtures("blank_plots")
+def test_every_page_of_a_short_run_says_how_it_was_trained(tmp_path):
+    data, base = class_folders(tmp_path / "data"), save(tiny(), tmp_path / "models/base")
+    recipe = write_recipe(tmp_path)
+    run = ml.train(recipe, data=data, model=base, max_steps=1, locality_images=2, output_dir=tmp_path / "run")
+    ml.evaluate(run.folder, data, output_dir=tmp_path / "scored")
+    ml.evaluate([run.folder, base], data, protocol="knn", output_dir=tmp_path / "compared")
+    ml.analyze(run.folder, data, max_images=2, output_dir=tmp_path / "analysed")
+    extent = "1 step on 4 of the 24 training images"
+    for name in ("run/report", "scored", "compared", "analysed"):
+        page = (tmp_path / name / "report.html").read_text()
+        assert f"trained from models/base with the recipe {recipe.stem}, for {extent}" in page
+        assert (f"A short run: it took only {extent}" in page) == (name in ("run/report", "scored"))
+        assert "no sign" not in page
+        assert str(tmp_path) not in page
+
+
+def test_the_worst_photos_are_those_with_the_lowest_iou(monkeypatch):
+    scorer = SegmentationScorer(tiny_processor(), 2)
+    small_object, halves = torch.zeros(2, 10, 10, dtype=torch.long)
+    small_object[0, :2] = 1
+    halves[:5] = 1
+    predictions = iter([(halves.roll(1, 0), None, None), (0 * halves, None, None)])
+    monkeypatch.setattr("modeling_locality.analysis.protocols.segmentation.segment", lambda *_: next(predictions))
+    image = torch.zeros(3, 10, 10, dtype=torch.uint8)
+    masks = {"shifted": halves, "missed": small_object}
+    scorer.add(None, [{"name": name, "image": image, "mask": mask} for name, mask in masks.items()])
+    assert [example[:2] for example in scorer.log.worst] == [("missed", 0.49), ("shifted", pytest.approx(2 / 3))]
+
+
+def test_an_overlay_leaves_the_background_untinted():
+    photo = np.full((1, 2, 3), 99, np.uint8)
+    drawn = np.array(MaskPrediction("a", np.array([[0, 1]], np.uint8), ["Background", "crack"], photo).overlay(False))
+    assert (drawn == photo).all(-1).tolist() == [[True, False]]
+
+
 @pytest.mark.usefixtures("blank_plots")
 @pytest.mark.parametrize("samples", [2, 3])
 def test_curves_say_how_many_images_they_are_from(tmp_path, samples):
     scored = review(scores=(0.9, 0.9, 0.9))
     history = [{"step": step, "eval_loss": 1.0, "eval_mean_iou": 0.5, "eval_samples": samples} for step in (1, 2)]
     scored.curves = Curves.of(history, "mean_iou")
-    assert plot_curves(scored).axes[1].get_legend_handles_labels()[1] == [f"evaluation on {samples} images"]
+    assert plot_curves(scored, "model").axes[1].get_legend_handles_labels()[1] == [f"evaluation on {samples} images"]
     page = write_reviews(tmp_path, [("model", scored)]).read_text()
     assert (f"during training scored {samples} images and the final one scored 3" in page) == (samples < 3)
 
@@ -93,7 +139,7 @@ def test_a_run_and_evaluate_write_the_same_page_and_point_at_a_wrong_mask(cli, t
     low, high = results["mean_iou_interval"]
     assert low < results["mean_iou"] < high
     for page in ((tmp_path / name / "report.html").read_text() for name in ("run/report", "scored")):
-        assert re.findall("<h2>(.*)</h2>", page) == [
+        assert re.findall("<h2>(.*)</h2>", page.replace("<h2>Explorer", "")) == [
             *("Scores", "Training", "IoU by class", "Confusion matrix"),
             *("The worst images", "Typical images", "What to do next"),
         ]

@@ -55,22 +55,24 @@ class SegmentationScorer(Scorer):
             matrix = self.metric.add_image(prediction, mask)
             if matrix.counts.any():
                 name = str(row.get("name") or len(self.log.scores))
-                accuracy = matrix.compute()["pixel_accuracy"]
-                self.log.add(name, accuracy, matrix.class_counts(), partial(self._thumbnail, row, prediction, accuracy))
+                scores = matrix.compute()
+                thumbnail = partial(self._thumbnail, row, prediction, scores)
+                self.log.add(name, scores["mean_iou"], matrix.class_counts(), thumbnail)
             if logits is None:  # a photo that was segmented in tiles has no logits, and so no loss
                 self.count(1)
             else:
                 labels = resize_mask(mask, logits.shape[1:])[None].long().to(logits.device)
                 self.count(1, cross_entropy(logits[None], labels), int((labels != IGNORE).sum()))
 
-    def _thumbnail(self, row: Mapping[str, Any], prediction: Tensor, accuracy: float) -> Thumbnail:
+    def _thumbnail(self, row: Mapping[str, Any], prediction: Tensor, scores: Mapping[str, Any]) -> Thumbnail:
         size = [max(1, round(side * THUMBNAIL_SIDE / max(prediction.shape))) for side in prediction.shape]
         image = row.get("image")
         if image is None:
             image = torch.from_numpy(as_photo(row["pixel_values"], self.processor)).permute(2, 0, 1)
         photo = resize(image, size).permute(1, 2, 0).contiguous().numpy()
         masks = [resize_mask(mask.cpu(), size).short().numpy() for mask in (row["mask"], prediction)]
-        return Thumbnail(f"{accuracy:.0%} of its pixels are right", photo, masks)
+        caption = f"mean IoU {scores['mean_iou']:.0%}, with {scores['pixel_accuracy']:.0%} of its pixels right"
+        return Thumbnail(caption, photo, masks)
 
     def compute(self) -> dict[str, Any]:
         return super().compute() | {"mean_iou_interval": score_interval(self.log.counts)}
@@ -85,7 +87,7 @@ class SegmentationScorer(Scorer):
             class_title="IoU",
             class_scores=results["per_class_iou"],
             unit="pixels",
-            suspect_below=0.6,
+            suspect_below=0.5,
             thumbnail_text="Each row shows the photo, its mask and the prediction, from left to right.",
             log=replace(self.log, confusion=confusion),
         )

@@ -41,15 +41,17 @@ class Recipe:
     """The keys that a recipe, its parents and the flags have set, each with a value of its type."""
 
     values: dict[str, Any]
+    name: str | None = None  # of its file, for reports
 
     @classmethod
     def load(cls, name: str, overrides: Mapping[str, Any] | None = None) -> "Recipe":
         """Read a YAML file or a shipped recipe. The run goes to `runs/NAME` unless `output_dir` is set."""
         path, short_name = locate(name)
-        return cls.of({"output_dir": f"runs/{short_name}"} | overridden(read_recipe_file(path), overrides or {}))
+        written = overridden(read_recipe_file(path), overrides or {})
+        return cls.of({"output_dir": f"runs/{short_name}"} | written, short_name)
 
     @classmethod
-    def of(cls, written: Mapping[str, Any]) -> "Recipe":
+    def of(cls, written: Mapping[str, Any], short_name: str | None = None) -> "Recipe":
         """Make a recipe from keys whose values may still be text."""
         task = str(written.get("task", RunOptions.task))
         require_choice("task", task, TASKS)
@@ -59,7 +61,7 @@ class Recipe:
         for name in written:
             if name not in keys:
                 raise UserError(_unknown_key(name, task, keys))
-        return cls({name: coerce(name, value, keys[name].annotation) for name, value in written.items()})
+        return cls({name: coerce(name, value, keys[name].annotation) for name, value in written.items()}, short_name)
 
     @cached_property
     def _keys(self) -> dict[str, Key]:

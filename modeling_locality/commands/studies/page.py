@@ -1,6 +1,6 @@
 """Writes a study's `report.html`, with the same plots and template as an analysis report."""
 
-import math
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
@@ -22,24 +22,20 @@ def _heads_of_all_seeds(outcome: Outcome, metric: str) -> list[list[float]]:
 
 def _plot_planes(outcomes: Sequence[Outcome]) -> Figure | None:
     """Plot each condition's heads in the MAD-entropy plane."""
-    shown = [outcome for outcome in outcomes if outcome.histories]
-    if not shown:
-        return None
-    rows = math.ceil(len(shown) / 4)
-    names = [outcome.condition.name for outcome in shown]
-    figure, axes = plots.panels(names, rows, math.ceil(len(shown) / rows), sharex=True, sharey=True)
-    summaries = []
-    for outcome in shown:
-        summaries.append({metric: _heads_of_all_seeds(outcome, metric) for metric in ("mad", "entropy")})
-    plots.draw_plane(figure, axes, summaries)
-    return figure
+    summaries = {}
+    for outcome in outcomes:
+        if outcome.histories:
+            summaries[outcome.condition.name] = {
+                name: _heads_of_all_seeds(outcome, name) for name in ("mad", "entropy")
+            }
+    return plots.plane(summaries, min(len(summaries), 3)) if summaries else None
 
 
 def _plot_min_mad(outcomes: Sequence[Outcome], score: str | None) -> Figure | None:
     """Plot each run's `score` against its final `min_mad`. Without a score, plot `min_mad` during training."""
     if not any(outcome.histories for outcome in outcomes):
         return None
-    figure = Figure(figsize=(8.5, 3.4), layout="constrained")
+    figure = Figure(figsize=(4.2, 3 + 0.2 * len(outcomes)), layout="constrained")
     axis = figure.subplots()
     handles = {}
     for index, outcome in enumerate(outcomes):
@@ -57,8 +53,17 @@ def _plot_min_mad(outcomes: Sequence[Outcome], score: str | None) -> Figure | No
     axis.update_datalim([(0, 0)], updatex=score is not None, updatey=score is None)
     axis.autoscale_view()
     names = [plots.short(name, 50) for name in handles]
-    figure.legend(handles.values(), names, loc="outside right upper", frameon=True)
+    figure.legend(handles.values(), names, loc="outside lower left")
     return figure
+
+
+def _training_section(outcomes: Sequence[Outcome]) -> Section:
+    """Say how each condition was trained. Conditions that are alike in that share a line."""
+    names = defaultdict(list)
+    for outcome in outcomes:
+        if outcome.provenance:
+            names[str(outcome.provenance)].append(outcome.condition.name)
+    return Section("Training", points=[f"{'; '.join(conditions)}: {text}" for text, conditions in names.items()])
 
 
 def write_study_report(study: Study, outcomes: Sequence[Outcome], tables: Tables, root: Path) -> Path:
@@ -74,6 +79,7 @@ def write_study_report(study: Study, outcomes: Sequence[Outcome], tables: Tables
         "is the share of that head's attention on the patch itself, and on CLS and registers."
     )
     sections = [
+        _training_section(outcomes),
         Section("Conditions", summary_text, table=tables.summary),
         Section("Differences", differences_text, table=differences(outcomes)),
         Section("Main effects", effects_text, table=tables.effects),

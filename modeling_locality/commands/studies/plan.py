@@ -93,8 +93,8 @@ class Study:
             if not isinstance(base, str):
                 raise UserError(f"{self.path} needs a `recipe` to start from.")
             own = {"seed": seed, "output_dir": str(self.folder(root, condition, seed))}
-            base_path, _ = locate(base, self.path)
-            recipes.append(Recipe.of(overridden(read_recipe_file(base_path), self.shared_keys, keys, own)))
+            base_path, name = locate(base, self.path)
+            recipes.append(Recipe.of(overridden(read_recipe_file(base_path), self.shared_keys, keys, own), name))
         return recipes
 
 

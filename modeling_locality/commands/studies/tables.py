@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...core.files import EFFECTS_FILE, HISTORY_FILE, RUN_RESULTS_FILE, SUMMARY_CSV_FILE, SUMMARY_MARKDOWN_FILE
+from ...core.provenance import Provenance
 from ...core.storage import read_record, write_csv, write_text
 from ...metrics.locality_accumulator import LOCALITY_TITLES, LOWEST_HEAD_FIGURES, LOWEST_HEAD_TITLES
 from ...reports.formatting import markdown_table
@@ -53,6 +54,7 @@ class Outcome:
     results: dict[int, dict[str, float]] = field(default_factory=dict)
     histories: dict[int, list[dict[str, Any]]] = field(default_factory=dict)
     protocol_metrics: list[str] = field(default_factory=list)
+    provenance: Provenance | None = None  # of the first run whose folder is whole
 
     def add_protocol_scores(self, seed: int, record: dict[str, Any]) -> None:
         """Add the scores of a `results.json`, under names such as `collage_mean_iou`."""
@@ -73,6 +75,7 @@ def read_outcomes(study: Study, root: Path) -> list[Outcome]:
     for outcome in outcomes:
         for seed in outcome.condition.seeds:
             folder = study.folder(root, outcome.condition, seed)
+            outcome.provenance = outcome.provenance or Provenance.find(str(folder))
             if (folder / RUN_RESULTS_FILE).exists():
                 outcome.results[seed] = read_record(folder / RUN_RESULTS_FILE)
                 if study.evaluation and scores_file(folder, study.evaluation).exists():

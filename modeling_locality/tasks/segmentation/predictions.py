@@ -45,8 +45,8 @@ class MaskPrediction:
     confidence: np.ndarray | None = None
 
     def overlay(self, legend: bool = True) -> Image.Image:
-        """Return the photo with each class's colour laid over it, and a legend along its foot if there is room."""
-        picture = overlay(self.photo, self.mask)
+        """Return the photo tinted by class, apart from the background, and a legend along its foot if there is room."""
+        picture = overlay(self.photo, self.mask, self.class_names)
         if legend:
             ids = count_values(self.mask)
             strip = with_legend(Image.new("RGB", (picture.width, 0)), self.class_names, ids)
