@@ -1,9 +1,11 @@
+import re
 import sys
 
 import pytest
 
 from modeling_locality.commands.cli import main
 from modeling_locality.commands.cli.commands import COMMANDS
+from modeling_locality.commands.recipes.keys import recipe_keys
 from tests.support.files import class_folders, mask_folders, write_images
 from tests.support.processes import run
 
@@ -13,6 +15,19 @@ def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     assert f"usage: locality {command}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("command", "first"),
+    [("convert", ["use_gaussian_bias", "pooling", "num_register_tokens"]), ("train", ["data", "model", "output_dir"])],
+)
+def test_help_lists_the_main_flags_before_those_that_read_data(command, first, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    flags = re.findall(r"^  --(\w+)", capsys.readouterr().out, re.MULTILINE)
+    assert flags[:3] == first
+    assert flags.index("data_config") >= 12
+    assert set(flags if command == "train" else first) <= recipe_keys("segmentation").keys()
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,25 @@ from ...models import MODEL_TYPES
 from ...reports.formatting import cell_text, single_figures
 from .. import NOT_FOR_ANALYSING, NOT_FOR_CHECKING, NOT_FOR_PREDICTING, NOT_FOR_SUGGESTING
 from ..recipes.files import shipped_names
-from .flags import Parser
+from .flags import Parser, help_texts
+
+_LOCALITY_KEYS = {
+    "use_gaussian_bias BOOL": "Add LocAt's learned Gaussian bias to the attention.",
+    "pooling NAME": "`prr` pools with LocAt's PRR. Others are `cls` and `mean`.",
+    "num_register_tokens N": "The number of register tokens, which are learned in training.",
+}
+_COMMON_RECIPE_KEYS = {
+    "data": "A Hub id, a folder or a zip.",
+    "model": "A checkpoint to start from, such as facebook/dinov2-small.",
+    "output_dir": "Where the run goes. By default runs/RECIPE. The same command resumes it.",
+    "max_minutes N": "Fit the run into this time.",
+    "num_train_epochs N": "The number of passes over the training images.",
+    "max_steps N": "Train for this many steps instead.",
+    "learning_rate": "The peak learning rate.",
+    "per_device_train_batch_size N": "Images per step on each device.",
+    **_LOCALITY_KEYS,
+    "overwrite BOOL": "Start again in a folder that holds a finished or different run.",
+}
 
 
 def _print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -39,11 +57,14 @@ def _print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 def _train(parser: Parser) -> None:
     """Train a classifier, a segmenter or a DINO backbone from a recipe."""
     parser.epilog = (
-        "Every recipe key is also a flag, such as --data, --model, --output_dir or --num_train_epochs. "
-        "docs/reference.md lists them, and most fields of transformers' TrainingArguments work too."
+        "Every other recipe key is a flag too. docs/reference.md lists them, "
+        "and most fields of transformers' TrainingArguments work too."
     )
     recipes = [name for name in shipped_names() if not name.startswith("studies/")]
     parser.add_argument("recipe", help=f"A YAML file, or one of: {', '.join(recipes)}.")
+    parser.list_keys("The most used flags, which override the recipe", _COMMON_RECIPE_KEYS)
+    data_keys = help_texts(DataOptions) | help_texts(MaskOptions)
+    parser.list_keys("How to read the data", {name: text for name, text in data_keys.items() if name != "data"})
     args, overrides = parser.parse(allow_undeclared=True)
     if "recipe" in overrides:
         parser.error("Give the recipe first, without `--recipe`")
@@ -61,7 +82,7 @@ def _train(parser: Parser) -> None:
 
 def _analyze(parser: Parser) -> None:
     """Report where vision transformers look, and their outlier tokens."""
-    from ...analysis.findings import headline
+    from ...analysis.findings import early_locality, headline
     from ..analyze import analyze
 
     parser.add_argument("model", nargs="+", metavar="MODEL", help="A Hub id or a folder. Several share one report.")
@@ -73,6 +94,9 @@ def _analyze(parser: Parser) -> None:
     parser.add_flag("outlier_ratio", float, "An outlier's norm is over this multiple of its image's median.", 3.0)
     parser.add_flag("outlier_threshold", float, "An absolute norm to use instead.")
     parser.add_flag("probes", bool, "Also test what the outlier tokens hold.", False)
+    parser.add_flag(
+        "explorer_blocks", list[int], "Blocks, counted from 1, that the report's explorer must include.", ()
+    )
     parser.add_flag("device", str, "By default the accelerator, if there is one.")
     parser.add_options(DataOptions, omit=NOT_FOR_ANALYSING)
     args, options = parser.parse()
@@ -88,6 +112,8 @@ def _analyze(parser: Parser) -> None:
             for note in result.probes["notes"]:
                 print(f"{result.name}: {note}")
         rows.append((result.name, *headline(result).values()))
+    if len(results) > 1:
+        print(early_locality(results))
     _print_table(("Model", *headline(results[0])), rows)
     print(f"Report: {Path(args.output_dir, REPORT_FILE)}")
 
@@ -115,12 +141,14 @@ def _convert(parser: Parser) -> None:
     from ...reports.scores import readout_table
     from ..convert import ConversionPlan, ConvertOptions, comparison_command, run_conversion
 
-    parser.epilog = "Every config field is also a flag, such as --use_gaussian_bias or --pooling prr."
+    parser.epilog = "Every other config field is a flag too, such as --gaussian_bias_blocks or --image_size."
     parser.add_argument("source", help="A Hub id or a folder.")
-    parser.add_flag("output_dir", str, "Where the model goes.", required=True)
+    parser.list_keys("What to add to the model", _LOCALITY_KEYS)
+    parser.add_options(ConvertOptions)
     parser.add_flag("id2label", list[str] | None, "The names of the classes, in the order of their ids.")
-    for owner in (ConvertOptions, DataOptions, MaskOptions):
-        parser.add_options(owner)
+    parser.add_flag("output_dir", str, "Where the model goes.", required=True)
+    parser.add_options(DataOptions)
+    parser.add_options(MaskOptions)
     args, options = parser.parse(allow_undeclared=True)
     options["id2label"] = args.id2label
     config_types: dict[str, object] = {}
@@ -150,9 +178,9 @@ def _evaluate(parser: Parser) -> None:
     parser.add_argument("models", nargs="+", metavar="MODEL", help="A Hub id, folder or export. Several are compared.")
     parser.add_flag("protocol", str, f"One of {', '.join(PROTOCOLS)}. By default, the model's own accuracy or mIoU.")
     parser.add_flag("output_dir", str, f"Where {SCORES_FILE} and the report go. Without it, nothing is written.")
+    parser.add_options(EvaluationOptions)
     parser.add_options(DataOptions, required=["data"])
     parser.add_options(MaskOptions)
-    parser.add_options(EvaluationOptions)
     args, options = parser.parse()
 
     is_comparison = len(args.models) > 1

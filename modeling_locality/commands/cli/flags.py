@@ -2,11 +2,17 @@
 
 import argparse
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 from ...core.errors import UserError, suggest
 from ...core.options import Key, coerce, keys_of
+
+
+def help_texts(owner: type) -> dict[str, str]:
+    """Return what a dataclass's docstring says about each of its keys."""
+    documented = dict(re.findall(r"^\s+(\w+): (.+)$", owner.__doc__ or "", re.MULTILINE))
+    return {name: documented[name] for name in keys_of(owner)}
 
 
 class Parser(argparse.ArgumentParser):
@@ -16,6 +22,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(prog, description=description, allow_abbrev=False)
         self._arguments = arguments
         self._flags: dict[str, Key] = {}
+        self._group = self.add_argument_group()  # where the help lists the next flag
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
@@ -26,16 +33,31 @@ class Parser(argparse.ArgumentParser):
 
     def add_options(self, owner: type, omit: Collection[str] = (), required: Collection[str] = ()) -> None:
         """Add one flag for each field of a dataclass. The help texts come from the dataclass's docstring."""
-        help_texts = dict(re.findall(r"^\s+(\w+): (.+)$", owner.__doc__ or "", re.MULTILINE))
+        self._group = self.add_argument_group(str(owner.__doc__).partition(".")[0])
+        texts = help_texts(owner)
         for name, key in keys_of(owner).items():
             if name not in omit:
-                self._add(name, key, help_texts[name], name in required)
+                self._add(name, key, texts[name], name in required)
+
+    def list_keys(self, title: str, texts: Mapping[str, str]) -> None:
+        """List some of the undeclared flags in the help. Each is written as it is shown, such as `pooling prr`."""
+        self._group = self.add_argument_group(title)
+        for flag, text in texts.items():
+            name, _, value = flag.partition(" ")
+            self._group.add_argument(f"--{name}", help=text, metavar=value or "X", default=argparse.SUPPRESS)
+
+    def format_help(self) -> str:
+        """Return the help. Its usage line names only what is required, because all flags are listed below it."""
+        required = [action for action in self._actions if action.required]
+        words = [" ".join([*action.option_strings, str(action.metavar or action.dest.upper())]) for action in required]
+        self.usage = " ".join([self.prog, *words, "[options]"])
+        return super().format_help()
 
     def _add(self, name: str, key: Key, help: str, required: bool) -> None:
         self._flags[name] = key
         if key.default:
             help += f" Default: {key.default}."
-        action = self.add_argument(f"--{name}", help=help.replace("%", "%%"), required=required, metavar="X")
+        action = self._group.add_argument(f"--{name}", help=help.replace("%", "%%"), required=required, metavar="X")
         if key.annotation is bool:
             action.nargs = "?"
             action.const = "true"
