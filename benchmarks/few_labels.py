@@ -18,17 +18,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from PIL import Image
+from scipy.stats import spearmanr
 
 import modeling_locality as ml
 from benchmarks.measure import print_hardware
 from benchmarks.race import MODEL, empty_disk_cache, load
 from modeling_locality.analysis.features.disk_cache import DiskCache
-from modeling_locality.analysis.protocols.tiling import segment
-from modeling_locality.core.devices import evaluating, keep_freed_memory
+from modeling_locality.core.devices import keep_freed_memory
 from modeling_locality.data.loading import Data
 from modeling_locality.data.rows import ImageRows
 from modeling_locality.metrics.iou import ConfusionMatrix
 from modeling_locality.models import IGNORE
+from modeling_locality.tasks.segmentation.predictions import predict_masks
+from modeling_locality.tasks.task import PredictionOptions
 
 from .unet import UNet
 
@@ -45,6 +47,7 @@ class Method(NamedTuple):
 METHODS = {
     "unet": Method(),
     "random": Method(),
+    "views": Method(cutmix_views=True),
     "suggested": Method(suggests=True),
     "cutmix": Method(suggests=True, cutmix_views="auto"),
     "full": Method(suggests=True, cutmix_views="auto", unlabeled=True),
@@ -84,8 +87,12 @@ def write_clicks(rows: ImageRows, indices: list[int], folder: Path, names: list[
         path.with_suffix(".json").write_text(json.dumps(labels))
 
 
-def mean_iou(folder: Path, data: Data) -> float:
-    """Score a run as `evaluate` does, but with the disk cache, because most runs share their frozen backbone."""
+def score(folder: Path, data: Data) -> dict[str, float]:
+    """Score a run as `evaluate` does, but with the disk cache, because most runs share their frozen backbone.
+
+    With two classes, also return the second one's IoU, its predicted area as a share of the true one, and the rank
+    correlation of the photos' doubt with their error.
+    """
     model = ml.LocalityViTForSemanticSegmentation.from_pretrained(folder)
     processor = ml.LocalityImageProcessor.from_pretrained(folder)
     cache = DiskCache(model.base_model, model.head_inputs, "benchmark")
@@ -94,16 +101,28 @@ def mean_iou(folder: Path, data: Data) -> float:
         return args, kwargs | {"feature_maps": [maps.float() for maps in cache(kwargs["pixel_values"])]}
 
     model.register_forward_pre_hook(from_cache, with_kwargs=True)
+    rows = data.rows["eval"]
     matrix = ConfusionMatrix(len(data.class_names))
-    with evaluating(model):
-        for row in data.rows["eval"]:
-            matrix.add(segment(model, processor, row["image"])[0], row["mask"])
-    return matrix.compute()["mean_iou"]
+    doubts = []
+    errors = []
+    for row, prediction in zip(rows, predict_masks(model, processor, rows, PredictionOptions()), strict=True):
+        scores = matrix.add_image(torch.from_numpy(prediction.mask), row["mask"]).compute()
+        doubts.append(prediction.doubt)
+        errors.append(1 - scores["mean_iou"])
+    scores = matrix.compute()
+    if len(data.class_names) != 2:
+        return {"mean_iou": scores["mean_iou"]}
+    return {
+        "mean_iou": scores["mean_iou"],
+        "iou": scores["per_class_iou"][1],
+        "area": float(matrix.counts[:, 1].sum() / matrix.counts[1].sum()),
+        "doubt_correlation": float(spearmanr(doubts, errors).statistic),
+    }
 
 
 def run(splits: dict[str, Data], name: str, masks: int, seed: int, minutes: float, scratch: Path) -> dict[str, Any]:
     """Train one method on this many masks, or on all of them if `masks` is 0, and return its scores on `splits`."""
-    data = splits["mean_iou"]
+    data = splits[""]
     method = METHODS[name]
     rows = data.rows["train"]
     assert isinstance(rows, ImageRows)
@@ -135,7 +154,9 @@ def run(splits: dict[str, Data], name: str, masks: int, seed: int, minutes: floa
     keys |= {"data": scratch / "data", "holdout_fraction": 0, "max_minutes": minutes, "seed": seed}
     with empty_disk_cache():
         trained = ml.train("segmentation/fast", model=MODEL, output_dir=scratch / "run", locality_images=0, **keys)
-    scores = {key: mean_iou(trained.folder, split) for key, split in splits.items()}
+    scores = {}
+    for prefix, split in splits.items():
+        scores |= {prefix + key: value for key, value in score(trained.folder, split).items()}
     return scores | {"steps": trained.results["step"]}
 
 
@@ -150,13 +171,16 @@ def main() -> None:
     parser.add_argument("--ignore_index", type=int)
     parser.add_argument("--eval_split")
     parser.add_argument("--validation_split", help="Score our runs on this split too.")
+    parser.add_argument("--cpu_time", action="store_true", help="Count this process's minutes, on a busy machine.")
     args = parser.parse_args()
+    if args.cpu_time:
+        time.monotonic = time.process_time
     keep_freed_memory()
     print_hardware()
     keys = {"data": args.data, "ignore_index": args.ignore_index}
-    splits = {"mean_iou": load(keys | {"eval_split": args.eval_split})}
+    splits = {"": load(keys | {"eval_split": args.eval_split})}
     if args.validation_split:
-        splits["validation_mean_iou"] = load(keys | {"eval_split": args.validation_split})
+        splits["validation_"] = load(keys | {"eval_split": args.validation_split})
     args.results.touch()
 
     for seed, masks, name in product(args.seeds, args.masks, args.methods):

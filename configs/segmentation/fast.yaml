@@ -7,6 +7,7 @@ max_minutes: 10
 segmentation_head: guided
 head_first_steps: 6000
 cutmix_views: auto
+calibrate: true
 
 input_size: auto
 crop_size: 224

@@ -121,7 +121,7 @@ def predict(model: ModelSource, images: ImageInput, **options: Any) -> Predictio
     Returns:
         An iterator, whose `save(output_dir)` writes the command's files. A classifier's predictions have `labels`,
         `scores` and `heatmap(label)`. A segmenter's have `mask`, an array of class ids at the photo's size,
-        `confidence`, the winning class's probability at that size, and `overlay()`.
+        `confidence`, the winning class's probability at that size, `doubt` and `overlay()`.
     """
     if "output_dir" in options:
         raise UserError("To write the files, call `predict(model, images).save(output_dir)`.")

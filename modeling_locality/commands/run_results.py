@@ -6,7 +6,6 @@ from typing import Any
 from ..core import files
 from ..core.output_folder import OutputFolder
 from ..data.inputs import Images
-from ..data.rows import Rows
 from ..metrics.review import Curves, Review
 from ..reports.page import Section
 from ..reports.run_report import write_run_card, write_run_report
@@ -24,7 +23,7 @@ Results = dict[str, Any]  # the Trainer's metrics by name, as `all_results.json`
 def final_results(trainer: LocalityTrainer, setup: Setup, locality: LocalityCallback) -> Results:
     """Score the trained model. If nothing was held out, only measure its locality on some training images."""
     rows = setup.data.rows
-    results = _final_scores(trainer, rows["eval"]) if "eval" in rows else {"step": trainer.state.global_step}
+    results = _final_scores(trainer, setup) if "eval" in rows else {"step": trainer.state.global_step}
     if "eval" not in rows and locality.num_images:
         images = Images(rows["train"], "a sample of the training images", locality.num_images)
         locality.result = locality.measure(trainer.model, trainer.processing_class, images)
@@ -35,12 +34,13 @@ def final_results(trainer: LocalityTrainer, setup: Setup, locality: LocalityCall
     return results | {"train_samples": used, "world_size": trainer.args.world_size}
 
 
-def _final_scores(trainer: LocalityTrainer, rows: Rows) -> Results:
-    """Score the kept weights on all of `rows`. The result also has the step and the epoch that they come from."""
+def _final_scores(trainer: LocalityTrainer, setup: Setup) -> Results:
+    """Score the kept weights on all evaluation rows. The result also has the step and the epoch that they come from."""
+    rows = setup.data.rows["eval"]
     history = trainer.state.log_history
     best_step = restored_step(trainer.args, trainer.state)
     scored_subsets = rows is not trainer.eval_dataset or trainer.cut_evaluations_short()
-    if best_step is None and not scored_subsets:
+    if best_step is None and not scored_subsets and not setup.finish:
         if not (trainer.last_scores and trainer.latest_results()):  # a resumed run has no scores in memory
             trainer.evaluate()
         return trainer.latest_results() | trainer.last_scores

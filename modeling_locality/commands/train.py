@@ -172,6 +172,8 @@ def _run(task: Task, folder: RunFolder, args: TrainingArguments, deadline: float
     scoring = f"scoring on {setup.data.eval_name}" if "eval" in setup.data.rows else "without a score"
     logger.info(f"Training {num_trained:,} parameters in {folder.path}; {scoring}.")
     results = dict(trainer.train(resume_from_checkpoint=True).metrics)
+    if setup.finish:
+        setup.finish(trainer.state)
     write_staged(args, folder.path, "the final model", lambda stage: trainer.save_model(stage, _internal_call=True))
 
     try:

@@ -95,6 +95,16 @@ class GuidedHead(nn.Module):
         self.detail = nn.Sequential(stem, nn.ReLU(), nn.Conv2d(16, 32, 3, padding=1), nn.ReLU())
         self.correction = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, config.num_labels, 1))
 
+    @torch.no_grad()
+    def start_from_edges(self) -> None:
+        """Initialise the layers that read the photo as edge filters, strong enough for faint lines, if untrained."""
+        stem = self.detail[0]
+        if stem.bias.any():
+            return
+        for layer in (stem, self.detail[2], self.correction[0]):
+            nn.init.kaiming_normal_(layer.weight)
+        stem.weight.sub_(stem.weight.mean((2, 3), keepdim=True)).mul_(4)
+
     def forward(self, features: Sequence[Tensor], pixel_values: Tensor) -> Tensor:
         rows, columns = features[len(features) // 2].shape[-2:]
         tokens = self.projection(torch.cat([resize(maps, (rows, columns)).movedim(1, 3) for maps in features], dim=3))

@@ -1,6 +1,8 @@
 """Training in two stages: first the head alone on the frozen backbone's features, and then the backbone too."""
 
 import logging
+import math
+import timeit
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +20,7 @@ from ..analysis.features.disk_cache import DiskCache
 from ..core.devices import evaluating, to_model
 from ..data.rows import ImageRows
 from ..training.time_budget import NO_STEP_LIMIT, expected_steps
+from .settings import RunOptions
 
 logger = logging.getLogger(__name__)
 
@@ -165,6 +168,52 @@ class Stages(TrainerCallback, ExportableState):  # checkpoints store its state u
         if self.trains_head_alone(state.global_step - 1):
             return self.views.num_photos_at(state.global_step - 1)
         return len(self.views.rows)
+
+
+@dataclass
+class UnreachedOptions(TrainerCallback):
+    """Warns before the first step if options are given for a second stage that the run is too short to reach."""
+
+    stages: Stages
+    run: RunOptions
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        is_given = {
+            "LoRA": self.run.trainable == "lora",
+            "`trainable_blocks`": self.run.trainable_blocks,
+            "the Gaussian bias": self.stages.views.model.config.use_gaussian_bias,
+        }
+        names = [name for name in is_given if is_given[name]]
+        if not names or not self.stages.backbone_is_trainable or state.global_step:
+            return
+        head_steps = self.stages.head_steps
+        if state.max_steps <= head_steps:
+            need = f"over {head_steps} steps"
+        elif self.run.max_minutes:
+            steps = 2 * head_steps if args.max_steps == NO_STEP_LIMIT else head_steps
+            minutes = steps * self._seconds_per_step() / 60
+            if minutes < self.run.max_minutes:
+                return
+            need = f"at least {math.ceil(minutes)} minutes here"
+        else:
+            return
+        logger.warning(
+            f"This run will not get to the backbone, and so not to {' or '.join(names)}. That needs "
+            f"{need}. Run longer, or give fewer `--head_first_steps` than {head_steps}."
+        )
+
+    def _seconds_per_step(self) -> float:
+        """Time the head's forward pass. The backward pass takes about twice as long again."""
+        views = self.stages.views
+        views.grow(0, NO_STEP_LIMIT)
+        batch = views.head_batch(np.random.default_rng(0))
+        pixel_values = to_model(batch["pixel_values"], views.model)
+
+        def forward() -> float:
+            return views.model(pixel_values, feature_maps=batch["feature_maps"]).logits.sum().item()
+
+        with views.predicting():
+            return 3 * min(timeit.repeat(forward, number=1, repeat=3))
 
 
 def _step_generators(args: TrainingArguments, state: TrainerState) -> Iterator[np.random.Generator]:

@@ -41,6 +41,7 @@ class Setup:
     callbacks: list[TrainerCallback] = field(default_factory=list)
     loss: Callable[..., torch.Tensor] | None = None  # the Trainer's `compute_loss_func`; by default the model's own
     trainer_class: type[LocalityTrainer] = LocalityTrainer
+    finish: Callable[[TrainerState], None] | None = None  # changes the trained model before it is saved and scored
     count_used_images: Callable[[TrainerState], int] | None = None  # for a run that may end before it has used all
 
 

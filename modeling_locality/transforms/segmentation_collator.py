@@ -204,10 +204,11 @@ def _require_same_size(image: Tensor, mask: Tensor) -> None:
 
 def _point_on_any_class(mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Return the (y, x) of a pixel, with each class that the mask has as likely as any other."""
-    sparse = mask[::_SPARSE_STEP, ::_SPARSE_STEP]
+    step = 1 if np.mean(mask == IGNORE) > 0.9 else _SPARSE_STEP  # a click may be a single pixel
+    sparse = mask[::step, ::step]
     classes = np.flatnonzero(np.bincount(sparse[sparse != IGNORE]))
     points = np.argwhere(sparse == (rng.choice(classes) if len(classes) else IGNORE))
-    return points[rng.integers(len(points))] * _SPARSE_STEP
+    return points[rng.integers(len(points))] * step
 
 
 def _padded(items: Sequence[Tensor], size: Sequence[int], value: int) -> Tensor:

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.devices import to_model
 from ...data.rows import ImageRows, Row
 from ...models import IGNORE
 from ...transforms.cutmix import cutmix_box
-from ...transforms.processors import normalize, scaling_processor
+from ...transforms.processors import scaling_processor
 from .views import PhotoViews, View
 
-FEW_PHOTOS = 50  # with more than these, `cutmix_views: auto` spends the time on the photos themselves
+_FEW_MASKS = 50
+_MASKS_PER_MINUTE = 5
 _STEPS_PER_VIEW = 3
 _VIEWS_PER_UNLABELED_PHOTO = 6
 _KEPT_VIEWS = 256
@@ -31,6 +31,13 @@ _FEATURE_DROPOUT = 0.3
 # The model starts to label photos itself after this many steps, or after this share of a shorter run.
 _STEPS_BEFORE_LABELLING = 400
 _SHARE_BEFORE_LABELLING = 0.15
+
+
+def views_pay_off(num_masks: int, minutes: float | None, has_unlabeled: bool) -> bool:
+    """Say whether views gain more than the steps that they cost, which are half of a timed run's."""
+    if minutes and num_masks > _MASKS_PER_MINUTE * max(minutes, 1):
+        return False
+    return num_masks <= _FEW_MASKS or has_unlabeled
 
 
 @dataclass
@@ -99,7 +106,7 @@ class CutMixViews(PhotoViews):
             photos.append(photo | {"sample_seed": rng.integers(2**62)})
         crops = self._augment.training_batch(photos)
         rows, columns, _ = cutmix_box(self.crop_size, rng.random(), rng.integers(self.crop_size).tolist())
-        for pair in (crops["pixel_values"], crops["labels"]):
+        for pair in crops.values():
             pair[0, ..., rows, columns] = pair[1, ..., rows, columns]
         return View(crops["pixel_values"][0].clone(), crops["labels"][0].short(), [])
 
@@ -110,11 +117,6 @@ class CutMixViews(PhotoViews):
         image = self.unlabeled[index]["image"]
         row = {"image": image, "mask": torch.zeros(image.shape[1:], dtype=torch.uint8)}
         photo = self.fit_to_patches(*self.rescale(row), seed=index)
-        pixel_values = normalize(photo["image"], self.collator.processor)[None]
-        features = self.cache(pixel_values) if is_frozen else self.compute_features(pixel_values)
-        maps = self.feature_maps([each.bfloat16() for each in features])
-        with self.predicting():
-            logits = self.model(to_model(pixel_values, self.model), feature_maps=maps).logits[0]
-        confidence, ids = logits.float().softmax(0).max(0)
+        confidence, ids = self.logits(photo["image"], is_frozen).softmax(0).max(0)
         is_unknown = (confidence.cpu() < _MIN_CONFIDENCE) | (photo["mask"] == IGNORE)
         self._model_labelled.append(photo | {"mask": ids.short().cpu().masked_fill(is_unknown, IGNORE)})

@@ -16,6 +16,7 @@ from ...transforms.collator import weigh_for_step
 from ...transforms.crops import resize_mask
 
 _STRIDE = 4  # the loss samples every fourth pixel, unless the head predicts more finely
+_THIN_STRIDE = 2
 _MIN_SHARE = 1e-4
 
 
@@ -45,12 +46,12 @@ def class_weights(data: Data, power: float) -> Tensor:
     return weights * shares.sum() / (weights * shares).sum()
 
 
-def balanced_loss(logits: Tensor, masks: Tensor, weights: Tensor, dice_weight: float) -> Tensor:
+def balanced_loss(logits: Tensor, masks: Tensor, weights: Tensor, dice_weight: float, stride: int = _STRIDE) -> Tensor:
     """Return the loss of a head's own (batch, classes, rows, columns) logits, for masks that cover the same area.
 
-    It is taken at about a quarter of the masks' resolution, which is several times faster and scores the same.
+    It is taken at every `stride`-th pixel, which is several times faster, and scores the same unless a class is thin.
     """
-    size = [max(own, side // _STRIDE) for own, side in zip(logits.shape[2:], masks.shape[1:], strict=True)]
+    size = [max(own, side // stride) for own, side in zip(logits.shape[2:], masks.shape[1:], strict=True)]
     ids = resize_mask(masks, size)
     log_probabilities = resize(logits.float(), size).log_softmax(1)
     is_labelled = (ids != IGNORE)[:, None]
@@ -74,8 +75,10 @@ class BalancedLoss:
     model: PreTrainedModel
     weights: Tensor
     dice_weight: float
+    has_thin_classes: bool = False
 
     def __call__(self, outputs: SemanticSegmenterOutput, labels: Tensor, num_items_in_batch: Tensor | None) -> Tensor:
         masks = self.model.pad(labels, IGNORE)
-        loss = balanced_loss(outputs.logits, masks, self.weights, self.dice_weight)
+        stride = _THIN_STRIDE if self.has_thin_classes else _STRIDE
+        loss = balanced_loss(outputs.logits, masks, self.weights, self.dice_weight, stride)
         return weigh_for_step(loss, masks, num_items_in_batch)

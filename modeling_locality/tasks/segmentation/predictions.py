@@ -25,6 +25,9 @@ from ..polygons import POLYGON_WRITERS, class_boxes
 from ..prediction_folder import PredictionWriter, Table
 from ..task import PredictionOptions
 
+_SURE = 0.9  # the confidence from which a pixel adds no doubt
+_SMALLEST_SHARE = 0.001  # of a photo, so that a few unsure pixels in an empty one are little doubt
+
 
 @dataclass(frozen=True, eq=False)
 class MaskPrediction:
@@ -43,6 +46,15 @@ class MaskPrediction:
     class_names: list[str]
     photo: np.ndarray
     confidence: np.ndarray | None = None
+
+    @property
+    def doubt(self) -> float:
+        """The share of unsure pixels, from 0 to 1. The sure pixels of the largest class do not count towards it."""
+        assert self.confidence is not None
+        counts = count_values(self.mask)
+        is_unsure = self.confidence < _SURE
+        is_counted = is_unsure | (self.mask != max(counts, key=counts.__getitem__))
+        return float(is_unsure.sum() / max(is_counted.sum(), _SMALLEST_SHARE * self.mask.size))
 
     def overlay(self, legend: bool = True) -> Image.Image:
         """Return the photo tinted by class, apart from the background, and a legend along its foot if there is room."""
@@ -110,7 +122,7 @@ def _region_rows(prediction: MaskPrediction) -> Iterator[list[object]]:
 
 def _photo_row(prediction: MaskPrediction) -> list[object]:
     assert prediction.confidence is not None
-    row: list[object] = [prediction.name, round(float(prediction.confidence.mean()), 6)]
+    row: list[object] = [prediction.name, round(float(prediction.confidence.mean()), 6), round(prediction.doubt, 6)]
     counts = count_values(prediction.mask)
     for class_id in range(len(prediction.class_names)):
         pixels = counts.get(class_id, 0)
@@ -123,7 +135,7 @@ class MaskWriter(PredictionWriter):
 
     def __init__(self, class_names: Sequence[str], options: PredictionOptions) -> None:
         names = distinct_names(map(clean_name, class_names))
-        header = ["file", "mean_confidence"]
+        header = ["file", "mean_confidence", "doubt"]
         for name in names:
             header += [f"pixels_{name}", f"share_{name}"]
         self._photos = Table(LABELS_FILE, header)

@@ -1,10 +1,9 @@
 """Semantic segmentation as a task."""
 
 import logging
-import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Literal, cast
 
 from pydantic import NonNegativeFloat, NonNegativeInt
@@ -25,7 +24,7 @@ from ...data.decoding.masks import MaskFormat
 from ...data.labels import Trained
 from ...data.loading import Data, load_labelled
 from ...data.options import DataOptions, MaskOptions, UnlabeledOptions
-from ...data.rows import ImageRows, Row
+from ...data.rows import ImageRows, Row, sample_of
 from ...metrics.review import titles_of
 from ...models import IGNORE, LocalityImageProcessor, as_pair
 from ...reports.card import CardSection
@@ -35,51 +34,20 @@ from ...transforms.processors import scaling_processor
 from ...transforms.segmentation_collator import SegmentationCollator
 from ..building import build_model
 from ..settings import Settings
-from ..stages import Stages
+from ..stages import Stages, UnreachedOptions
 from ..task import PredictionOptions, Setup, SupervisedTask
-from .cutmix_views import FEW_PHOTOS, CutMixViews
+from .calibration import calibrate
+from .cutmix_views import CutMixViews, views_pay_off
 from .loss import BalancedLoss, LossOptions, class_weights
 from .merging import MergingSegmenter
 from .predictions import MaskPrediction, MaskWriter, predict_masks
+from .scale import PhotoScale, class_width, is_thin
 from .views import PhotoViews
 
 logger = logging.getLogger(__name__)
 
 _HEAD_FIELDS = ("segmentation_head", "out_indices")
-# `input_size: auto` keeps a typical photo between these numbers of pixels: about 500 to 1,000 patches of 14 px.
-MIN_AREA = 100_000
-MAX_AREA = 200_000
-
-
-@dataclass(kw_only=True, frozen=True)
-class PhotoScale:
-    """The size at which the model sees photos.
-
-    Attributes:
-        input_size: The shorter side, or (height, width), that photos are resized to. By default they keep their size.
-            `auto` chooses one from the training photos.
-    """
-
-    input_size: int | Sequence[int] | str | None = None
-
-    def __post_init__(self) -> None:
-        if isinstance(self.input_size, str) and self.input_size != "auto":
-            raise UserError(f"`input_size` must be a number, (height, width) or auto; got {self.input_size!r}.")
-
-    def for_photos(self, sizes: Counter[tuple[int, int]]) -> int | Sequence[int] | None:
-        """Return the size for a set of photos with these sizes, or None to keep each photo's own."""
-        if not isinstance(self.input_size, str):
-            return self.input_size
-        by_area = sorted(sizes.elements(), key=math.prod)
-        median = by_area[len(by_area) // 2]
-        area = math.prod(median)
-        large_area = math.prod(by_area[len(by_area) * 9 // 10])
-        if area >= MIN_AREA and large_area <= MAX_AREA:
-            return None
-        wanted_area = min(max(area, MIN_AREA), MAX_AREA)
-        side = round(min(median) * math.sqrt(wanted_area / area))
-        logger.info(f"A typical photo is {median[0]}x{median[1]}. The model sees them at a shorter side of {side}.")
-        return side
+_MEASURED_MASKS = 16
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -89,12 +57,14 @@ class StageOptions(Options):
     Attributes:
         head_first_steps: Train the head alone for this many steps, on features that are computed once.
         feature_cache_gb: The most memory that those features take in each process. The rest go to the disk.
-        cutmix_views: Also train on CutMix views. `auto` does so with at most 50 masks, or with `unlabeled_data`.
+        cutmix_views: Also train on CutMix views. `auto` chooses from the number of masks and the minutes.
+        calibrate: After both stages, shift each class's logit to where its IoU on the training photos is best.
     """
 
     head_first_steps: NonNegativeInt = 0
     feature_cache_gb: NonNegativeFloat = 3.0
     cutmix_views: bool | Literal["auto"] = False
+    calibrate: bool = False
 
 
 @dataclass(frozen=True)
@@ -140,7 +110,12 @@ class SegmentationTask(SupervisedTask):
             model.base_model.layernorm.requires_grad_(False)  # it is unused, and DDP would wait for its gradient
 
         crop_size = as_pair(options.collator.crop_size or model.config.image_size)
-        input_size = options.scale.for_photos(data.train_survey.sizes)
+        sizes = data.train_survey.sizes
+        width = class_width(sample_of(data.rows["train"], _MEASURED_MASKS), len(data.class_names))
+        has_thin_classes = is_thin(width, sizes)
+        if has_thin_classes and model.config.segmentation_head == "guided":
+            model.segmentation_head.start_from_edges()
+        input_size = options.scale.for_photos(sizes, width)
         mask_options = asdict(data.mask_format)
         processor = scaling_processor(input_size, inherited, tile_size=list(crop_size), mask_options=mask_options)
         collator = replace(
@@ -154,13 +129,15 @@ class SegmentationTask(SupervisedTask):
 
         if options.loss != LossOptions():
             weights = class_weights(data, options.loss.class_weight_power)
-            setup.loss = BalancedLoss(model, weights, options.loss.dice_weight)
+            setup.loss = BalancedLoss(model, weights, options.loss.dice_weight, has_thin_classes)
             collator.training_flags = {"upsample_logits": False}
         if options.stages.head_first_steps:
             args.ddp_find_unused_parameters = True  # the first stage skips the backbone
-            views = _views(setup, collator, options.stages, args)
+            views = _views(setup, collator, settings, args)
             stages = Stages(views, options.stages.head_first_steps)
-            setup.callbacks.append(stages)
+            setup.callbacks += [stages, UnreachedOptions(stages, settings.run)]
+            if options.stages.calibrate and not data.mask_format.sparse:
+                setup.finish = partial(calibrate, views, stages)
             setup.count_used_images = stages.count_used_photos
         return setup
 
@@ -214,14 +191,20 @@ class SegmentationTask(SupervisedTask):
         return MaskWriter(label_names(config), options)
 
 
-def _views(setup: Setup, collator: SegmentationCollator, options: StageOptions, args: TrainingArguments) -> PhotoViews:
+def _views(setup: Setup, collator: SegmentationCollator, settings: Settings, args: TrainingArguments) -> PhotoViews:
     rows = cast(ImageRows, setup.data.rows["train"])
     unlabeled = setup.data.unlabeled
+    options = settings.task.stages
     max_bytes = options.feature_cache_gb * 2**30
     wants_views = options.cutmix_views
     if wants_views == "auto":
-        wants_views = len(rows) <= FEW_PHOTOS or unlabeled is not None
+        wants_views = views_pay_off(len(rows), settings.run.max_minutes, unlabeled is not None)
     if not wants_views:
+        if unlabeled is not None:
+            logger.warning(
+                f"The unlabelled photos are left out, since {len(rows)} masks make better use of so short a run. To "
+                "train on them too, run longer or give `--cutmix_views true`."
+            )
         return PhotoViews(setup.model, args, rows, collator, max_bytes)
     and_unlabeled = "" if unlabeled is None else f" and of up to {len(unlabeled)} unlabelled ones"
     logger.info(f"Also training on CutMix views of the {len(rows)} labelled photos{and_unlabeled}.")

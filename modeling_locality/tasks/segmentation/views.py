@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ...core.devices import to_model
 from ...core.spool import Spooled
 from ...data.rows import Row
 from ...models import IGNORE, as_pair
@@ -100,6 +101,14 @@ class PhotoViews(Views):
         padded = mean.round().byte().expand(3, *mask.shape).clone()
         padded[:, : image.shape[1], : image.shape[2]] = image
         return {"image": padded, "mask": mask}
+
+    def logits(self, image: Tensor, is_frozen: bool) -> Tensor:
+        """Return the model's (classes, height, width) logits for an image from `fit_to_patches`."""
+        pixel_values = normalize(image, self.collator.processor)[None]
+        features = self.cache(pixel_values) if is_frozen else self.compute_features(pixel_values)
+        maps = self.feature_maps([each.bfloat16() for each in features])
+        with self.predicting():
+            return self.model(to_model(pixel_values, self.model), feature_maps=maps).logits[0].float()
 
     def draw_crop(self, index: int, rng: np.random.Generator) -> View:
         """Return a random crop of a view, aligned with its patches."""

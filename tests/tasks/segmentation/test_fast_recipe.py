@@ -13,7 +13,7 @@ from transformers import TrainingArguments
 
 import modeling_locality as ml
 from modeling_locality.tasks.segmentation.loss import balanced_loss, class_weights
-from modeling_locality.tasks.segmentation.task import PhotoScale
+from modeling_locality.tasks.segmentation.scale import PhotoScale
 from modeling_locality.tasks.segmentation.views import PhotoViews
 from tests.support.files import load_masks, mask_folders, noise, read_json
 from tests.support.models import SEGMENTER, assert_same_weights, save, tiny
@@ -121,7 +121,8 @@ def test_a_run_too_short_for_every_photo_records_how_many_it_used(cli, command, 
     drawn = set()
     original = PhotoViews.rescale
     monkeypatch.setattr(PhotoViews, "rescale", lambda self, row, *a: drawn.add(row["name"]) or original(self, row, *a))
-    printed = cli("train", *command, tmp_path / "run", "--max_steps", 7, "--cutmix_views", "false")
+    flags = ("--max_steps", 7, "--cutmix_views", "false", "--calibrate", "false")
+    printed = cli("train", *command, tmp_path / "run", *flags)
     assert read_json(tmp_path / "run/all_results.json")["train_samples"] == len(drawn) == 7
     assert "used 7 of the 14 training images" in printed
 
@@ -130,7 +131,8 @@ def test_the_first_stage_scores_a_labelled_subset_from_cached_features(cli, comm
     counts = []
     for interval in (4, 8, 2):  # the first run fills the disk cache
         backbone_passes.clear()
-        printed = cli("train", *command, tmp_path / str(interval), "--max_steps", 8, "--eval_steps", interval)
+        flags = ("--max_steps", 8, "--eval_steps", interval, "--calibrate", "false")
+        printed = cli("train", *command, tmp_path / str(interval), *flags)
         counts.append(len(backbone_passes))
     assert counts[1] == counts[2]
     assert printed.count("evaluation on a subset, 2 of 5 images") == 4
@@ -182,6 +184,21 @@ def test_rare_crops_find_a_small_class():
 )
 def test_the_working_size_follows_the_photos(sizes, side):
     assert PhotoScale(input_size="auto").for_photos(Counter(sizes)) == side
+
+
+@pytest.mark.parametrize(
+    ("flags", "need"),
+    [
+        (("--trainable", "lora", "--max_steps", 2), "over 6000 steps"),
+        (("--trainable", "lora", "--max_minutes", 5, "--head_first_steps", 10**7), "minutes here"),
+        (("--trainable", "lora", "--max_steps", 2, "--head_first_steps", 1), None),
+        (("--max_steps", 2), None),
+    ],
+)
+def test_an_option_that_the_run_will_not_reach_is_reported_first(cli, command, tmp_path, monkeypatch, flags, need):
+    at_step(monkeypatch, 1, send(signal.SIGTERM))
+    printed = cli("train", *command, tmp_path / "run", *flags, status=143)
+    assert ("not to LoRA" in printed and need in printed) if need else "will not get to" not in printed
 
 
 def test_averaging_flips_gives_a_mirror_image_the_mirrored_mask(tmp_path):

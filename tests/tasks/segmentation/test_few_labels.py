@@ -12,7 +12,7 @@ from transformers import TrainingArguments
 import modeling_locality as ml
 from modeling_locality.data.records import Record
 from modeling_locality.data.rows import Decoder, ImageRows
-from modeling_locality.tasks.segmentation.cutmix_views import CutMixViews
+from modeling_locality.tasks.segmentation.cutmix_views import CutMixViews, views_pay_off
 from tests.support.files import mask_folders, noise, read_json, write_image, write_images
 from tests.support.models import SEGMENTER, assert_same_weights, save, tiny
 from tests.support.processes import at_step, send
@@ -98,8 +98,31 @@ def command(tmp_path):
 
 def test_the_number_of_masks_decides_whether_there_are_views(cli, command, tmp_path, monkeypatch):
     assert "CutMix views of the 3 labelled photos" in cli(*command, tmp_path / "few", "--max_steps", 1)
-    monkeypatch.setattr("modeling_locality.tasks.segmentation.task.FEW_PHOTOS", 2)
+    monkeypatch.setattr("modeling_locality.tasks.segmentation.cutmix_views._FEW_MASKS", 2)
     assert "CutMix" not in cli(*command, tmp_path / "many", "--max_steps", 1)
+
+
+@pytest.mark.parametrize(
+    ("masks", "minutes", "has_unlabeled", "expected"),
+    [
+        (5, 0.5, False, True),
+        (20, 2, False, False),
+        (20, 2, True, False),
+        (20, 5, False, True),
+        (60, 30, False, False),
+        (60, 30, True, True),
+        (50, None, False, True),
+    ],
+)
+def test_the_budget_decides_too(masks, minutes, has_unlabeled, expected):
+    assert views_pay_off(masks, minutes, has_unlabeled) == expected
+
+
+def test_unlabelled_photos_that_the_budget_leaves_out_are_reported(cli, command, tmp_path, monkeypatch):
+    monkeypatch.setattr("modeling_locality.tasks.segmentation.cutmix_views._MASKS_PER_MINUTE", 2)
+    flags = ("--max_steps", 1, "--max_minutes", 1, "--unlabeled_data", write_images(tmp_path / "photos", "a.png"))
+    printed = cli(*command, tmp_path / "run", *flags)
+    assert "unlabelled photos are left out" in printed and "CutMix views of" not in printed
 
 
 def test_unlabelled_photos_train_in_both_stages_and_a_cut_run_resumes(cli, command, tmp_path, monkeypatch):

@@ -259,10 +259,21 @@ def test_awkward_photos_go_round_the_loop(cli, tmp_path, format):
 def test_the_table_and_the_confidence_picture(tmp_path):
     write(tmp_path, [np.array([[0, 0, 0, 2]], np.uint8)], ["file", "=a,b", "file"], save_confidence=True)
     header, row = csv.reader((tmp_path / "predictions.csv").read_text().splitlines())
-    assert header[:6] == ["file", "mean_confidence", "pixels_file", "share_file", "pixels_=a,b", "share_=a,b"]
-    assert header[6:] == ["pixels_file (2)", "share_file (2)"]
-    assert row == ["0.jpg", "0.8", "3", "0.75", "0", "0.0", "1", "0.25"]
+    assert header[:7] == ["file", "mean_confidence", "doubt", "pixels_file", "share_file", "pixels_=a,b", "share_=a,b"]
+    assert header[7:] == ["pixels_file (2)", "share_file (2)"]
+    assert row == ["0.jpg", "0.8", "1.0", "3", "0.75", "0", "0.0", "1", "0.25"]
     assert np.array(Image.open(tmp_path / "confidence/0.png")).tolist() == [[204] * 4]
+
+
+@pytest.mark.parametrize(("side", "names"), [(20, ["background", "crack"]), (100, ["road", "crack"])])
+def test_the_background_does_not_swamp_the_doubt(side, names):
+    mask = np.zeros((side, side), np.uint8)
+    confidence = np.full(mask.shape, 0.99, np.float32)
+    prediction = MaskPrediction("a", mask, names, None, confidence)
+    assert prediction.doubt == 0
+    mask[0, :16] = 1
+    confidence[0, 12:20] = 0.7  # four pixels of the crack, and four that may continue it
+    assert prediction.doubt == 8 / 20
 
 
 def test_the_confidence_is_the_winners_probability(tmp_path):
