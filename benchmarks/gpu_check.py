@@ -8,9 +8,13 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from modeling_locality import LocalityViTConfig, LocalityViTForSemanticSegmentation
+from modeling_locality import GaussianBias, LocalityViTConfig, LocalityViTForSemanticSegmentation, gaussian_attention
 from modeling_locality.core.devices import has_fast_bf16, precision
+from modeling_locality.models.lean_attention import eager_attention
 from modeling_locality.reports.formatting import markdown_table
 
 from .measure import DEVICE, interleave, peak_bytes, print_hardware, ratio
@@ -44,6 +48,39 @@ def step_rows(size: str, bf16: bool, rounds: int) -> Iterator[Row]:
     yield f"{size}: saved for the backward pass, against plain", f"{share:.2f}x"
 
 
+def attention_rows(side: int, batch: int, rounds: int) -> Iterator[Row]:
+    """Compare the Triton kernel with eager attention, and time both passes against the mask and FlashAttention."""
+    grid = (side, side)
+    dtype = torch.bfloat16 if has_fast_bf16(DEVICE) else torch.float16
+    bias = GaussianBias(64, 12, grid).to(DEVICE)
+    packed = torch.randn(batch, side**2 + 1, 3, 12, 64, device=DEVICE, dtype=dtype, requires_grad=True)
+    query, key, value = packed.permute(2, 0, 3, 1, 4)
+    direction = torch.randn_like(query)
+
+    def attend(kind: str) -> Tensor:
+        if kind == "plain":
+            with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+                output = F.scaled_dot_product_attention(query, key, value)
+        else:
+            output = gaussian_attention(query, key, value, bias(query, grid), implementation=kind)
+        torch.autograd.grad(output, packed, direction)
+        return output.detach()
+
+    with torch.no_grad():
+        mask = bias(query[:1], grid).mask(torch.float32)
+        eager, _ = eager_attention(query[:1].float(), key[:1].float(), value[:1].float(), mask, 0.0, 64**-0.5)
+    error = float((attend("gaussian_flash")[:1] - eager).norm() / eager.norm())
+    del mask, eager
+    work = {kind: partial(attend, kind) for kind in ("plain", "sdpa", "gaussian_flash")}
+    times = interleave(work, rounds)
+    memory = peak_bytes(work["gaussian_flash"]) / max(peak_bytes(work["plain"]), 1)
+    name = f"`gaussian_flash` at {side}x{side}"
+    yield f"{name}: relative error against eager attention", f"{'failed: ' if not error < 0.02 else ''}{error:.1e}"
+    yield f"{name}: time against the mask", ratio(times, "gaussian_flash", "sdpa")
+    yield f"{name}: time against plain FlashAttention (goal 1.15)", ratio(times, "gaussian_flash", "plain")
+    yield f"{name}: peak memory against plain FlashAttention (goal 1.05)", f"{memory:.2f}x"
+
+
 def loss_row(batch: int, side: int) -> Row:
     sizes = {"hidden_size": 192, "num_hidden_layers": 1, "num_attention_heads": 3, "intermediate_size": 768}
     model = LocalityViTForSemanticSegmentation(LocalityViTConfig(num_labels=150, **sizes)).to(DEVICE)
@@ -60,7 +97,9 @@ def loss_row(batch: int, side: int) -> Row:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rehearse", action="store_true", help="Run at a small size, also without a GPU.")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="Run at a small size. Without a GPU, set TRITON_INTERPRET=1."
+    )
     rehearse = parser.parse_args().rehearse
     if DEVICE.type != "cuda" and not rehearse:
         sys.exit("There is no CUDA GPU here, so nothing was checked.")
@@ -68,11 +107,13 @@ def main() -> None:
     rows = [test_row()]
     for size in ["compact"] if rehearse else SIZES:
         rows += step_rows(size, bf16, rounds=2 if rehearse else 30)
+    for side, batch in [(4, 1)] if rehearse else [(14, 128), (32, 16), (64, 4)]:
+        rows += attention_rows(side, batch, rounds=2 if rehearse else 30)
     rows.append(loss_row(2, 64) if rehearse else loss_row(8, 512))
     print_hardware()
     print(f"Steps are in {'bfloat16' if bf16 else 'float32'}.\n")
     print(markdown_table([("Check", "Result"), *rows]))
-    sys.exit(rows[0][1].startswith("failed"))
+    sys.exit(any(result.startswith("failed") for _, result in rows))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] == __name__:
 
     os.environ.update(openmp_settings())
 
+from .backbones import gaussian_flash as _  # noqa: F401 (it registers the attention implementation)
 from .models import (
     GaussianBias,
     LocalityImageProcessor,

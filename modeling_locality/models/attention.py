@@ -8,7 +8,7 @@ from torch.overrides import has_torch_function
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .configuration_base import LocalityConfig
-from .gaussian_attention import gaussian_attention, is_traced, masked_attention
+from .gaussian_attention import GAUSSIAN_FLASH, gaussian_attention, is_traced, masked_attention
 from .gaussian_bias import Gaussian, GaussianBias, Grid
 from .lean_attention import eager_attention
 
@@ -60,10 +60,14 @@ class LocalityAttention(nn.Module):
         implementation = "eager" if eager else self.config._attn_implementation
         dropout = self.attention_dropout if self.training else 0.0
         probabilities = None
-        if gaussian is not None and (mask is not None or implementation != "sdpa"):
+        if gaussian is not None and (mask is not None or implementation not in ("sdpa", GAUSSIAN_FLASH)):
             mask = gaussian.mask(query.dtype) if mask is None else gaussian.mask(query.dtype) + mask
+            gaussian = None
 
-        if implementation == "eager":
+        if gaussian is not None:
+            options = {"dropout_p": dropout, "scale": self.scaling, "implementation": implementation}
+            output = gaussian_attention(query, key, value, gaussian, **options)
+        elif implementation == "eager":
             output, probabilities = eager_attention(query, key, value, mask, dropout, self.scaling)
         elif implementation != "sdpa":
             attention = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, None)
@@ -71,8 +75,6 @@ class LocalityAttention(nn.Module):
             output = output.transpose(1, 2)
         elif mask is not None:
             output = masked_attention(query, key, value, mask, dropout, self.scaling)
-        elif gaussian is not None:
-            output = gaussian_attention(query, key, value, gaussian, dropout_p=dropout, scale=self.scaling)
         else:
             output = _plain_attention(query, key, value, dropout, self.scaling)
 

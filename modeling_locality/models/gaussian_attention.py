@@ -4,20 +4,31 @@
 Every path here computes that one formula. They differ in speed, and in what they keep for the backward pass.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils.checkpoint import checkpoint
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .gaussian_bias import Gaussian
 from .lean_attention import LeanGaussianAttention, eager_attention, is_short
 
+GAUSSIAN_FLASH = "gaussian_flash"
 MASK_VALUES_AT_ONCE = 2**26
 
 
 def gaussian_attention(
-    query: Tensor, key: Tensor, value: Tensor, gaussian: Gaussian, *, dropout_p: float = 0.0, scale: float | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    gaussian: Gaussian,
+    *,
+    dropout_p: float = 0.0,
+    scale: float | None = None,
+    implementation: str = "sdpa",
 ) -> Tensor:
     """Return torch's `scaled_dot_product_attention` with `gaussian.mask()` added, without keeping that mask.
 
@@ -28,13 +39,17 @@ def gaussian_attention(
         gaussian: What a `GaussianBias` returns for `query`.
         dropout_p: The share of the attention probabilities to drop. Pass 0 outside training.
         scale: The factor on q k^T. The default is 1 / sqrt(head_dim).
+        implementation: `"sdpa"` runs anywhere. `"gaussian_flash"` is a fused Triton kernel for CUDA GPUs.
 
     Returns:
         The (batch, heads, tokens, value_dim) output.
     """
     tensors = (query, key, value)
     if not torch.compiler.is_compiling() and has_torch_function(tensors):  # This is how `analyze` sees the call.
-        return handle_torch_function(gaussian_attention, tensors, *tensors, gaussian, dropout_p=dropout_p, scale=scale)
+        options = {"dropout_p": dropout_p, "scale": scale, "implementation": implementation}
+        return handle_torch_function(gaussian_attention, tensors, *tensors, gaussian, **options)
+    if implementation not in ("sdpa", GAUSSIAN_FLASH):
+        raise ValueError(f"`implementation` must be sdpa or {GAUSSIAN_FLASH}; got {implementation!r}.")
     if not query.shape[:3] == key.shape[:3] == value.shape[:3] == gaussian.strength[:, :, 0].shape:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
         raise ValueError(f"Queries, keys, values and Gaussians must share their (batch, heads, tokens); got {shapes}.")
@@ -43,6 +58,9 @@ def gaussian_attention(
     if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
         query, key, value = (tensor.to(torch.get_autocast_dtype(query.device.type)) for tensor in tensors)
 
+    if implementation == GAUSSIAN_FLASH:
+        output, _ = flash_kernel()(None, query, key, value, None, scale, dropout_p, gaussian)
+        return output.transpose(1, 2)
     if is_traced():
         return masked_attention(query, key, value, gaussian.mask(query.dtype), dropout_p, scale)
     if _is_under_torch_func(query, key, value, *gaussian):
@@ -53,6 +71,13 @@ def gaussian_attention(
     if is_short(query):
         return masked_attention(query, key, value, gaussian.mask(query.dtype), dropout_p, scale)
     return _recomputed_attention(query, key, value, gaussian, dropout_p, scale)
+
+
+def flash_kernel() -> Callable:
+    """Return the Triton kernel, which the package registers with transformers. Checkpoints do not carry it."""
+    if GAUSSIAN_FLASH not in ALL_ATTENTION_FUNCTIONS:
+        raise ValueError(f"`{GAUSSIAN_FLASH}` is not part of a checkpoint. First `import modeling_locality`.")
+    return ALL_ATTENTION_FUNCTIONS[GAUSSIAN_FLASH]
 
 
 def is_traced() -> bool:

@@ -42,7 +42,11 @@ class Gaussian(NamedTuple):
         rows, columns = self.factors()
         bias = (self.strength * rows).mT.contiguous().unsqueeze(-1) * columns.mT.contiguous().unsqueeze(-2)
         bias = bias.flatten(-2).to(dtype)
-        return F.pad(bias, (bias.shape[-2] - bias.shape[-1], 0))
+        tokens, patches = bias.shape[-2:]
+        if torch.compiler.is_compiling():
+            return F.pad(bias, (tokens - patches, 0))
+        # A GPU's SDPA copies a mask unless its rows lie a multiple of 8 values apart.
+        return F.pad(bias, (tokens - patches, -tokens % 8))[..., :tokens]
 
 
 class QueryProjection(nn.Linear):

@@ -13,6 +13,7 @@ from transformers import initialization as init
 from transformers.utils import IMAGE_PROCESSOR_NAME
 
 from .configuration_base import LocalityConfig
+from .gaussian_attention import GAUSSIAN_FLASH, flash_kernel
 from .gaussian_bias import GATE_SCALE, GaussianBias
 from .heads import PatchHead
 from .image_processing_locality import LocalityImageProcessor, at_size
@@ -93,6 +94,13 @@ class LocalityPreTrainedModel(PreTrainedModel):
         if isinstance(kwargs.get("num_items_in_batch"), Tensor):
             kwargs["num_items_in_batch"] = kwargs["num_items_in_batch"].long()
         return super().__call__(*args, **kwargs)
+
+    def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
+        # transformers takes any name with "flash" in it for a kernel on the Hub, and has no public way round that.
+        if attn_implementation == GAUSSIAN_FLASH:
+            flash_kernel()
+            return GAUSSIAN_FLASH
+        return super()._check_and_adjust_attn_implementation(attn_implementation, *args, **kwargs)
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)

@@ -28,7 +28,7 @@ class RunOptions(Options):
         max_minutes: Fit the run into this time. The final scoring and saving come on top.
         early_stopping_patience: Stop after this many evaluations without a better score, and keep the best checkpoint.
         progress_samples: Score only this many images while training. The finished model is scored on all.
-        attn_implementation: `sdpa` or `eager`, while training. The saved model does not keep it.
+        attn_implementation: `sdpa`, `eager` or `gaussian_flash`, while training. The saved model does not keep it.
         locality_images: How many evaluation images the locality metrics use; 0 turns them off.
         license: The licence for the model card. None is claimed without it.
         overwrite: Start again in a folder that holds a finished or different run.
@@ -43,7 +43,7 @@ class RunOptions(Options):
     max_minutes: PositiveFloat | None = None
     early_stopping_patience: PositiveInt | None = None
     progress_samples: PositiveInt | None = None
-    attn_implementation: Literal["sdpa", "eager"] = "sdpa"
+    attn_implementation: Literal["sdpa", "eager", "gaussian_flash"] = "sdpa"
     locality_images: NonNegativeInt = 256
     license: str | None = None
     overwrite: bool = False

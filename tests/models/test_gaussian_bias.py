@@ -70,6 +70,7 @@ def test_at_zero_input_the_variance_is_one():
     mask = module(torch.zeros(1, 1, 65, 4), (8, 8)).mask(torch.float32)[0, 0]
     assert mask[1, 1].item() == pytest.approx(0.693147)  # softplus(0)
     assert mask[1, 2].item() == pytest.approx(0.693147 * 0.634736, rel=1e-5)  # exp(-1 / 2.2)
+    assert mask.stride() == (72, 1)  # SDPA on a GPU would copy rows of 65
     assert not mask[0].any()
     assert not mask[:, 0].any()
 
