@@ -97,9 +97,7 @@ def loss_row(batch: int, side: int) -> Row:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--rehearse", action="store_true", help="Run at a small size. Without a GPU, set TRITON_INTERPRET=1."
-    )
+    parser.add_argument("--rehearse", action="store_true", help="Run small. On a CPU, set TRITON_INTERPRET=1.")
     rehearse = parser.parse_args().rehearse
     if DEVICE.type != "cuda" and not rehearse:
         sys.exit("There is no CUDA GPU here, so nothing was checked.")

@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     from .transforms.image_files import read_image
     from .transforms.segmentation_collator import SegmentationCollator
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CutMixCollator",

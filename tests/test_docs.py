@@ -1,7 +1,11 @@
 import re
+import shutil
+from pathlib import Path
 
 import pytest
-from transformers import TrainingArguments
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import TrainingArguments, pipeline
 
 import modeling_locality
 from docs.rebuild import generated_files
@@ -77,12 +81,45 @@ def test_transfer_scores_count_only_runs_that_have_both(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.download
 def test_the_python_snippets_run(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cli("train", "quickstart", "--num_train_epochs", 1)
     snippets = {page: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
-    del snippets[ROOT / "docs/tutorial.md"]  # it needs data
+    del snippets[ROOT / "docs/tutorial.md"], snippets[ROOT / "docs/finetune.md"]  # they need data
     for page, blocks in snippets.items():
         exec(compile("\n".join(blocks), page.name, "exec"), {})
     assert (tmp_path / "runs/python/model.safetensors").exists()
     assert (tmp_path / "reports/quickstart/report.html").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.download
+def test_the_fine_tuning_script_does_the_whole_path(shared, tmp_path, monkeypatch, request):
+    [script] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/finetune.md").read_text(), re.DOTALL)
+    assert len(script.splitlines()) < 40
+    monkeypatch.chdir(tmp_path)
+    for name in ("photos", "masks"):
+        shutil.copytree(shared / "data/coffee-leaves" / name, name)
+    training, pushing = script.rstrip().rsplit("\n", 1)
+    names = {}
+    exec(training, names)
+    hub = request.getfixturevalue("hub")  # only now, since the model comes from the real one
+    exec(pushing, names)
+
+    [events] = Path("runs/classifier").rglob("events.*")
+    log = EventAccumulator(str(events)).Reload()
+    for figure in ("mad", "entropy", "outlier_fraction", "bias_strength"):
+        curves = [[point.value for point in log.Scalars(f"eval/block_{block}/{figure}")] for block in range(1, 13)]
+        assert [len(curve) for curve in curves] == [3] * 12
+    print("Strength:", [round(curve[-1], 2) for curve in curves], log.Scalars("eval/accuracy"))
+    assert sum(curve[-1] for curve in curves) / 12 > 0.1
+
+    photos = names["data"]["val"]
+    expected = torch.tensor(names["trainer"].predict(photos).predictions).softmax(1).max(1)
+    found = [best for best, *_ in pipeline("image-classification", "runs/classifier")(list(photos["image"]))]
+    assert [best["label"] for best in found] == [names["names"][index] for index in expected.indices]
+    assert [best["score"] for best in found] == pytest.approx(expected.values.tolist(), abs=1e-4)
+    assert pipeline("image-segmentation", "runs/segmenter")(photos[0]["image"])[0]["mask"].size == (512, 256)
+    card = hub.files("USER/leaves")["README.md"].decode()
+    assert all(word in card for word in (names["source"], "Gaussian", "PRR", "CutMix", "egisters"))

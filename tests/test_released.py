@@ -155,3 +155,12 @@ def test_an_old_run_whose_data_has_changed_says_that_its_holdout_is_unknown(unpa
 def distance(first, second):
     """The keys' biases are left out: their true gradient is 0, so Adam moves them by rounding errors alone."""
     return sum((first[name] - second[name]).abs().sum() for name in first if not name.endswith("k_proj.bias"))
+
+
+def test_a_cut_run_keeps_the_plain_gate_that_its_added_bias_began_with(cli, blank_plots, unpack, tmp_path):
+    unpack("3-gate")
+    at_the_cut = {key: value.clone() for key, value in load_file("cut/checkpoint-3/model.safetensors").items()}
+    cli("train", "cut/recipe.yaml")
+    assert read_json(tmp_path / "cut/config.json")["gaussian_bias_gate_scale"] is None
+    expected = load_file("uncut.safetensors")
+    assert distance(load_file("cut/model.safetensors"), expected) < 0.05 * distance(at_the_cut, expected)

@@ -1,6 +1,6 @@
 # locality train classification/finetune --model facebook/dinov2-small --data DATA
 # A starting point for fine-tuning any checkpoint that `convert` reads on your own classes. Its settings are untuned.
-# It adds no Gaussian bias or PRR, which gained nothing in a brief fine-tune (docs/results.md).
+# It adds no Gaussian bias or PRR, because no gain from them has been shown in fine-tuning.
 model: "" # required
 
 # A label may be about one small spot, so nothing is cropped away or pasted over.

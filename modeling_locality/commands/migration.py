@@ -17,7 +17,7 @@ from ..core import files
 from ..core.errors import UserError
 from ..core.locations import is_local_path
 from ..core.run_record import Holdout, RunRecord, SeenPhotos
-from ..core.storage import read_record
+from ..core.storage import read_json, read_record
 from ..data.loading import Data
 from ..data.options import DataOptions
 from ..data.records import Record
@@ -25,7 +25,7 @@ from ..data.sources.finding import find_source
 from ..data.splitting import limit, select, subset_indices, train_split
 from ..data.survey import Surveyor
 from ..tasks.settings import Settings
-from ..training.checkpoints import list_checkpoints
+from ..training.checkpoints import last_complete_checkpoint, list_checkpoints
 from .recipes.files import read_recipe_file
 from .recipes.keys import AUTO_KEYS
 from .recipes.recipe import DATA_KEYS, Recipe
@@ -57,12 +57,21 @@ def migrate(recipe: Recipe, folder: Path) -> tuple[Recipe, Settings]:
         return recipe, recipe.parse()
 
     settings = as_started.parse()
+    if _has_plain_gate(folder):
+        settings = replace(settings, config=settings.config | {"gaussian_bias_gate_scale": None})
     if version_of(record) > 1:
         return as_started, settings
     # Format 1 chose the best checkpoint by the loss, and drew its holdout by another rule.
     is_cut = not (folder / files.RUN_RESULTS_FILE).exists()
     seen = seen_photos(folder, settings.data.data) if is_cut else SeenPhotos()
     return as_started, replace(settings, data=replace(settings.data, seen=seen), default_metric="loss")
+
+
+def _has_plain_gate(folder: Path) -> bool:
+    """Say whether the run's checkpoints store a Gaussian bias's gate as a plain factor, as formats 1 to 3 did."""
+    checkpoint = last_complete_checkpoint(folder)
+    config = read_json(checkpoint / files.CONFIG_FILE) if checkpoint else {}
+    return bool(config.get("gaussian_bias_gate")) and config.get("gaussian_bias_gate_scale") is None
 
 
 def version_of(record: RunRecord) -> int:

@@ -14,6 +14,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2.functional import center_crop
 from transformers import BaseImageProcessor, BatchFeature
 from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, make_flat_list_of_images
@@ -112,6 +113,7 @@ class LocalityImageProcessor(TorchvisionBackend):
     resample = Image.Resampling.BICUBIC
     image_mean = IMAGENET_DEFAULT_MEAN
     image_std = IMAGENET_DEFAULT_STD
+    rounds_crop: bool = False  # whether the centre crop's offset is rounded, as in timm, and not floored
     tile_size: list[int] | None = None  # the tiles that `modeling_locality.predict` cuts very large photos into
     mask_options: dict[str, Any] | None = None  # how the training masks were read
     intensity: dict[str, Any] | None = None  # the `window` and `bands` that turn a sensor's values into 8-bit RGB
@@ -192,6 +194,11 @@ class LocalityImageProcessor(TorchvisionBackend):
             image = self.read_for_pipeline(image, upright=False)
             kwargs["input_data_format"] = "channels_first"
         return super().process_image(image, do_convert_rgb=do_convert_rgb, **kwargs)
+
+    def center_crop(self, image: Tensor, size: Any, **kwargs: Any) -> Tensor:
+        if self.rounds_crop:
+            return center_crop(image, [size.height, size.width])
+        return super().center_crop(image, size, **kwargs)
 
     def _preprocess(self, images: list[Tensor], *args: Any, **kwargs: Any) -> BatchFeature:
         if kwargs.get("do_center_crop") and kwargs.get("do_resize") and kwargs["size"].shortest_edge:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import BaseImageProcessor, PreTrainedModel, TrainingArguments
 from transformers.trainer_callback import CallbackHandler, TrainerCallback, TrainerControl, TrainerState
@@ -12,6 +13,7 @@ from transformers.trainer_callback import CallbackHandler, TrainerCallback, Trai
 from ..analysis.measuring import AnalysisOptions, measure_locality
 from ..analysis.result import Analysis
 from ..backbones.loading import load_pretrained
+from ..backbones.tracing import LayoutHints
 from ..core.compat import calling_objects
 from ..core.files import HISTORY_FILE
 from ..core.output_folder import OutputFolder
@@ -45,6 +47,7 @@ class LocalityCallback(TrainerCallback):
         num_images: The size of the sample.
         batch_size: The number of images in each of the callback's forward passes.
         scores: The evaluation's own scores to keep in the history, if it has them.
+        blocks, grid, num_prefix_tokens: As for `analyze`, where a forward pass leaves a model's layout open.
     """
 
     def __init__(
@@ -54,7 +57,11 @@ class LocalityCallback(TrainerCallback):
         num_images: int = 256,
         batch_size: int = 16,
         scores: Sequence[str] = ("accuracy", "mean_iou", "knn_accuracy"),
+        blocks: Sequence[nn.Module] | None = None,
+        grid: Sequence[int] | None = None,
+        num_prefix_tokens: int | None = None,
     ) -> None:
+        self.hints = LayoutHints(blocks=blocks and list(blocks), grid=grid, num_prefix_tokens=num_prefix_tokens)
         self.images = None if images is None else find_images(images, num_images).replayable()
         self.num_images = num_images
         self.batch_size = batch_size
@@ -70,7 +77,7 @@ class LocalityCallback(TrainerCallback):
             images = images.for_model(pretrained.stored_processor)
         else:
             images.intensity = Intensity.of(pretrained.stored_processor)  # as the collator reads the Trainer's rows
-        options = AnalysisOptions(batch_size=self.batch_size)
+        options = AnalysisOptions(batch_size=self.batch_size, hints=self.hints)
         return AnalysisResult.of(measure_locality(pretrained, images, options))
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:

@@ -43,7 +43,7 @@ def from_timm_config(cfg: Mapping[str, Any], size: Sequence[int] | None = None) 
     size = size or cfg.get("input_size", (3, 224, 224))[1:]
     resample = Image.Resampling[cfg.get("interpolation", "bicubic").upper()]
     colors = {f"image_{name}": cfg[name] for name in ("mean", "std") if name in cfg}
-    processor = cropping_processor(size, cfg.get("crop_pct") or 0.875, resample=resample, **colors)
+    processor = cropping_processor(size, cfg.get("crop_pct") or 0.875, resample=resample, rounds_crop=True, **colors)
     side = dict(processor.size).get("shortest_edge")
     if cfg.get("crop_mode") == "squash" and side:
         return LocalityImageProcessor(**(processor.to_dict() | {"size": {"height": side, "width": side}}))

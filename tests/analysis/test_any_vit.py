@@ -140,3 +140,16 @@ def test_eomts_queries_join_the_prefix_in_its_last_blocks(tmp_path):
     assert [layout.num_prefix for layout in result.layouts] == [3, 3, 6]
     assert "4x4 + 3 or 6" in (tmp_path / "report.html").read_text()
     assert result.summary["mad"][2] == pytest.approx(expected["mad"][0], abs=1e-5)
+
+
+def test_the_callback_follows_a_users_own_vit_under_the_stock_trainer(tmp_path):
+    class Classifier(OwnViT):
+        def forward(self, pixel_values, labels=None):
+            logits = super().forward(pixel_values)
+            return {"logits": logits} if labels is None else {"loss": F.cross_entropy(logits, labels), "logits": logits}
+
+    model = Classifier("gaussian")
+    rows = [{"pixel_values": image, "labels": 1} for image in PIXELS]
+    callback = ml.LocalityCallback(blocks=model.blocks)
+    trainer = hf.Trainer(model, hf.TrainingArguments(tmp_path, use_cpu=True), eval_dataset=rows, callbacks=[callback])
+    assert trainer.evaluate()["eval_min_mad"] == pytest.approx(ml.analyze(model, PIXELS).summary["min_mad"])

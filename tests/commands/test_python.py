@@ -132,7 +132,7 @@ def test_names_stay_text_in_a_notebook(segmenter, tmp_path):
         (lambda model: ml.predict(3, noise()), "A model must be"),
         (lambda model: ml.predict(model, 3), "Images must be"),
         (lambda model: ml.predict(model, "no/such/photo.jpg"), "There is no file"),
-        (lambda model: ml.predict(model, noise(), top_k=0), "at least 1"),
+        (lambda model: ml.predict(model, noise(), top_k=0), "`top_k` must be greater than 0"),
         (lambda model: ml.predict(model, noise(), output_dir="x"), r"\.save\(output_dir\)"),
         (lambda model: ml.predict(model, np.zeros((3, 16, 16), np.uint8)), "height, width, channels"),
         (lambda model: list(ml.predict(model, np.zeros((16, 16, 3)))), "of float64"),

@@ -2,11 +2,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from timm.data import create_transform
 from transformers import SegformerImageProcessor, pipeline
 from transformers.modeling_outputs import SemanticSegmenterOutput
 
 from modeling_locality import LocalityImageProcessor
 from modeling_locality.models import image_processing_locality
+from modeling_locality.transforms.processors import from_timm_config
 from tests.support.models import save, tiny
 
 
@@ -97,3 +99,11 @@ def test_a_crops_mask_is_never_stretched_over_the_photo():
     outputs = SemanticSegmenterOutput(logits=torch.randn(1, 3, 4, 4))
     with pytest.raises(ValueError, match="do_center_crop=False"):
         processor.post_process_semantic_segmentation(outputs, [(4, 12)])
+
+
+@pytest.mark.parametrize("width", [24, 25, 26, 27, 29])
+def test_a_timm_models_crop_is_timms(width):
+    cfg = {"input_size": (3, 8, 8), "crop_pct": 0.8, "interpolation": "bicubic", "mean": [0] * 3, "std": [1] * 3}
+    photo = Image.fromarray(np.random.default_rng(0).integers(255, size=(10, width, 3), dtype=np.uint8))
+    processor = LocalityImageProcessor.from_dict(from_timm_config(cfg).to_dict())
+    torch.testing.assert_close(processor(photo, return_tensors="pt").pixel_values[0], create_transform(**cfg)(photo))
