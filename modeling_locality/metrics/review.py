@@ -55,6 +55,7 @@ class Review:
     unit: str  # what is classified: "pixels" or "images"
     suspect_below: float  # an image that scores under this share of the median may be labelled wrongly
     thumbnail_text: str = ""  # explains the pictures of the worst and the typical images
+    thumbnail_legend: Sequence[tuple[str, str]] = ()  # their colours, if these are not those of the classes
     log: ImageLog
     guess: int | None = None  # for a classifier, the commonest class; always answering it is the score to beat
     curves: Curves = field(default_factory=lambda: Curves({}, {}, {}))

@@ -49,6 +49,13 @@ def heatmap_overlay(photo: np.ndarray, heatmap: np.ndarray) -> Image.Image:
     return Image.blend(Image.fromarray(photo), levels.convert("RGB"), 0.7)
 
 
+def heatmap_legend() -> list[tuple[str, str]]:
+    """Return five values of `heatmap_overlay`'s scale, each with its colour."""
+    from matplotlib import colormaps, colors
+
+    return [(f"{level:g}", colors.to_hex(colormaps["inferno"](level))) for level in np.linspace(0, 1, 5)]
+
+
 def with_legend(picture: Image.Image, names: Sequence[str], ids: Iterable[int]) -> Image.Image:
     """Return the picture with the `legend_entries` of these class ids below it."""
     from matplotlib import get_data_path  # its font has accents, Greek and Cyrillic

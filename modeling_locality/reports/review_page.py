@@ -116,7 +116,8 @@ def _examples(title: str, examples: Sequence[Example], review: Review) -> Sectio
     for name, _, (caption, photo, masks, _) in examples:
         pictures.append((f"{name}: {caption}", data_url(_panels(photo, masks, review.class_names))))
         ids.update(np.unique(masks).tolist())
-    return Section(title, review.thumbnail_text, pictures, legend_entries(review.class_names, ids))
+    legend = review.thumbnail_legend or legend_entries(review.class_names, ids)
+    return Section(title, review.thumbnail_text, pictures, legend)
 
 
 def _sections(name: str, review: Review, folder: Path, curves_name: str) -> list[Section]:

@@ -155,6 +155,7 @@ def test_a_classifiers_page_has_its_accuracy_by_class(tmp_path):
     page = html.unescape(run.report.read_text())
     assert "The worst class is “blue”, at 87.5% Accuracy. It is most often mistaken for “red”" in page
     assert "blue/0.png: labelled “blue”" in page
+    assert '#000004">0</span>' in page  # the heat maps' colour scale
 
 
 def test_an_overlay_has_a_legend_and_keeps_the_photos_size():

@@ -71,7 +71,7 @@ class SegmentationScorer(Scorer):
             image = torch.from_numpy(as_photo(row["pixel_values"], self.processor)).permute(2, 0, 1)
         photo = resize(image, size).permute(1, 2, 0).contiguous().numpy()
         masks = [resize_mask(mask.cpu(), size).short().numpy() for mask in (row["mask"], prediction)]
-        caption = f"mean IoU {scores['mean_iou']:.0%}, with {scores['pixel_accuracy']:.0%} of its pixels right"
+        caption = f"mean IoU {scores['mean_iou']:.0%}; {scores['pixel_accuracy']:.0%} of its pixels are right"
         return Thumbnail(caption, photo, masks)
 
     def compute(self) -> dict[str, Any]:

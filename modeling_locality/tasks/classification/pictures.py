@@ -9,7 +9,7 @@ from ...backbones.loading import ModelSource, load_pretrained
 from ...metrics.image_log import Example
 from ...metrics.review import Review
 from ...models import LocalityImageProcessor
-from ...reports.overlays import heatmap_overlay
+from ...reports.overlays import heatmap_legend, heatmap_overlay
 from ...transforms.processors import normalize
 from ..task import PredictionOptions
 from .evidence import has_heatmaps
@@ -41,7 +41,8 @@ def add_heatmaps(review: Review, source: ModelSource, processor: LocalityImagePr
     log.worst = list(map(with_maps, log.worst))
     log.sample = list(map(with_maps, log.sample))
     if has_heatmaps(model):
+        review.thumbnail_legend = heatmap_legend()
         review.thumbnail_text = (
             "Each row shows the photo as the model saw it, and the heat map of its label. If the model chose another "
-            "class, that one's map follows. Black is 0 and bright yellow is 1."
+            "class, that one's map follows."
         )
