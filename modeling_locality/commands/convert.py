@@ -152,14 +152,17 @@ def convert(
         num_labels: The number of classes. Other classes than the source's give a new head.
         id2label: The names of the classes, as a list or by id.
         output_dir: Also save the model here, with its card.
-        options: Config fields to change, such as `use_gaussian_bias` or `readout_blocks`; and the command's other
-            flags, such as `readout="auto"` or `test_time_registers=True`, with `data`.
+        options: Config fields to change, such as `use_gaussian_bias` or `readout_blocks`; `attn_implementation`; and
+            the command's other flags, such as `readout="auto"` or `test_time_registers=True`, with `data`.
 
     Returns:
         The model. Its preprocessing is `model.image_processor`, which `save_pretrained` saves too.
     """
+    attention = options.pop("attn_implementation", None)
     plan = ConversionPlan.parse(options | {"task": task, "num_labels": num_labels, "id2label": id2label})
     converted = run_conversion(source, plan, output_dir)
+    if attention is not None:
+        converted.model.set_attn_implementation(attention)
     if converted.register_outcome:
         logger.warning(converted.register_outcome)
     if converted.readout_choice:

@@ -134,14 +134,14 @@ class LocalityPreTrainedModel(PreTrainedModel):
 
         new_size = None
         if stored.get("model_type") == cls.config_class.model_type:
-            if not isinstance(config, PreTrainedConfig):
-                config, kwargs = cls.config_class.from_pretrained(config or source, return_unused_kwargs=True, **kwargs)
-                kwargs |= hub
+            # An Auto class has already put the changes into `config`. Otherwise they are still keyword arguments.
             config = copy.deepcopy(config)
-            config.update(gate_fields(stored.get("use_gaussian_bias", False), config.use_gaussian_bias))
-            if config.image_size != stored["image_size"] and hasattr(config, "grid"):
-                config.validate()
-                new_size, config.image_size = config.image_size, stored["image_size"]
+            fields = vars(config) if isinstance(config, PreTrainedConfig) else kwargs
+            had_bias = stored.get("use_gaussian_bias", False)
+            fields |= gate_fields(had_bias, fields.get("use_gaussian_bias", had_bias))
+            has_table = hasattr(cls.config_class, "grid")
+            if has_table and fields.get("image_size", stored["image_size"]) != stored["image_size"]:
+                new_size, fields["image_size"] = fields["image_size"], stored["image_size"]
 
         model, info = super().from_pretrained(source, *args, config=config, output_loading_info=True, **kwargs)
         _refuse_random_weights({*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])})

@@ -259,6 +259,7 @@ class LocalityViTModel(LocalityViTPreTrainedModel):
         config = self.config
         old_grid = config.grid
         config.image_size = image_size
+        config.validate()
         table = self.embeddings.position_embeddings
         if table is not None:
             resized = resize_position_table(table, old_grid, config.grid, config.interpolate_antialias)

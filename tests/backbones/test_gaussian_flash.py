@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoModel
 
+from modeling_locality import convert
 from tests.support.models import LOCAT, build, save, tiny
 from tests.support.processes import ROOT, run
 
@@ -34,6 +35,8 @@ def test_what_the_kernel_cannot_do_is_refused_by_name(tmp_path, monkeypatch):
     model = AutoModel.from_pretrained(save(tiny(**LOCAT), tmp_path), attn_implementation="gaussian_flash")
     with pytest.raises(ValueError, match="needs a CUDA GPU"):
         model(PIXELS)
+    with pytest.raises(ValueError, match="needs a CUDA GPU"):
+        convert(tiny(), use_gaussian_bias=True, attn_implementation="gaussian_flash")(PIXELS)
     with pytest.raises(ValueError, match="no attention dropout"):
         tiny(**LOCAT, attention_probs_dropout_prob=0.1, attn_implementation="gaussian_flash").train()(PIXELS)
     with pytest.raises(ValueError, match="Swin"):

@@ -93,3 +93,13 @@ def test_masks_are_refused_and_not_ignored(name):
         model(PIXELS, **{name: None})
         with pytest.raises(ValueError, match=name):
             model(PIXELS, **{name: torch.ones(2, 16, dtype=torch.bool)})
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [("auto", torch.float32), (torch.bfloat16, torch.bfloat16)])
+def test_transformers_own_arguments_work_beside_ours(dtype, expected, tmp_path):
+    changes = {"use_gaussian_bias": True, "image_size": 24, "num_labels": 5, "ignore_mismatched_sizes": True}
+    model = LOADERS[1].from_pretrained(save(tiny(), tmp_path), dtype=dtype, attn_implementation="eager", **changes)
+    assert {parameter.dtype for parameter in model.parameters()} == {expected}
+    assert (model(PIXELS).logits.shape, model.config._attn_implementation) == ((2, 5), "eager")
+    with pytest.raises(Exception, match="`image_size`"):
+        LOADERS[1].from_pretrained(tmp_path, image_size=2)
