@@ -39,7 +39,7 @@ CLICKS_PER_CLASS = 3
 
 class Method(NamedTuple):
     suggests: bool = False
-    cutmix_views: bool | str = False
+    cutmix_views: bool = False
     unlabeled: bool = False
     clicks: bool = False
 
@@ -49,9 +49,9 @@ METHODS = {
     "random": Method(),
     "views": Method(cutmix_views=True),
     "suggested": Method(suggests=True),
-    "cutmix": Method(suggests=True, cutmix_views="auto"),
-    "full": Method(suggests=True, cutmix_views="auto", unlabeled=True),
-    "clicks": Method(suggests=True, cutmix_views="auto", unlabeled=True, clicks=True),
+    "cutmix": Method(suggests=True, cutmix_views=True),
+    "full": Method(suggests=True, cutmix_views=True, unlabeled=True),
+    "clicks": Method(suggests=True, cutmix_views=True, unlabeled=True, clicks=True),
 }
 
 
@@ -127,7 +127,7 @@ def run(splits: dict[str, Data], name: str, masks: int, seed: int, minutes: floa
     rows = data.rows["train"]
     assert isinstance(rows, ImageRows)
     labelled = list(range(len(rows)))
-    keys: dict[str, Any] = {"cutmix_views": method.cutmix_views, "class_names": data.class_names}
+    keys: dict[str, Any] = {"cutmix_views": method.cutmix_views and masks > 0, "class_names": data.class_names}
     if masks:
         own = np.random.default_rng(seed).permutation(len(rows))[: len(rows) // 2].tolist()
         write_photos(rows, own, scratch / "photos")

@@ -1,7 +1,7 @@
 """Moves each class's threshold to where its IoU is best, and stores that in the head's bias.
 
-Training leaves a thin class too small, in too many pieces. Since the shift is part of the weights, pipelines, the
-remote code and exports all give the same masks.
+A thin class's area depends much on its threshold, since most of its pixels lie at its edge. The shift is part of the
+weights, so pipelines, the remote code and exports all give the same masks.
 """
 
 import logging
@@ -20,6 +20,7 @@ from .views import PhotoViews
 logger = logging.getLogger(__name__)
 
 _PHOTOS = 16
+_MIN_PHOTOS = 3  # a class that fewer of those show stays as it is, since its shift would fit only them
 _SCORES_PER_PHOTO = 2**20
 _SHIFTS = sorted((quarter / 4 for quarter in range(-16, 17)), key=abs)  # of equally good ones, the smallest wins
 
@@ -55,6 +56,8 @@ def calibrate(views: PhotoViews, stages: Stages, state: TrainerState) -> None:
         all_logits.append(logits[:, places])
         all_truth.append(truth[places])
     shifts = best_shifts(torch.cat(all_logits, dim=1), torch.cat(all_truth))
+    photos_by_class = sum(truth.bincount(minlength=len(shifts)).sign() for truth in all_truth)
+    shifts[photos_by_class < min(_MIN_PHOTOS, len(all_truth))] = 0
     bias = views.model.segmentation_head.predictor.bias
     bias.data += shifts.to(bias)
     by_name = zip(label_names(views.model.config), shifts, strict=True)

@@ -21,13 +21,15 @@ MAX_AREA = 200_000
 THIN_WIDTH = 5  # classes that would be narrower than this many pixels are thin, and are enlarged to it
 MAX_THIN_AREA = 400_000
 _VANISHING_WIDTH = 2
+_BACKGROUND_SHARE = 2 / 3
 
 
 def class_width(rows: Iterable[Row], num_labels: int) -> float:
     """Return how wide the classes are, as a share of the root of a photo's area.
 
     A class's width is twice its area over the length of its border with other classes. This returns the lower median
-    over all but the largest class. Clicks have no such border, and so are infinitely wide.
+    over all but the largest class. It is infinite for clicks, which have no such border, and for a scene that no class
+    fills like a background, whatever poles and wires it has.
     """
     areas = np.zeros(num_labels)
     borders = np.zeros(num_labels)
@@ -38,6 +40,8 @@ def class_width(rows: Iterable[Row], num_labels: int) -> float:
             is_border = (first != second) & (first != IGNORE) & (second != IGNORE)
             sides = np.concatenate([first[is_border], second[is_border]])
             borders += np.bincount(sides, minlength=num_labels) / math.sqrt(mask.size)
+    if areas.max() < _BACKGROUND_SHARE * areas.sum():
+        return math.inf
     areas[areas.argmax()] = 0
     widths = [2 * area / border if border else math.inf for area, border in zip(areas, borders, strict=True) if area]
     return statistics.median_low(widths or [math.inf])

@@ -58,7 +58,7 @@ class StageOptions(Options):
         head_first_steps: Train the head alone for this many steps, on features that are computed once.
         feature_cache_gb: The most memory that those features take in each process. The rest go to the disk.
         cutmix_views: Also train on CutMix views. `auto` chooses from the number of masks and the minutes.
-        calibrate: After both stages, shift each class's logit to where its IoU on the training photos is best.
+        calibrate: If the classes are thin, shift each one's logit to where its IoU on the training photos is best.
     """
 
     head_first_steps: NonNegativeInt = 0
@@ -136,7 +136,7 @@ class SegmentationTask(SupervisedTask):
             views = _views(setup, collator, settings, args)
             stages = Stages(views, options.stages.head_first_steps)
             setup.callbacks += [stages, UnreachedOptions(stages, settings.run)]
-            if options.stages.calibrate and not data.mask_format.sparse:
+            if options.stages.calibrate and has_thin_classes and not data.mask_format.sparse:
                 setup.finish = partial(calibrate, views, stages)
             setup.count_used_images = stages.count_used_photos
         return setup

@@ -121,8 +121,7 @@ def test_a_run_too_short_for_every_photo_records_how_many_it_used(cli, command, 
     drawn = set()
     original = PhotoViews.rescale
     monkeypatch.setattr(PhotoViews, "rescale", lambda self, row, *a: drawn.add(row["name"]) or original(self, row, *a))
-    flags = ("--max_steps", 7, "--cutmix_views", "false", "--calibrate", "false")
-    printed = cli("train", *command, tmp_path / "run", *flags)
+    printed = cli("train", *command, tmp_path / "run", "--max_steps", 7, "--cutmix_views", "false")
     assert read_json(tmp_path / "run/all_results.json")["train_samples"] == len(drawn) == 7
     assert "used 7 of the 14 training images" in printed
 
@@ -131,8 +130,7 @@ def test_the_first_stage_scores_a_labelled_subset_from_cached_features(cli, comm
     counts = []
     for interval in (4, 8, 2):  # the first run fills the disk cache
         backbone_passes.clear()
-        flags = ("--max_steps", 8, "--eval_steps", interval, "--calibrate", "false")
-        printed = cli("train", *command, tmp_path / str(interval), *flags)
+        printed = cli("train", *command, tmp_path / str(interval), "--max_steps", 8, "--eval_steps", interval)
         counts.append(len(backbone_passes))
     assert counts[1] == counts[2]
     assert printed.count("evaluation on a subset, 2 of 5 images") == 4

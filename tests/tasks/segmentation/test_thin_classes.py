@@ -12,7 +12,7 @@ import modeling_locality as ml
 from modeling_locality.tasks.segmentation.calibration import best_shifts
 from modeling_locality.tasks.segmentation.loss import balanced_loss
 from modeling_locality.tasks.segmentation.scale import PhotoScale, class_width
-from tests.support.files import mask_folders, noise, read_json, write_image
+from tests.support.files import noise, read_json, write_image
 from tests.support.models import SEGMENTER, save, tiny
 
 pytestmark = pytest.mark.usefixtures("blank_plots", "empty_cache")
@@ -28,6 +28,9 @@ def stripes(side, *widths):
 def test_the_width_is_that_of_the_median_class():
     assert class_width([{"mask": stripes(100, 3)}], 2) == pytest.approx(3 / 100)
     assert class_width([{"mask": stripes(100, 2, 15, 10)}], 5) == pytest.approx(10 / 100)
+    scene = stripes(100, 2, 2)
+    scene[55:] = 3
+    assert class_width([{"mask": scene}], 4) == math.inf
     clicks = np.where(stripes(100, 3, 3) > 0, stripes(100, 3, 3), -100)
     assert class_width([{"mask": clicks}], 3) == math.inf
 
@@ -54,13 +57,17 @@ def test_the_best_shift_separates_a_class_whose_logits_are_too_low():
 
 
 def test_the_calibration_is_in_the_saved_weights_and_in_the_score(tmp_path, monkeypatch):
-    shifts = torch.tensor([0.0, 4, 0])
-    monkeypatch.setattr("modeling_locality.tasks.segmentation.calibration.best_shifts", lambda *_: shifts)
-    keys = {"model": save(tiny(), tmp_path / "source"), "data": mask_folders(tmp_path / "data", train=3), "bf16": False}
+    monkeypatch.setattr("modeling_locality.tasks.segmentation.scale.THIN_WIDTH", 1000)
+    monkeypatch.setattr("modeling_locality.tasks.segmentation.calibration.best_shifts", lambda *_: torch.arange(3.0))
+    for index, (split, widths) in enumerate([("train", [2]), ("train", [2]), ("train", [2, 2]), ("val", [2, 2])]):
+        write_image(tmp_path / f"data/images/{split}/{index}.png", noise(index))
+        write_image(tmp_path / f"data/masks/{split}/{index}.png", stripes(16, *widths).astype(np.uint8))
+    keys = {"model": save(tiny(), tmp_path / "source"), "data": tmp_path / "data", "bf16": False}
     keys |= {"crop_size": 16, "input_size": None, "locality_images": 0, "max_steps": 2}
     plain = ml.train("segmentation/fast", output_dir=tmp_path / "plain", calibrate=False, **keys)
     run = ml.train("segmentation/fast", output_dir=tmp_path / "run", **keys)
     before, after = (load_file(each.folder / "model.safetensors") for each in (plain, run))
+    shifts = torch.tensor([0, 1, 0])  # only one photo shows the last class
     name = "segmentation_head.predictor.bias"
     torch.testing.assert_close(after, before | {name: before[name] + shifts})
     scores = ml.evaluate(run.folder, keys["data"])
