@@ -15,7 +15,6 @@ from modeling_locality.core.storage import read_text, write_text
 
 from .few_labels import draw_curve, few_label_tables
 from .result_tables import result_tables, studies
-from .signatures import signatures
 
 DOCS = Path(__file__).parent
 _BLOCK = re.compile(r"<!-- (.+?) -->\n.*?<!-- end -->", re.DOTALL)
@@ -34,8 +33,8 @@ def notebook(markdown: str) -> str:
     return json.dumps(content, indent=1) + "\n"
 
 
-def generated_files(scratch: Path) -> dict[Path, str]:
-    blocks = result_tables(scratch) | few_label_tables() | {"signatures": signatures()}
+def generated_files() -> dict[Path, str]:
+    blocks = result_tables() | few_label_tables()
     files = {DOCS / "tutorial.ipynb": notebook(read_text(DOCS / "tutorial.md"))}
     for page in DOCS.glob("*.md"):
         files[page] = _BLOCK.sub(lambda found: f"<!-- {found[1]} -->\n{blocks[found[1]]}<!-- end -->", read_text(page))
@@ -52,8 +51,8 @@ def redraw_plots(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
+    for path, text in generated_files().items():
+        write_text(path, text)
     with tempfile.TemporaryDirectory() as folder:
-        for path, text in generated_files(Path(folder)).items():
-            write_text(path, text)
         redraw_plots(Path(folder))
     draw_curve(DOCS / "images/few-labels.png")

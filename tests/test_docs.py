@@ -42,8 +42,8 @@ def test_links_lead_somewhere(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_tables_the_signatures_and_the_notebook_are_up_to_date(tmp_path):
-    stale = [path.name for path, text in generated_files(tmp_path).items() if text != path.read_text()]
+def test_the_tables_and_the_notebook_are_up_to_date():
+    stale = [path.name for path, text in generated_files().items() if text != path.read_text()]
     assert not stale, "Run `python -m docs.rebuild`."
 
 
@@ -77,7 +77,7 @@ def test_transfer_scores_count_only_runs_that_have_both(tmp_path):
         if probe:
             write_record(tmp_path / f"plain/seed-{seed}/probe/all_results.json", {"eval_mean_iou": probe})
     table = transfer_table(Study.load("studies/cpu-architecture"), tmp_path)
-    assert table[1:] == [["plain", "2", "0.3000 ± 0.1414", "0.5000 ± 0.0000"]]
+    assert table[1:] == [["plain", "2", "30.00 ± 14.14", "50.00 ± 0.00"]]
 
 
 @pytest.mark.slow
