@@ -1,7 +1,4 @@
-"""Other libraries' private names, and a way to override their attributes for a while.
-
-`tests/test_compat.py` fails when one of the private names changes.
-"""
+"""Other libraries' private names, and a way to override their attributes for a while."""
 
 import inspect
 import traceback

@@ -5,6 +5,7 @@ Every path here computes that one formula. They differ in speed, and in what the
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,7 +47,7 @@ def gaussian_attention(
     """
     tensors = (query, key, value)
     if not torch.compiler.is_compiling() and has_torch_function(tensors):  # This is how `analyze` sees the call.
-        options = {"dropout_p": dropout_p, "scale": scale, "implementation": implementation}
+        options: dict[str, Any] = {"dropout_p": dropout_p, "scale": scale, "implementation": implementation}
         return handle_torch_function(gaussian_attention, tensors, *tensors, gaussian, **options)
     if implementation not in ("sdpa", GAUSSIAN_FLASH):
         raise ValueError(f"`implementation` must be sdpa or {GAUSSIAN_FLASH}; got {implementation!r}.")

@@ -72,11 +72,14 @@ def parameter_groups(
         block = _block_of(name)
         if block and block not in blocks:
             blocks.append(block)
+    new_gates = {module.gate for module in model.modules() if getattr(module, "gate_scale", None)}
     groups: dict[tuple[float, float, bool], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in named:
         if not parameter.requires_grad:
             continue
         rate = _learning_rate(name, blocks, learning_rate, options)
+        if parameter in new_gates and options.bias_learning_rate is None:
+            rate = learning_rate  # Layer decay protects pretrained weights. It would keep the early gates shut.
         decayed = is_decayed(name, parameter)
         is_hidden_matrix = bool(_block_of(name)) and decayed and parameter.ndim == 2 and not is_gaussian_bias(name)
         groups[rate, weight_decay if decayed else 0.0, options.use_muon and is_hidden_matrix].append(parameter)

@@ -146,6 +146,14 @@ def test_learning_rates_by_depth():
     assert expected.items() <= found.items()
 
 
+def test_layer_decay_leaves_an_added_biass_gate_at_the_full_rate():
+    model = tiny(use_gaussian_bias=True, gaussian_bias_gate=True, gaussian_bias_gate_scale=1000)
+    groups = parameter_groups(model, 1, 0.1, OptimizerOptions(layer_decay=0.5))
+    rates = {parameter: group["lr"] for group in groups for parameter in group["params"]}
+    bias = model.vit.layers[0].attention.gaussian
+    assert (rates[bias.gate], rates[bias.strength.bias]) == (1, 0.25)
+
+
 def test_muon_steps_as_torchs_does_where_bfloat16_is_emulated(monkeypatch):
     monkeypatch.setattr("modeling_locality.training.optimizers.has_fast_bf16", lambda device: False)
     ours, theirs = (torch.zeros(24, 16, requires_grad=True) for _ in range(2))
