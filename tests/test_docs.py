@@ -67,7 +67,7 @@ def test_the_tutorials_notebook_runs(tmp_path, monkeypatch):
     assert names["checked"]["splits"] == {"train": 5}
     assert "eval_mean_iou" not in names["first"].results
     assert len(list((tmp_path / "labelled").glob("*.json"))) == 10
-    assert names["second"].results["eval_samples"] == 2
+    assert names["second"].results["eval_samples"] == 1  # a fifth of the five that are not uncorrected guesses
     assert read_json(tmp_path / "exported/export.json")["class_names"] == ["background", "lamp"]
 
 

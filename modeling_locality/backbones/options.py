@@ -42,9 +42,8 @@ def with_options(spec: ModelSpec, options: Mapping[str, Any]) -> ModelSpec:
             raise UserError(f"`{name}` is not an option of {type(old).__name__}.{suggest(name, known)}")
         if name in _FIXED_BY_WEIGHTS and value != getattr(old, name):
             raise UserError(f"`{name}` is {getattr(old, name)} in the pretrained weights and cannot become {value}.")
-    gate = gate_fields(old.use_gaussian_bias, options.get("use_gaussian_bias", old.use_gaussian_bias))
-    if options.get("gaussian_bias_gate") is False:
-        gate["gaussian_bias_gate_scale"] = None
+    has_bias = options.get("use_gaussian_bias", old.use_gaussian_bias)
+    gate = gate_fields(old.use_gaussian_bias, has_bias, options.get("gaussian_bias_gate", True))
     fields = spec.fields | gate | dict(options)
     if fields.get("projection_dim") and changes_pooled_width(old.pooling, fields.get("pooling", old.pooling)):
         fields["projection_dim"] = None  # The projection was trained on a vector of another width.

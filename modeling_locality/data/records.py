@@ -1,5 +1,7 @@
 """The form that every layout is read into: a `Source`, with named splits of records that are not yet decoded."""
 
+import hashlib
+import json
 import os
 import re
 import unicodedata
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 MAX_CLASSES = 10_000
 CLASSES_KEY = "locality_classes"  # in the JSON that `predict` writes, it lists the model's classes in id order
+GUESS_KEY = "locality_guess"  # in a predicted LabelMe file: the digest of its shapes, which any correction breaks
 SCORED_ROLES = ("validation", "test")
 _SPLIT_WORDS = {
     "train": ("train", "training"),
@@ -204,3 +207,7 @@ def background_id(names: Iterable[str]) -> int | None:
 def with_background(names: Iterable[str]) -> list[str]:
     """Return the classes of drawn masks, in which the background is class 0."""
     return ["background", *(name for name in names if not is_background(name))]
+
+
+def shapes_digest(shapes: object) -> str:
+    return hashlib.sha256(json.dumps(shapes).encode()).hexdigest()[:16]

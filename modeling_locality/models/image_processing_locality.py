@@ -173,10 +173,10 @@ class LocalityImageProcessor(TorchvisionBackend):
                 raise ValueError(f"A segmentation map must be (height, width) class ids; got {tuple(ids.shape)}.")
             if kwargs.get("do_reduce_labels", self.do_reduce_labels):
                 ids = torch.where((ids <= 0) | (ids == 255), 255, ids - 1)
-            masks.append(ids[None].float() - 255)  # A crop pads with 0, which becomes the ignored 255 again below.
+            masks.append(ids[None].float() - 255)  # Padding is 0, which becomes the ignored 255 again below.
         if len(masks) != len(batch["pixel_values"]):
             raise ValueError(f"Got {len(masks)} segmentation maps for {len(batch['pixel_values'])} images.")
-        kwargs |= {"do_convert_rgb": False, "do_rescale": False, "do_normalize": False, "do_pad": False}
+        kwargs |= {"do_convert_rgb": False, "do_rescale": False, "do_normalize": False}
         kwargs |= {"resample": InterpolationMode.NEAREST_EXACT, "input_data_format": "channels_first"}
         tensor_type = kwargs.pop("return_tensors", None)
         labels = [ids[0].long() + 255 for ids in super().preprocess(masks, **kwargs)["pixel_values"]]
@@ -229,8 +229,6 @@ class LocalityImageProcessor(TorchvisionBackend):
         if not return_segmentation_scores:
             return [resized_argmax(logits, size) for logits, size in pairs]
         resized = (resize(logits[None].float(), (int(size[0]), int(size[1])))[0] for logits, size in pairs)
-        if not return_segmentation_scores:
-            return [scores.argmax(0) for scores in resized]
         # Older releases of transformers lack this class, and can run all the rest.
         from transformers.image_processing_outputs import SemanticSegmentationPostProcessorOutput as Output
 

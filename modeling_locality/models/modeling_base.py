@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import initialization as init
-from transformers.utils import IMAGE_PROCESSOR_NAME
+from transformers.utils import CONFIG_NAME, IMAGE_PROCESSOR_NAME
 
 from .configuration_base import LocalityConfig
 from .gaussian_attention import GAUSSIAN_FLASH, flash_kernel
@@ -23,9 +23,9 @@ _UNSUPPORTED_INPUTS = ("bool_masked_pos", "inputs_embeds", "noise")
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
-def gate_fields(had_bias: bool, has_bias: bool) -> dict[str, Any]:
+def gate_fields(had_bias: bool, has_bias: bool, gated: bool = True) -> dict[str, Any]:
     """Return the config fields that change along with `use_gaussian_bias` on trained weights."""
-    if has_bias == had_bias:
+    if has_bias == had_bias or (has_bias and not gated):
         return {}
     if has_bias:  # The gate starts at 0, so the outputs stay the same.
         return {"gaussian_bias_gate": True, "gaussian_bias_gate_scale": GATE_SCALE}
@@ -138,7 +138,9 @@ class LocalityPreTrainedModel(PreTrainedModel):
             config = copy.deepcopy(config)
             fields = vars(config) if isinstance(config, PreTrainedConfig) else kwargs
             had_bias = stored.get("use_gaussian_bias", False)
-            fields |= gate_fields(had_bias, fields.get("use_gaussian_bias", had_bias))
+            has_bias = fields.get("use_gaussian_bias", had_bias)
+            gate = gate_fields(had_bias, has_bias, kwargs.get("gaussian_bias_gate", True))
+            fields |= {name: (has_bias and fields.get(name)) or value for name, value in gate.items()}
             has_table = hasattr(cls.config_class, "grid")
             if has_table and fields.get("image_size", stored["image_size"]) != stored["image_size"]:
                 new_size, fields["image_size"] = fields["image_size"], stored["image_size"]
@@ -168,11 +170,11 @@ class LocalityPreTrainedModel(PreTrainedModel):
     def save_pretrained(self, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any) -> None:
         """Save as transformers does, along with `image_processor`.
 
-        A processor that only came with the checkpoint does not replace one that is already in the folder.
+        A processor that only came with the checkpoint does not replace one that was just saved in the folder.
         """
         if self.image_processor is not None and is_main_process:
             is_inherited = self.image_processor.to_dict() == self._loaded_preprocessing
-            if not (is_inherited and Path(save_directory, IMAGE_PROCESSOR_NAME).exists()):
+            if not (is_inherited and _has_newer_processor(Path(save_directory))):
                 self.fit_processor(self.image_processor).save_pretrained(save_directory)
         super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
 
@@ -185,6 +187,12 @@ class LocalityPreTrainedModel(PreTrainedModel):
         for hidden_states in outputs.hidden_states:
             optional.add_stage(hidden_states)
         return outputs, optional.fields(outputs.last_hidden_state) | {"attentions": outputs.attentions}
+
+
+def _has_newer_processor(folder: Path) -> bool:
+    """Say whether a processor was saved in `folder` after any model there."""
+    processor, config = folder / IMAGE_PROCESSOR_NAME, folder / CONFIG_NAME
+    return processor.exists() and (not config.exists() or processor.stat().st_mtime_ns > config.stat().st_mtime_ns)
 
 
 def _refuse_random_weights(missing: set[str]) -> None:

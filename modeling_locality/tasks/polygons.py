@@ -23,7 +23,7 @@ from ..core.files import COCO_FILE, COCO_FOLDER, LABELME_FOLDER
 from ..core.storage import write_text
 from ..data.decoding.masks import count_values
 from ..data.decoding.shapes import checked_points, polygon_shape, require_few_shapes, require_pixel_coordinates
-from ..data.records import CLASSES_KEY, background_id
+from ..data.records import CLASSES_KEY, GUESS_KEY, background_id, shapes_digest
 
 logger = logging.getLogger(__name__)
 
@@ -233,11 +233,13 @@ class LabelMeWriter:
     def add(self, stage: Path, stem: str, photo: np.ndarray, mask: np.ndarray) -> None:
         path = stage / LABELME_FOLDER / f"{stem}.png"
         _write_photo(path, photo)
+        shapes = labelme_shapes(mask, self._names, stem)
         content = {
             "version": _LABELME_VERSION,
             CLASSES_KEY: self._names,  # LabelMe keeps keys that it does not know
             "flags": {},
-            "shapes": labelme_shapes(mask, self._names, stem),
+            GUESS_KEY: shapes_digest(shapes),
+            "shapes": shapes,
             "imagePath": path.name,
             "imageData": None,
             "imageHeight": mask.shape[0],

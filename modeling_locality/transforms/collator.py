@@ -16,7 +16,7 @@ from ..core.compat import calling_objects, replaced
 from ..core.errors import UserError
 from ..models import IGNORE, LocalityImageProcessor, SegmentationModel, share_of_step
 from .photos import Intensity, as_rgb_tensor
-from .processors import read_processor
+from .processors import from_transformers_processor, mean_and_std, read_processor
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -79,12 +79,19 @@ class TaskCollator(ABC):
         for caller in calling_objects():
             attributes = getattr(caller, "__dict__", {})
             is_trainer = attributes.get("data_collator") is self and "model_wrapped" in attributes
-            if is_trainer and not hasattr(caller, "collates_by_split") and not _takes_the_mark(attributes["model"]):
-                raise UserError(
-                    "Add `collator.attach(trainer)` before you train. Without it, this model would be evaluated on "
-                    "augmented batches, and may take soft labels for a multi-label problem."
-                )
+            if is_trainer and not hasattr(caller, "collates_by_split"):
+                self._require_safe_without_attach(attributes["model"], attributes["processing_class"])
         return self.training_batch(rows) | {"is_augmented": torch.ones(len(rows), dtype=torch.bool)}
+
+    def _require_safe_without_attach(self, model: nn.Module, trainers_processor: Any) -> None:
+        advice = "Add `collator.attach(trainer)` before you train. Without it, this model would be"
+        if not _takes_the_mark(model):
+            raise UserError(f"{advice} evaluated on augmented batches, and may train as multi-label.")
+        saved = trainers_processor or getattr(model, "image_processor", None)
+        if saved is not None:
+            colors = [torch.cat(mean_and_std(from_transformers_processor(each))) for each in (saved, self.processor)]
+            if not torch.allclose(*colors):
+                raise UserError(f"{advice} trained with one mean and std, and saved with another.")
 
     @abstractmethod
     def training_batch(self, rows: RowBatch) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
 """The segmentation collator: one random view of each photo and its mask."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 _SPARSE_STEP = 3  # a crop on a rare class searches every third pixel
+_CHECKED_MASKS = 500
 _MASK_KEYS = ("mask", "annotation", "label", "labels")
 
 
@@ -79,6 +80,17 @@ class SegmentationCollator(TaskCollator, Options):
         default = LocalityImageProcessor(do_resize=False, tile_size=None if crop_size is None else list(crop_size))
         self.processor = from_transformers_processor(given or default).without_crop()
         self._size = crop_size or self.processor.tile_size or output_size(self.processor)
+
+    def configure(self, trainer: "Trainer") -> None:
+        super().configure(trainer)
+        num_labels = getattr(getattr(trainer.model, "config", None), "num_labels", None)
+        if num_labels == 1:
+            raise UserError("A segmenter needs at least two classes, one of which is the background.")
+        if num_labels == 2 and self.ignored_value == 255 and _is_black_and_white(trainer.train_dataset):
+            raise UserError(
+                "The masks hold only 0 and 255, and 255 means unlabelled, so the model would learn only class 0. "
+                "Give masks of 0 and 1, such as `np.array(mask) // 255`."
+            )
 
     def choose_processor(self, trainer: "Trainer") -> BaseImageProcessor | None:
         given = self.image_processor or trainer.processing_class or model_processor(trainer.model)
@@ -195,6 +207,21 @@ class SegmentationCollator(TaskCollator, Options):
         if rng.random() < self.flip_prob:
             return image.flip(-1), mask.flip(-1)
         return image.clone(), mask  # the jitter works in place, and the row may be cached
+
+
+def _is_black_and_white(rows: Any) -> bool:
+    """Say whether the first masks hold 255, and otherwise only 0. It stops at any other value."""
+    if not (isinstance(rows, Sized) and hasattr(rows, "__getitem__")):
+        return False
+    has_white = False
+    for index in range(min(len(rows), _CHECKED_MASKS)):
+        row = rows[index]
+        mask = next((row[key] for key in _MASK_KEYS if key in row), None)
+        values = set() if mask is None else set(as_mask_tensor(mask).unique().tolist())
+        if not values or not values <= {0, 255}:
+            return False
+        has_white |= 255 in values
+    return has_white
 
 
 def _require_same_size(image: Tensor, mask: Tensor) -> None:

@@ -107,3 +107,9 @@ def test_a_timm_models_crop_is_timms(width):
     photo = Image.fromarray(np.random.default_rng(0).integers(255, size=(10, width, 3), dtype=np.uint8))
     processor = LocalityImageProcessor.from_dict(from_timm_config(cfg).to_dict())
     torch.testing.assert_close(processor(photo, return_tensors="pt").pixel_values[0], create_transform(**cfg)(photo))
+
+
+def test_a_mask_is_padded_with_its_photo():
+    processor = LocalityImageProcessor(do_resize=False, do_pad=True, pad_size={"height": 2, "width": 3})
+    batch = processor(Image.new("RGB", (2, 1)), np.array([[0, 1]]), return_tensors="pt")
+    assert batch.labels.tolist() == [[[0, 1, 255], [255] * 3]]

@@ -103,3 +103,16 @@ def test_transformers_own_arguments_work_beside_ours(dtype, expected, tmp_path):
     assert (model(PIXELS).logits.shape, model.config._attn_implementation) == ((2, 5), "eager")
     with pytest.raises(Exception, match="`image_size`"):
         LOADERS[1].from_pretrained(tmp_path, image_size=2)
+
+
+def test_saving_over_another_model_replaces_its_processor(tmp_path):
+    source = save(tiny(), tmp_path / "source")
+    LOADERS[1].from_pretrained(source, image_size=32).save_pretrained(tmp_path / "out")
+    LOADERS[1].from_pretrained(source).save_pretrained(tmp_path / "out")
+    assert AutoImageProcessor.from_pretrained(tmp_path / "out").size["height"] == 16
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_an_added_bias_takes_the_gate_scale_that_is_given(loader, tmp_path):
+    model = loader.from_pretrained(save(tiny(), tmp_path), use_gaussian_bias=True, gaussian_bias_gate_scale=10)
+    assert model.vit.layers[0].attention.gaussian.gate_scale == 10

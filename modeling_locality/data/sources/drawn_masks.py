@@ -31,6 +31,7 @@ class DrawnMasks:
         self.values: dict[str, int] = {}  # the mask value of each class
         self.declared: dict[Parts, list[str]] = {}  # the model's classes, for each photo that `predict` labelled
         self.clicked: set[Parts] = set()  # the photos whose shapes are all points
+        self.guesses: set[Parts] = set()  # the files that say themselves that they are untouched predictions
         self.background = 0  # the mask value of the background
         self.ignored = 255  # the mask value of unlabelled pixels
         self.bad_files: list[str] = []
@@ -50,7 +51,7 @@ class DrawnMasks:
         record = Record(shown(photo), self.embedded.get(photo) or str(self.listing.path(photo)))
         if paint:
             drawing = Drawing(name, partial(self._draw, photo, record, name, paint, size))
-            record = record._replace(mask=drawing, is_guess=file in self.listing.guesses)
+            record = record._replace(mask=drawing, is_guess=file in self.guesses or file in self.listing.guesses)
         self.splits[split or split_of_photo(photo)][photo] = record
         self.photos.add(photo)
 

@@ -13,6 +13,7 @@ from transformers import TrainerState
 from ...backbones.spec import label_names
 from ...core.errors import some
 from ...data.splitting import subset_indices
+from ...metrics.iou import ConfusionMatrix
 from ...models import IGNORE
 from ..stages import Stages
 from .views import PhotoViews
@@ -41,6 +42,10 @@ def best_shifts(logits: Tensor, truth: Tensor) -> Tensor:
     return shifts
 
 
+def _mean_iou(logits: Tensor, truth: Tensor) -> float:
+    return ConfusionMatrix(len(logits)).add_image(logits.argmax(0)[None], truth[None]).compute()["mean_iou"] or 0.0
+
+
 def calibrate(views: PhotoViews, stages: Stages, state: TrainerState) -> None:
     """Calibrate the trained model on some of the training photos. Every process takes the same ones."""
     is_frozen = stages.trains_head_alone(state.global_step - 1)
@@ -55,9 +60,12 @@ def calibrate(views: PhotoViews, stages: Stages, state: TrainerState) -> None:
         places = places[torch.randperm(len(places), generator=generator)[: _SCORES_PER_PHOTO // len(logits)]]
         all_logits.append(logits[:, places])
         all_truth.append(truth[places])
-    shifts = best_shifts(torch.cat(all_logits, dim=1), torch.cat(all_truth))
+    logits, truth = torch.cat(all_logits, dim=1), torch.cat(all_truth)
+    shifts = best_shifts(logits, truth)
     photos_by_class = sum(truth.bincount(minlength=len(shifts)).sign() for truth in all_truth)
     shifts[photos_by_class < min(_MIN_PHOTOS, len(all_truth))] = 0
+    if _mean_iou(logits + shifts[:, None], truth) <= _mean_iou(logits, truth):  # each shift was chosen alone
+        shifts.zero_()
     bias = views.model.segmentation_head.predictor.bias
     bias.data += shifts.to(bias)
     by_name = zip(label_names(views.model.config), shifts, strict=True)
