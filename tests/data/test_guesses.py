@@ -199,3 +199,10 @@ def test_a_photo_that_is_named_like_a_mask_is_a_photo_and_a_mask_is_named(tmp_pa
     write(photos(tmp_path, "c", "_L.png"), {"a_L.png": bands(0, 1, 0, 0), "b_L.png": np.eye(16, dtype=np.uint8)})
     assert [each.name for each in ml.predict(model, tmp_path)] == ["a.png", "b.png", "c_L.png"]
     assert "2 images are taken for masks, and left out: a_L.png, b_L.png" in caplog.text
+
+
+def test_a_copied_labelme_file_stays_a_guess_until_it_is_corrected(tmp_path, predict):
+    predict(photos(tmp_path / "photos", "abc"), tmp_path / "guessed", format="labelme")
+    labelled = shutil.copytree(tmp_path / "guessed/labelme", tmp_path / "labelled")
+    outline(labelled / "a.json")
+    assert ml.check(labelled, **ALL)["guesses"] == 2

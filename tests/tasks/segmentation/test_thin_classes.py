@@ -13,7 +13,7 @@ from modeling_locality.tasks.segmentation.calibration import best_shifts
 from modeling_locality.tasks.segmentation.loss import balanced_loss
 from modeling_locality.tasks.segmentation.scale import PhotoScale, class_width
 from tests.support.files import noise, read_json, write_image
-from tests.support.models import SEGMENTER, save, tiny
+from tests.support.models import SEGMENTER, assert_same_weights, save, tiny
 
 pytestmark = pytest.mark.usefixtures("blank_plots", "empty_cache")
 
@@ -65,6 +65,9 @@ def test_the_calibration_is_in_the_saved_weights_and_in_the_score(tmp_path, monk
     keys = {"model": save(tiny(), tmp_path / "source"), "data": tmp_path / "data", "bf16": False}
     keys |= {"crop_size": 16, "input_size": None, "locality_images": 0, "max_steps": 2}
     plain = ml.train("segmentation/fast", output_dir=tmp_path / "plain", calibrate=False, **keys)
+    unhelped = ml.train("segmentation/fast", output_dir=tmp_path / "unhelped", **keys)
+    assert_same_weights(plain.folder, unhelped.folder)  # these shifts raise no IoU, so they are dropped
+    monkeypatch.setattr("modeling_locality.tasks.segmentation.calibration._mean_iou", lambda logits, _: logits.sum())
     run = ml.train("segmentation/fast", output_dir=tmp_path / "run", **keys)
     before, after = (load_file(each.folder / "model.safetensors") for each in (plain, run))
     shifts = torch.tensor([0, 1, 0])  # only one photo shows the last class
