@@ -154,7 +154,7 @@ def run(splits: dict[str, Data], name: str, masks: int, seed: int, minutes: floa
     keys |= {"data": scratch / "data", "holdout_fraction": 0, "max_minutes": minutes, "seed": seed}
     with empty_disk_cache():
         trained = ml.train("segmentation/fast", model=MODEL, output_dir=scratch / "run", locality_images=0, **keys)
-    scores = {}
+    scores: dict[str, float] = {}
     for prefix, split in splits.items():
         scores |= {prefix + key: value for key, value in score(trained.folder, split).items()}
     return scores | {"steps": trained.results["step"]}

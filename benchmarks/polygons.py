@@ -16,8 +16,8 @@ from pycocotools.coco import COCO
 from modeling_locality.core.output_folder import OutputFolder
 from modeling_locality.data.loading import load_labelled
 from modeling_locality.data.options import DataOptions, MaskOptions
+from modeling_locality.tasks import polygons
 from modeling_locality.tasks.prediction_folder import Photo, PredictionFolder
-from modeling_locality.tasks.segmentation import polygons
 from modeling_locality.tasks.segmentation.predictions import MaskPrediction, MaskWriter
 from modeling_locality.tasks.task import PredictionOptions
 

@@ -98,12 +98,12 @@ class GuidedHead(nn.Module):
     @torch.no_grad()
     def start_from_edges(self) -> None:
         """Initialise the layers that read the photo as edge filters, strong enough for faint lines, if untrained."""
-        stem = self.detail[0]
-        if stem.bias.any():
+        if self.get_parameter("detail.0.bias").any():
             return
-        for layer in (stem, self.detail[2], self.correction[0]):
-            nn.init.kaiming_normal_(layer.weight)
-        stem.weight.sub_(stem.weight.mean((2, 3), keepdim=True)).mul_(4)
+        for layer in ("detail.0", "detail.2", "correction.0"):
+            nn.init.kaiming_normal_(self.get_parameter(f"{layer}.weight"))
+        filters = self.get_parameter("detail.0.weight")
+        filters.sub_(filters.mean((2, 3), keepdim=True)).mul_(4)
 
     def forward(self, features: Sequence[Tensor], pixel_values: Tensor) -> Tensor:
         rows, columns = features[len(features) // 2].shape[-2:]

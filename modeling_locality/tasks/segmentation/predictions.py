@@ -148,7 +148,7 @@ class MaskWriter(PredictionWriter):
             self.photo_files += [f"{CONFIDENCE_FOLDER}/**/*.png"]
         self._polygons = POLYGON_WRITERS[options.format](names) if options.format else None
         if self._polygons:
-            self.shared_files += self._polygons.shared_files
+            self.shared_files = [*self.shared_files, *self._polygons.shared_files]
             self.photo_files += self._polygons.photo_files
 
     def add(self, prediction: MaskPrediction, stage: Path, stem: str) -> None:
