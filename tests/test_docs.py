@@ -55,7 +55,7 @@ def test_every_flag_in_the_manual_exists(page):
     known |= {*re.findall(r'flag\(\s*"(\w+)"', source), "seeds", "help"}
     # These are flags of accelerate, of TensorBoard and of the benchmarks.
     others = {"config_file", "num_processes", "cpu", "logdir", "minutes", "sides", "registers"}
-    others |= {"results", "methods", "masks", "validation_split", "widths"}
+    others |= {"results", "methods", "masks", "validation_split", "widths", "seconds", "per_class"}
     assert set(re.findall(r"(?<![-\w])--([a-z]\w+)", page.read_text())) - known - others == set()
 
 

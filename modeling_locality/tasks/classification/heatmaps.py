@@ -47,8 +47,8 @@ def sharpen(heatmap: Tensor, pixel_values: Tensor) -> Tensor:
     """Return a (rows, columns) map at the size of the (channels, height, width) photo, following the photo's edges.
 
     This is the guided filter (He, Sun and Tang, 2010). In each window of a few patches, the map is fitted as a linear
-    function of the colour. The fits are made on a coarse grid, and only applied to every pixel. The result keeps
-    the map's peak, because the filter alone would dim a small spot.
+    function of the colour. The fits are made on a coarse grid, and only applied to every pixel. The filter dims a
+    small spot and leaves a halo round it, so the result is squared, and scaled back to the map's own peak.
     """
     photo = pixel_values[None].float()
     size = photo.shape[2:]
@@ -69,4 +69,4 @@ def sharpen(heatmap: Tensor, pixel_values: Tensor) -> Tensor:
     offset = mean[-1:] - (slopes * mean[:-1]).sum(0)
     fits = resize(window_mean(torch.cat([slopes, offset])[None]), size)[0]
     sharp = ((fits[:-1] * photo[0]).sum(0) + fits[-1]).clamp_min(0)
-    return sharp / sharp.max().clamp_min(1e-30) * heatmap.max()
+    return (sharp / sharp.max().clamp_min(1e-30)).square() * heatmap.max()

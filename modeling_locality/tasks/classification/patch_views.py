@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 # A patch shows its photo's class above the first novelty, and nothing below the second. The rest are ignored.
 _SHOWS_CLASS = 0.7
 _SHOWS_NOTHING = 0.3
+_NEVER = -20.0  # the patch logit of the class without a defect, whose map stays black
 _PHOTOS_PER_CLASS = (8, 32)  # the least and the most that get patch labels
 _LABELLED_PHOTOS = 1000  # about this many in all
 _MEMORY_BYTES = 2**30
@@ -124,6 +125,8 @@ class PatchViews(Views):
             normal_class = novelty.find_normal_class()
             found = "No class" if normal_class is None else f"The class “{config.id2label[normal_class]}”"
             logger.info(f"{found} looks like photos without a defect. If that is wrong, give `--normal_class`.")
+        if normal_class is not None:
+            self.head.patch_classifier.bias[normal_class] = _NEVER
         self._patch_labels = torch.full((len(labels), *self._photos[0][0].shape[1:3]), IGNORE)
         for label in sorted(photos):
             for index in photos[label]:

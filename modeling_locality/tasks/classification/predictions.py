@@ -27,7 +27,7 @@ from ..prediction_folder import PredictionWriter, Table
 from ..task import PredictionOptions
 from .evidence import Evidence
 
-OUTLINE_LEVEL = 0.4  # of a heat map
+OUTLINE_LEVEL = 0.35  # of a heat map
 
 
 @dataclass(frozen=True)

@@ -151,6 +151,7 @@ class ClassificationTask(SupervisedTask):
         purpose="that classifies images",
         scores=titles_of("accuracy"),
         citations=_citations,
+        options=("classification_head",),
     )
 
     def set_up(self, settings: Settings[ClassificationOptions], args: TrainingArguments) -> Setup:
