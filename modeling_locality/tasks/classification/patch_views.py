@@ -178,7 +178,7 @@ class PatchViews(Views):
         chosen = rng.integers(len(self._photos), size=self.args.train_batch_size).tolist()
         by_block = zip(*(self._photos[index] for index in chosen), strict=True)
         maps = self.feature_maps([torch.cat(each) for each in by_block])
-        return {"pixel_values": torch.empty(0), "feature_maps": maps, "labels": self._patch_labels[chosen]}
+        return {"pixel_values": torch.empty(len(chosen), 0), "feature_maps": maps, "labels": self._patch_labels[chosen]}
 
     def clear(self) -> None:
         self._photos: Spooled[list[Tensor]] = Spooled(memory_bytes=_MEMORY_BYTES)
