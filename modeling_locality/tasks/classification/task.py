@@ -4,6 +4,7 @@ import math
 import statistics
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -25,7 +26,7 @@ from ...core.progress import batched, progress
 from ...data.labels import Trained
 from ...data.loading import Data, load_labelled
 from ...data.options import DataOptions, MaskOptions, require_no_mask_options
-from ...data.rows import ImageRows, Row
+from ...data.rows import ImageRows, Row, sample_of
 from ...metrics.review import Review, titles_of
 from ...models import LocalityImageProcessor, as_pair
 from ...reports.card import CUTMIX, CardSection, Citation
@@ -100,6 +101,8 @@ def _check_options(settings: Settings[ClassificationOptions], args: TrainingArgu
 def _auto_size(data: Data, model: PreTrainedModel, processor: LocalityImageProcessor) -> tuple[int, int]:
     """Return the size for whole photos. A model that is fine-tuned keeps the area that it was trained on."""
     sizes = data.train_survey.sizes
+    if not sizes:  # `check_data` is off
+        sizes = Counter((row["image"].shape[2], row["image"].shape[1]) for row in sample_of(data.rows["train"], 32))
     stride = model.base_model.stride
     num_patches = math.prod(output_size(processor) or as_pair(model.config.image_size)) / stride**2
     if model.patch_head is not None:

@@ -132,8 +132,9 @@ print(pipe("{photo}")[0]["label"], tuple(maps.shape), bool(maps.max() > 0.5))"""
 
 
 def test_a_cut_run_ends_the_same(cli, keys, tmp_path, monkeypatch):
-    command = ("train", "classification/fast", *flags(keys), "--max_steps", 6, "--output_dir")
+    command = ("train", "classification/fast", *flags(keys), "--max_steps", 6, "--check_data", "no", "--output_dir")
     printed = cli(*command, tmp_path / "whole")
+    assert "each whole photo at 48x32" in printed
     assert "The class “a” looks like photos without a defect" in printed
     at_step(monkeypatch, 2, send(signal.SIGTERM))
     cli(*command, tmp_path / "cut", status=143)
