@@ -48,5 +48,6 @@ if __name__ == "__main__":
         for photo, prediction in zip(photos, ml.predict(run.folder, photos), strict=True):
             overlay = heatmap_overlay(photo, prediction.heatmap())
             ImageDraw.Draw(overlay).text((50, 4), f"{prediction.labels[0]}, {prediction.scores[0]:.0%}", font_size=14)
-            columns.append(np.pad(np.vstack([photo, overlay]), ((0, 0), (2, 2), (0, 0)), constant_values=255))
+            column = np.vstack([photo, np.asarray(overlay)])
+            columns.append(np.pad(column, ((0, 0), (2, 2), (0, 0)), constant_values=255))
     Image.fromarray(np.hstack(columns)).save(Path(__file__).parent / "images/heatmaps.png", optimize=True)
