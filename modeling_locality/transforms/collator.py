@@ -90,7 +90,7 @@ class TaskCollator(ABC):
         saved = trainers_processor or getattr(model, "image_processor", None)
         if saved is not None:
             colors = [torch.cat(mean_and_std(from_transformers_processor(each))) for each in (saved, self.processor)]
-            if not torch.allclose(*colors):
+            if not torch.allclose(colors[0], colors[1]):
                 raise UserError(f"{advice} trained with one mean and std, and saved with another.")
 
     @abstractmethod
