@@ -13,7 +13,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageClassification, AutoModelForSemanticSegmentation
 
 from modeling_locality import analyze, evaluate, predict, train
-from modeling_locality.commands.migration import seen_photos
+from modeling_locality.commands.migration import migrate, seen_photos
+from modeling_locality.commands.recipes.recipe import Recipe
 from modeling_locality.data.loading import load_labelled
 from modeling_locality.data.options import DataOptions
 from tests.support.files import class_folders, read_json, write_recipe
@@ -164,3 +165,14 @@ def test_a_cut_run_keeps_the_plain_gate_that_its_added_bias_began_with(cli, blan
     assert read_json(tmp_path / "cut/config.json")["gaussian_bias_gate_scale"] is None
     expected = load_file("uncut.safetensors")
     assert distance(load_file("cut/model.safetensors"), expected) < 0.05 * distance(at_the_cut, expected)
+
+
+def test_a_cut_segmenter_keeps_what_auto_chose_though_its_recipe_has_gained_calibration(unpack, tmp_path):
+    unpack(3)
+    folder = tmp_path / "cut/fast-head"
+    keys = yaml.safe_load((folder / "recipe.yaml").read_text())
+    keys |= {"input_size": "auto", "cutmix_views": "auto", "max_minutes": 0.1}
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(keys))
+    recipe, settings = migrate(Recipe.load(str(folder / "recipe.yaml"), {"calibrate": True}), folder)
+    assert "calibrate" not in recipe.values
+    assert (settings.task.scale.input_size, settings.task.stages.cutmix_views) == (None, True)

@@ -52,11 +52,13 @@ def migrate(recipe: Recipe, folder: Path) -> tuple[Recipe, Settings]:
     if version_of(record) < 4 and values.pop("whole_photo", False):
         values.pop("min_steps", None)
         values |= {name: stored.value(name) for name in ("crop_scale", "auto_augment", "mix_prob")}
+    if version_of(record) < 4 and "calibrate" not in stored.values:
+        values.pop("calibrate", None)
     as_started = Recipe(values)
     if as_started.differences(stored, ignored=DATA_KEYS):
         return recipe, recipe.parse()
 
-    settings = as_started.parse()
+    settings = Recipe(values | _earlier_choices(values, record, folder)).parse()
     if _has_plain_gate(folder):
         settings = replace(settings, config=settings.config | {"gaussian_bias_gate_scale": None})
     if version_of(record) > 1:
@@ -65,6 +67,19 @@ def migrate(recipe: Recipe, folder: Path) -> tuple[Recipe, Settings]:
     is_cut = not (folder / files.RUN_RESULTS_FILE).exists()
     seen = seen_photos(folder, settings.data.data) if is_cut else SeenPhotos()
     return as_started, replace(settings, data=replace(settings.data, seen=seen), default_metric="loss")
+
+
+def _earlier_choices(values: dict[str, Any], record: RunRecord, folder: Path) -> dict[str, Any]:
+    """Return what `auto` chose when a segmenter's run began. Up to format 3, it chose by other rules than today's."""
+    choices: dict[str, Any] = {}
+    checkpoint = last_complete_checkpoint(folder)
+    if checkpoint and values.get("input_size") == "auto":
+        processor = read_json(checkpoint / files.PROCESSOR_FILE)
+        choices["input_size"] = processor["size"]["shortest_edge"] if processor["do_resize"] else None
+    if version_of(record) < 4 and values.get("cutmix_views") == "auto" and values.get("head_first_steps"):
+        has_few_masks = int(record["conditions"]["training images"] or 0) <= 50
+        choices["cutmix_views"] = has_few_masks or bool(values.get("unlabeled_data"))
+    return choices
 
 
 def _has_plain_gate(folder: Path) -> bool:
