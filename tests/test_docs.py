@@ -54,8 +54,7 @@ def test_every_flag_in_the_manual_exists(page):
     known = {name for task in TASKS for name in recipe_keys(task)} | {name for each in owners for name in keys_of(each)}
     known |= {*re.findall(r'flag\(\s*"(\w+)"', source), "seeds", "help"}
     # These are flags of accelerate, of TensorBoard and of the benchmarks.
-    others = {"config_file", "num_processes", "cpu", "logdir", "minutes", "sides", "registers"}
-    others |= {"results", "methods", "masks", "validation_split", "widths", "seconds", "per_class"}
+    others = {"config_file", "num_processes", "cpu", "logdir", "minutes", "sides", "cpu_time"}
     assert set(re.findall(r"(?<![-\w])--([a-z]\w+)", page.read_text())) - known - others == set()
 
 
