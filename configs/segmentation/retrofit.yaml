@@ -5,3 +5,4 @@ extends: segmentation/probe
 trainable: head_and_bias
 use_gaussian_bias: true
 bias_learning_rate: 5e-3
+gaussian_bias_gate_scale: none # at this rate, the plain gate opens fast enough

@@ -51,6 +51,8 @@ def with_options(spec: ModelSpec, options: Mapping[str, Any]) -> ModelSpec:
     new = changed.make_config()
     if old.use_gaussian_bias and new.gaussian_bias_gate and not old.gaussian_bias_gate:
         raise UserError("This model's Gaussian bias is already trained; a new gate at 0 would switch it off.")
+    if old.gaussian_bias_gate and new.gaussian_bias_gate:  # The weights were trained at this scale.
+        changed.fields["gaussian_bias_gate_scale"] = old.gaussian_bias_gate_scale
     if not new.use_gaussian_bias:
         changed.drop(r"\.gaussian\.", "the Gaussian bias")
     if new.pooling != "attention":

@@ -107,3 +107,11 @@ def test_an_adapter_without_its_base_or_its_head_is_refused(tmp_path):
     with_lora(base).save_pretrained(tmp_path / "headless")
     with pytest.raises(ml.UserError, match="modules_to_save"):
         ml.predict(tmp_path / "headless", PIXELS)
+
+
+def test_a_gate_keeps_the_scale_that_it_was_trained_at():
+    plain = ml.convert(tiny(), use_gaussian_bias=True, gaussian_bias_gate_scale=None)
+    assert (plain.config.gaussian_bias_gate, plain.config.gaussian_bias_gate_scale) == (True, None)
+    scaled = scramble(ml.convert(tiny(), use_gaussian_bias=True))
+    again = ml.convert(scaled, use_gaussian_bias=True, gaussian_bias_gate_scale=None)
+    torch.testing.assert_close(again(PIXELS).logits, scaled(PIXELS).logits)

@@ -190,6 +190,9 @@ def test_the_copies_count_as_the_photos_that_they_were_made_from(tmp_path, folde
     ]
     write_masks(predictions, ["a", "b"], tmp_path / "guessed", format="labelme")
     labelled = shutil.copytree(tmp_path / "guessed/labelme", tmp_path / folder, dirs_exist_ok=True)
+    for path in labelled.rglob("*.json"):  # Until a person corrects them, they are only guesses.
+        content = json.loads(path.read_text())
+        path.write_text(json.dumps(content | {"shapes": content["shapes"] * 2}))
 
     data = load_labelled(DataOptions(data=str(labelled), holdout_fraction=0), MaskOptions(), unlabeled_data=str(photos))
     assert [row["name"] for row in data.unlabeled] == ["other.jpg"]
