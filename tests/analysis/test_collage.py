@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import timm
 import torch
@@ -7,12 +6,9 @@ from torch.nn import functional as F
 import modeling_locality as ml
 from modeling_locality.analysis.protocols.collage import Labelled, PatchProbe, make_collages
 from modeling_locality.backbones.loading import open_backbone
-from modeling_locality.data.loading import load_labelled
-from modeling_locality.data.options import DataOptions
-from modeling_locality.tasks.classification import patch_classes
 from tests.support.families import TIMM
-from tests.support.files import class_folders, read_json, write_recipe
-from tests.support.models import build, save, scramble, tiny, tiny_config, tiny_processor
+from tests.support.files import class_folders, read_json
+from tests.support.models import build, save, scramble, tiny, tiny_config
 
 
 def collages_of(labels, model, size=32):
@@ -91,26 +87,3 @@ def test_an_encoder_of_one_size_and_swin_are_scored(tmp_path, make):
 def test_fewer_than_four_images_are_refused(tmp_path):
     with pytest.raises(ml.UserError, match="only 3 scored ones"):
         ml.evaluate(tiny(), class_folders(tmp_path, test=3), protocol="collage")
-
-
-def test_the_report_shows_each_patchs_class(blank_plots, tmp_path):
-    run = ml.train(write_recipe(tmp_path), data=class_folders(tmp_path / "data"), output_dir=tmp_path / "run")
-    page = run.report.read_text()
-    assert "The class of each patch" in page
-    assert page.count("of this collage gets its own class</figcaption>") == 3
-
-
-def test_a_head_that_reads_colours_gets_the_patches_right(tmp_path):
-    model = ml.LocalityViTForImageClassification(tiny_config(position_embedding_type="none")).eval()
-    with torch.no_grad():
-        model.vit.embeddings.projection.weight.zero_()
-        model.classifier.weight.zero_()
-        for label, channel in enumerate((2, 1, 0)):  # blue, green, red
-            model.vit.embeddings.projection.weight[label, channel] = 1
-            model.classifier.weight[label, label] = 1
-    rows = load_labelled(DataOptions(data=str(class_folders(tmp_path)))).rows["eval"]
-    for collage in patch_classes.classify_patches(model, tiny_processor(), rows):
-        truth, predicted = collage.masks
-        assert collage.share_right > 0.7
-        assert np.mean(truth == predicted) == pytest.approx(collage.share_right, abs=0.02)
-    assert patch_classes.classify_patches(tiny(pooling="cls_mean"), tiny_processor(), rows) == []

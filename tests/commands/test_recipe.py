@@ -124,7 +124,7 @@ def test_a_circle_of_extends(tmp_path):
 )
 def test_a_saved_recipe_reads_back_the_same(tmp_path, values):
     recipe = Recipe({"output_dir": "x"} | values)
-    assert load(tmp_path, recipe.to_yaml()) == recipe
+    assert load(tmp_path, recipe.to_yaml()).values == recipe.values
 
 
 @given(

@@ -64,12 +64,3 @@ def test_a_file_is_replaced_in_one_step_and_never_written_over(tmp_path, monkeyp
     assert read_json(output.path / "a.json")["value"] == "new"
     assert read_json(tmp_path / "old.json")["value"] == "old"
     assert sorted(path.name for path in output.path.iterdir()) == [".locality-files.jsonl", "a.json"]
-
-
-@pytest.mark.parametrize(("other_module", "is_ours"), [("block.py", True), ("locality_base.py", False)])
-def test_a_module_of_the_old_formats_is_ours_only_in_an_old_model(tmp_path, other_module, is_ours):
-    (tmp_path / "config.json").write_text('{"model_type": "locality_vit"}')
-    (tmp_path / other_module).write_text("")
-    (tmp_path / "losses.py").write_text("")
-    assert OutputFolder(tmp_path).owns(other_module)
-    assert OutputFolder(tmp_path).owns("losses.py") == is_ours

@@ -192,9 +192,14 @@ def test_importing_the_package_changes_nothing_else(monkeypatch):
     use = """
 import ctypes
 ctypes.CDLL.mallopt = None  # Tuning the allocator would now fail.
-from modeling_locality import CutMixCollator, SegmentationCollator, metric_path
-assert not {"imagecodecs", "datasets", "modeling_locality.data"} & sys.modules.keys()
 from modeling_locality import *
 LocalityImageProcessor(intensity={"window": [0, 1]})
 """
     run(sys.executable, "-c", RECORD_STATE + use + CHECK_STATE, cwd=ROOT)
+
+
+@pytest.mark.slow
+def test_the_library_imports_nothing_that_reads_data_sets():
+    code = "import sys; from modeling_locality import CutMixCollator, SegmentationCollator, metric_path; "
+    code += "print(sorted({'imagecodecs', 'datasets', 'modeling_locality.data'} & sys.modules.keys()))"
+    assert run(sys.executable, "-c", code, cwd=ROOT).endswith("[]\n")
