@@ -163,23 +163,31 @@ class LocalityImageProcessor(TorchvisionBackend):
 
     def preprocess(self, images: Any, segmentation_maps: Any = None, **kwargs: Any) -> BatchFeature:
         """Return `pixel_values`, and with (height, width) `segmentation_maps` of class ids also `labels`."""
-        batch = super().preprocess(images, **kwargs)
+        return super().preprocess(images, segmentation_maps, **kwargs)
+
+    def _preprocess_image_like_inputs(self, images: Any, segmentation_maps: Any = None, **kwargs: Any) -> BatchFeature:
+        photos = self._prepare_image_like_inputs(images, **kwargs)
         if segmentation_maps is None:
-            return batch
+            return self._preprocess(photos, **kwargs)
+        maps = make_flat_list_of_images(segmentation_maps, expected_ndims=2)
+        if len(maps) != len(photos):
+            raise ValueError(f"Got {len(maps)} segmentation maps for {len(photos)} images.")
         masks = []
-        for mask in make_flat_list_of_images(segmentation_maps, expected_ndims=2):
+        for mask, photo in zip(maps, photos, strict=True):
             ids = mask.long() if isinstance(mask, Tensor) else torch.from_numpy(np.array(mask, dtype=np.int64))
-            if ids.ndim != 2:
-                raise ValueError(f"A segmentation map must be (height, width) class ids; got {tuple(ids.shape)}.")
-            if kwargs.get("do_reduce_labels", self.do_reduce_labels):
+            if ids.shape != photo.shape[1:]:
+                raise ValueError(
+                    f"A segmentation map must be class ids of its image's (height, width), {tuple(photo.shape[1:])}; "
+                    f"got {tuple(ids.shape)}."
+                )
+            if kwargs["do_reduce_labels"]:
                 ids = torch.where((ids <= 0) | (ids == 255), 255, ids - 1)
-            masks.append(ids[None].float() - 255)  # Padding is 0, which becomes the ignored 255 again below.
-        if len(masks) != len(batch["pixel_values"]):
-            raise ValueError(f"Got {len(masks)} segmentation maps for {len(batch['pixel_values'])} images.")
-        kwargs |= {"do_convert_rgb": False, "do_rescale": False, "do_normalize": False}
-        kwargs |= {"resample": InterpolationMode.NEAREST_EXACT, "input_data_format": "channels_first"}
-        tensor_type = kwargs.pop("return_tensors", None)
-        labels = [ids[0].long() + 255 for ids in super().preprocess(masks, **kwargs)["pixel_values"]]
+            masks.append(ids[None].to(photo.device, torch.float32) - 255)  # Padding is 0, and so becomes 255 below.
+        tensor_type = kwargs["return_tensors"]
+        batch = self._preprocess(photos, **kwargs)
+        kwargs |= {"do_rescale": False, "do_normalize": False, "return_tensors": None}
+        kwargs |= {"resample": InterpolationMode.NEAREST_EXACT}
+        labels = [ids[0].long() + 255 for ids in self._preprocess(masks, **kwargs)["pixel_values"]]
         return BatchFeature({**batch, "labels": labels}, tensor_type)
 
     def fetch_images(self, images: Any) -> Any:

@@ -94,6 +94,12 @@ def test_a_mask_is_cropped_with_its_photo_and_padded_as_unlabelled():
         processor(Image.new("RGB", (6, 2)), [np.zeros((2, 6), int)] * 2)
 
 
+@pytest.mark.parametrize("shape", [(6, 2), (4, 12), (2, 7)])
+def test_a_mask_of_another_size_than_its_photo_is_refused(shape):
+    with pytest.raises(ValueError, match=r"its image's \(height, width\), \(2, 6\)"):
+        LocalityImageProcessor()(Image.new("RGB", (6, 2)), np.zeros(shape, int))
+
+
 def test_a_crops_mask_is_never_stretched_over_the_photo():
     processor = LocalityImageProcessor(size={"shortest_edge": 4}, do_center_crop=True, crop_size=4)
     outputs = SemanticSegmenterOutput(logits=torch.randn(1, 3, 4, 4))
