@@ -23,7 +23,7 @@ from ..backbones.quantization import write_int8
 from ..backbones.spec import auto_class_of
 from ..core.devices import announce_device
 from ..core.errors import RunError, UserError, some
-from ..core.files import EXPORT_FILE, ONNX_FILE, ONNX_WEIGHTS_FILE, SEEN_PHOTOS_FILE
+from ..core.files import EXPORT_FILE, EXPORT_PHOTOS_FILE, ONNX_FILE, ONNX_WEIGHTS_FILE
 from ..core.options import parse_options, require_choice
 from ..core.output_folder import OutputFolder
 from ..core.run_record import SeenPhotos
@@ -81,7 +81,7 @@ def export(
         raise UserError(f"`{next(iter(options))}` says how to read `data`, which is not given.")
     require_onnx()
     output = OutputFolder(output_dir)
-    output.require_free(ONNX_FILE, ONNX_WEIGHTS_FILE, EXPORT_FILE, SEEN_PHOTOS_FILE)
+    output.require_free(ONNX_FILE, ONNX_WEIGHTS_FILE, EXPORT_FILE, EXPORT_PHOTOS_FILE)
     announce_device(torch.device("cpu"), "float32")
     pretrained = load_pretrained(model)
     processor = pretrained.processor
@@ -134,7 +134,7 @@ def export(
 
 def _write_description(record: ExportRecord, seen: SeenPhotos, folder: Path) -> None:
     write_record(folder / EXPORT_FILE, record)
-    seen.save(folder / SEEN_PHOTOS_FILE)
+    seen.save(folder / EXPORT_PHOTOS_FILE)
 
 
 def _compare(

@@ -115,17 +115,23 @@ def unrecorded_checkpoints(folder: Path) -> list[str]:
     return patterns
 
 
+def run_of(model: ModelSource) -> Path:
+    """Return the folder that holds the records of a model's run, if it has any."""
+    folder = Path(source_name(model)).expanduser()
+    return folder.parent if folder.name.startswith(files.CHECKPOINT_PREFIX) else folder
+
+
 def seen_photos(model: ModelSource, data: str | None = None) -> SeenPhotos:
     """Return the photos that a model's run has seen, or none if the model has left its run's or its export's folder.
 
     Earlier releases did not record them. They are then worked out from the run's data, which may have moved to `data`.
     """
-    folder = find_export(model) or Path(source_name(model)).expanduser()
-    if folder.name.startswith(files.CHECKPOINT_PREFIX):
-        folder = folder.parent
-    if is_local_path(str(folder / files.SEEN_PHOTOS_FILE)):
-        return SeenPhotos.load(folder / files.SEEN_PHOTOS_FILE)
-    if find_export(model):  # an export of format 3 points to its run
+    export = find_export(model)
+    folder = export or run_of(model)
+    path = folder / (files.EXPORT_PHOTOS_FILE if export else files.SEEN_PHOTOS_FILE)
+    if is_local_path(str(path)):
+        return SeenPhotos.load(path)
+    if export:  # an export of format 3 points to its run
         folder /= read_record(folder / files.EXPORT_FILE).get("run_folder", "")
     if not is_local_path(str(folder / files.RUN_FILE)):
         return SeenPhotos()

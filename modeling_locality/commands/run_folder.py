@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,17 +13,19 @@ from ..core import files
 from ..core.errors import NewerFormat, RunError, UserError, some
 from ..core.locations import is_local_path, shell_word, shown_name
 from ..core.output_folder import OutputFolder
-from ..core.run_record import DATA_VERSION, Conditions, Holdout, RunRecord
+from ..core.run_record import DATA_VERSION, Conditions, Holdout, RunRecord, SeenPhotos
 from ..core.storage import read_record, write_record, write_text
 from ..data.loading import Data
 from ..data.sources.finding import stamp_files
+from ..tasks.settings import Settings
+from ..tasks.task import SupervisedTask
 from ..training.checkpoints import (
     last_complete_checkpoint,
     list_checkpoints,
     remove_checkpoint,
     require_free_checkpoints,
 )
-from .migration import migrate, rereadings, unrecorded_checkpoints, version_of
+from .migration import migrate, rereadings, run_of, seen_photos, unrecorded_checkpoints, version_of
 from .recipes.arguments import precision_of
 from .recipes.files import read_recipe_file
 from .recipes.recipe import DATA_KEYS, Recipe
@@ -56,11 +59,25 @@ class RunFolder:
         self.output = OutputFolder(self.path, own if is_unrecorded else ())
         self.report = OutputFolder(self.path / files.REPORT_FOLDER, _REPORT_FILES if is_unrecorded else ())
         starts_again = recipe.overwrite and self.has_results
+        self._is_old = False
         if self._stored and (self.path / files.RECIPE_FILE).is_file() and self.has_progress and not starts_again:
+            self._is_old = version_of(self._stored) < DATA_VERSION
             self.recipe, self.settings = migrate(recipe, self.path)
         else:
             self.recipe = recipe
             self.settings = recipe.parse()
+
+    def settings_for_data(self) -> Settings:
+        """Return the settings, with the photos whose labels the starting model has learnt. Those are never scored."""
+        model = self.settings.run.model
+        task = self.recipe.task
+        if not model or self._is_old or not isinstance(task, SupervisedTask):  # an old run keeps its holdout
+            return self.settings
+        earlier = _read_run(run_of(model))
+        if not earlier or Recipe.of(earlier["recipe"]).task is not task:  # pretraining sees no labels, for instance
+            return self.settings
+        seen = SeenPhotos(trained=seen_photos(model, self.settings.data.data).trained)
+        return replace(self.settings, data=replace(self.settings.data, seen=seen))
 
     @property
     def has_results(self) -> bool:
@@ -101,7 +118,7 @@ class RunFolder:
         """Read the data, and refuse it unless the finished run trained on it. Its new stamp saves reading it again."""
         assert self._stored is not None
         stamp = self.data_stamp
-        data = self.recipe.task.load_data(self.settings)
+        data = self.recipe.task.load_data(self.settings_for_data())
         self._refuse_if_changed(self._condition_changes(_data_conditions(data)))
         if is_main and data.is_all_inside:
             with suppress(UserError, RunError):  # the folder may be read-only, or its record edited
@@ -152,8 +169,7 @@ class RunFolder:
         advice = "Give another `--output_dir`, or `--overwrite` to discard that run."
         if _FINGERPRINT in listed:
             advice = f"Its photos or their labels have changed. {advice}"
-        is_old = self._stored and version_of(self._stored) < DATA_VERSION
-        if is_old and not self.has_results and (checkpoint := last_complete_checkpoint(self.path)):
+        if self._is_old and not self.has_results and (checkpoint := last_complete_checkpoint(self.path)):
             advice += (
                 " An earlier release started it, with other shipped recipes and rules for reading data. If "
                 f"`locality train {shell_word(str(self.path / files.RECIPE_FILE))}` does not resume it, start from "

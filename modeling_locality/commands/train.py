@@ -141,7 +141,7 @@ def _run(task: Task, folder: RunFolder, args: TrainingArguments, deadline: float
     """Load the data, build the model, train, save, score and report."""
     require_main_guard(args)
     started = time.monotonic()
-    settings = folder.settings
+    settings = folder.settings_for_data()
     announce_device(args.device, precision_of(args), max(args.world_size, args.n_gpu))
     if args.n_gpu > 1:
         logger.warning(

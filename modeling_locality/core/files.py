@@ -21,7 +21,8 @@ CARD_PLOT_FILE = "locality.png"
 # A run
 RECIPE_FILE = "recipe.yaml"
 RUN_FILE = "run.json"
-SEEN_PHOTOS_FILE = "seen_photos.json"  # an export has a copy
+SEEN_PHOTOS_FILE = "seen_photos.json"
+EXPORT_PHOTOS_FILE = "export_photos.json"  # an export's copy of it, named apart since a folder may hold both
 RUN_RESULTS_FILE = "all_results.json"
 HISTORY_FILE = "locality_history.json"
 TRAINER_STATE_FILE = "trainer_state.json"

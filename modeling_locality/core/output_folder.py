@@ -114,7 +114,8 @@ class OutputFolder:
         if taken:
             raise UserError(
                 f"Writing in {self.path} could overwrite files that modeling-locality did not write, or that have been "
-                f"changed since: {some(sorted(taken), 3)}. Move them, or give another `--output_dir`."
+                f"changed since: {some(sorted(taken), 3)}. Give another `--output_dir`, or move them together with "
+                "any files that they need, such as a label's photo."
             )
 
     @contextmanager

@@ -97,7 +97,7 @@ def load_labelled(
         names, label_ids = match_labels(source.class_names, survey, given_class_names(options))
     intensity, notices = choose_intensity(survey.sensors, options.intensity, trained.intensity, not trained.classes)
 
-    seen = _seen_photos(surveys, options.is_sparse)
+    seen = _seen_photos(surveys, options)
     if holdout_fraction is not None:
         held_out = replace(surveyor, options=replace(options, check_data=False), target="photo")(scored, "the holdout")
         hashes = held_out.photo_hashes() | surveys.get("eval", Survey()).photo_hashes()
@@ -105,7 +105,7 @@ def load_labelled(
     left_out = {key: set(each.faults) for key, each in surveys.items()}
     if "eval" in splits and split_role(options.eval_split) != "train":
         must_be_unseen = bool(holdout_fraction) and not with_train
-        left_out["eval"] |= _trained_on(surveys["eval"], seen.trained | options.seen.trained, must_be_unseen, source)
+        left_out["eval"] |= _trained_on(surveys["eval"], seen.trained, must_be_unseen, source)
     splits = {key: _without(records, left_out[key]) for key, records in splits.items()}
     source.notices += notices + few_images_notice(splits.get("eval"))
     unlabeled = None
@@ -138,10 +138,10 @@ def _stored_values(mask_format: MaskFormat | None) -> list[int]:
     return list(mask_format.class_values) if mask_format else []
 
 
-def _seen_photos(surveys: dict[str, Survey], is_sparse: bool) -> SeenPhotos:
+def _seen_photos(surveys: dict[str, Survey], options: DataOptions) -> SeenPhotos:
     train = surveys.get("train", Survey())
-    sparse_labels = frozenset(photo.labelled for photo in train.photos.values() if is_sparse)
-    return SeenPhotos(trained=train.photo_hashes(), sparse_labels=sparse_labels)
+    sparse_labels = frozenset(photo.labelled for photo in train.photos.values() if options.is_sparse)
+    return SeenPhotos(trained=train.photo_hashes() | options.seen.trained, sparse_labels=sparse_labels)
 
 
 def _trained_on(scored: Survey, trained: frozenset[str], must_be_unseen: bool, source: Source) -> set[int]:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 MAX_CLASSES = 10_000
 CLASSES_KEY = "locality_classes"  # in the JSON that `predict` writes, it lists the model's classes in id order
-GUESS_KEY = "locality_guess"  # in a predicted LabelMe file: the digest of its shapes, which any correction breaks
+GUESS_KEY = "locality_guess"  # in a predicted LabelMe file: its `guess_digest`, which any correction breaks
 SCORED_ROLES = ("validation", "test")
 _SPLIT_WORDS = {
     "train": ("train", "training"),
@@ -209,5 +209,6 @@ def with_background(names: Iterable[str]) -> list[str]:
     return ["background", *(name for name in names if not is_background(name))]
 
 
-def shapes_digest(shapes: object) -> str:
-    return hashlib.sha256(json.dumps(shapes).encode()).hexdigest()[:16]
+def guess_digest(shapes: object, flags: object) -> str:
+    """Return a digest of what a person can change in a LabelMe file."""
+    return hashlib.sha256(json.dumps([shapes, flags]).encode()).hexdigest()[:16]

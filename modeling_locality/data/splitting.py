@@ -62,7 +62,8 @@ def limit(records: Records, count: int | None) -> Records:
 def few_images_notice(scored: Records | None) -> list[str]:
     if scored is None or isinstance(scored, RecordStream) or len(scored) >= FEW_SCORED_IMAGES:
         return []
-    return [f"The score rests on only {len(scored)} images, so chance can move it far."]
+    images = "one image" if len(scored) == 1 else f"{len(scored)} images"
+    return [f"The score rests on only {images}, so chance can move it far."]
 
 
 def _with_role(names: Collection[str], role: str | None) -> list[str]:
@@ -145,16 +146,28 @@ def _stratified_holdout(records: Sequence[Record], fraction: float, has_masks: b
     return held[: len(records) - 1]
 
 
-def _hold_out(records: Records, fraction: float, source: Source) -> dict[str, Records]:
+def _hold_out(records: Records, fraction: float, source: Source, options: DataOptions) -> dict[str, Records]:
     if isinstance(records, RecordStream):
         advice = "Name a split with `--eval_split`, or do not stream."
         raise UserError(f"Nothing can be held out of a stream. {advice} {_TRAIN_ON_ALL}")
     by_people = _by_people(records, source)
     if len(by_people) < 2:
         raise UserError(f"The data has one image or none that a person labelled, too few to score. {_TRAIN_ON_ALL}")
-    return _divide(
-        records, by_people[_stratified_holdout(select(records, by_people), fraction, source.has_masks)].tolist()
-    )
+    candidates = select(records, by_people)
+    held = _stratified_holdout(candidates, fraction, source.has_masks)
+    if options.seen.trained:
+        held = _swap_trained(held, candidates, options)
+    return _divide(records, by_people[held].tolist())
+
+
+def _swap_trained(held: list[int], records: Sequence[Record], options: DataOptions) -> list[int]:
+    """Return the holdout with other photos in place of those that the model has already trained on."""
+    photos = Surveyor(options, "photo")(records, "the holdout").photos
+    trained = {index for index, photo in photos.items() if photo.is_among(options.seen.trained)}
+    unseen = [index for index in dict.fromkeys(held + _hash_order(records)) if index not in trained]
+    if not unseen:
+        raise UserError(f"The model has already trained on all these photos, so none can be held out. {_TRAIN_ON_ALL}")
+    return unseen[: len(held)]
 
 
 def _by_people(records: Sequence[Record], source: Source) -> np.ndarray:
@@ -188,7 +201,11 @@ def _recorded_holdout(source: Source, options: DataOptions) -> dict[str, Records
         held = [
             index for index, photo in photos.items() if photo.is_among(seen.held_out) and not labelled[index].is_guess
         ]
-        if held and any(photo.is_among(seen.trained) for photo in photos.values()):
+        trained = {index for index, photo in photos.items() if photo.is_among(seen.trained)}
+        has_unseen = any(index not in trained and not labelled[index].is_guess for index in photos)
+        if has_unseen and trained.issuperset(held):  # one compared model has trained on all that another held out
+            continue
+        if held and trained:
             return _divide(labelled, held)
     return None
 
@@ -225,7 +242,7 @@ def choose_splits(source: Source, options: DataOptions, with_train: bool) -> Cho
     splits = {key: source.splits[name] for key, name in (("train", trained), ("eval", scored)) if name}
     if scored is None or (scored == trained and not options.eval_split):
         fraction = options.holdout_fraction or DEFAULT_HOLDOUT
-        splits = _hold_out(splits["train"], fraction, source)
+        splits = _hold_out(splits["train"], fraction, source, options)
         scored = f"{fraction:.0%} of {trained}, held out by class"
         if not options.holdout_fraction:
             source.notices.append(f"The data has no labelled validation or test split, so {scored}, is scored.")

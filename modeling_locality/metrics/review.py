@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from ..core.provenance import Provenance
 from .image_log import ImageLog
 
-NO_SCORE = "There is no score, because no image was held out from training (--holdout_fraction 0)."
+NO_SCORE = "There is no score, because no image was held out from training."
 SCORE_TITLES = {
     "accuracy": "Top-1 accuracy",
     "mean_iou": "Mean IoU",

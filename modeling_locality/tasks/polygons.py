@@ -23,7 +23,7 @@ from ..core.files import COCO_FILE, COCO_FOLDER, LABELME_FOLDER
 from ..core.storage import write_text
 from ..data.decoding.masks import count_values
 from ..data.decoding.shapes import checked_points, polygon_shape, require_few_shapes, require_pixel_coordinates
-from ..data.records import CLASSES_KEY, GUESS_KEY, background_id, shapes_digest
+from ..data.records import CLASSES_KEY, GUESS_KEY, background_id, guess_digest
 
 logger = logging.getLogger(__name__)
 
@@ -234,11 +234,12 @@ class LabelMeWriter:
         path = stage / LABELME_FOLDER / f"{stem}.png"
         _write_photo(path, photo)
         shapes = labelme_shapes(mask, self._names, stem)
+        flags = {"checked": False}  # LabelMe shows a tick box, with which a person accepts the file as it is
         content = {
             "version": _LABELME_VERSION,
             CLASSES_KEY: self._names,  # LabelMe keeps keys that it does not know
-            "flags": {},
-            GUESS_KEY: shapes_digest(shapes),
+            "flags": flags,
+            GUESS_KEY: guess_digest(shapes, flags),
             "shapes": shapes,
             "imagePath": path.name,
             "imageData": None,

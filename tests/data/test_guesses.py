@@ -206,3 +206,6 @@ def test_a_copied_labelme_file_stays_a_guess_until_it_is_corrected(tmp_path, pre
     labelled = shutil.copytree(tmp_path / "guessed/labelme", tmp_path / "labelled")
     outline(labelled / "a.json")
     assert ml.check(labelled, **ALL)["guesses"] == 2
+    accepted = labelled / "b.json"
+    accepted.write_text(accepted.read_text().replace('"checked": false', '"checked": true'))
+    assert ml.check(labelled, **ALL)["guesses"] == 1

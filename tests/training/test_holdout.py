@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import modeling_locality as ml
+from modeling_locality.core.run_record import SeenPhotos
 from tests.support.files import class_folders, noise, read_json, write_image, write_recipe
 from tests.support.models import assert_same_weights
 from tests.support.processes import at_step, send
@@ -55,6 +56,49 @@ def test_a_copied_export_knows_the_holdout_and_no_folder(segmenter, tmp_path):
     for path in copy.glob("*.json"):
         assert "private-name" not in path.read_text()
         assert "../run" not in path.read_text()
+
+
+def seen(run):
+    return SeenPhotos.load(run.folder / "seen_photos.json")
+
+
+def test_a_run_is_never_scored_on_what_the_runs_before_it_trained_on(tmp_path):
+    data = add_masks(tmp_path / "data", range(10))
+    keys = {"task": "segmentation", "data": data, "max_steps": 1, "holdout_fraction": 0}
+    first = ml.train(write_recipe(tmp_path), **keys, output_dir=tmp_path / "first")
+    recipe = tmp_path / "further.yaml"
+    recipe.write_text("locality_images: 0")
+    keys |= {"model": first.folder / "checkpoint-1", "holdout_fraction": 0.2}
+    with pytest.raises(ml.UserError, match="already trained on all these photos"):
+        ml.train(recipe, **keys, output_dir=tmp_path / "second")
+
+    add_masks(data, range(10, 15))
+    second = ml.train(recipe, **keys, max_train_samples=2, output_dir=tmp_path / "second")
+    assert second.results["eval_samples"] == 3
+    assert seen(second).held_out.isdisjoint(seen(first).trained)
+    assert seen(second).trained >= seen(first).trained
+    (data / "masks/3.png").touch()
+    assert ml.train(recipe, **keys, max_train_samples=2, output_dir=tmp_path / "second") == second
+
+
+def test_models_are_compared_on_new_photos_if_one_trained_on_the_others_holdout(segmenter, tmp_path):
+    data = tmp_path / "private-name"
+    keys = {"task": "segmentation", "data": data, "max_steps": 1, "holdout_fraction": 0}
+    models = [segmenter.folder, ml.train(write_recipe(tmp_path), **keys, output_dir=tmp_path / "all").folder]
+    with pytest.raises(ml.UserError, match="All of this holdout was trained on"):
+        ml.evaluate(models, data)
+    add_masks(data, range(10, 14))
+    assert [each["samples"] for each in ml.evaluate(models, data)["models"]] == [4, 4]
+
+
+def test_an_export_and_a_run_in_one_folder_each_keep_their_holdout(segmenter, tmp_path):
+    data = tmp_path / "private-name"
+    keys = {"task": "segmentation", "data": data, "max_steps": 1, "output_dir": tmp_path / "both"}
+    ml.train(write_recipe(tmp_path), **keys, holdout_fraction=0.3)
+    graph = ml.export(segmenter.folder, tmp_path / "both")
+    assert ml.evaluate(tmp_path / "both", data)["samples"] == 3
+    ml.train(write_recipe(tmp_path), **keys, holdout_fraction=0.5, overwrite=True)
+    assert_scores_the_holdout(segmenter, graph, data)
 
 
 def test_other_data_is_scored_whole_except_for_training_photos(segmenter, tmp_path, caplog):

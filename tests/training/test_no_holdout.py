@@ -35,7 +35,7 @@ def assert_unscored(folder, printed, num_images):
     card = ModelCard.load(folder / "README.md")
     assert not card.data.eval_results
     for text in (printed, card.text, (folder / "report/report.html").read_text()):
-        assert "There is no score, because no image was held out from training (--holdout_fraction 0)." in text
+        assert "There is no score, because no image was held out from training." in text
     assert (folder / "report/curves_1.png").exists()
 
 

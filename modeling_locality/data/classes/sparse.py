@@ -50,7 +50,7 @@ def sparse_notice(source: Source, survey: Survey, mask_format: MaskFormat) -> li
     """Return a notice if labels that are read as dense look like clicks or scribbles."""
     share = survey.pixels[0] / max(survey.pixels.total(), 1)
     marked = set(map(mask_format.class_id, survey.pixels.keys() - {0})) - {IGNORE}
-    looks_sparse = source.has_mostly_strokes or (share >= _SPARSE_SHARE and len(marked) > 1)
+    looks_sparse = source.has_mostly_strokes or (share >= _SPARSE_SHARE and len(marked) > 1 and not source.num_guesses)
     if not looks_sparse or mask_format.class_id(0) == IGNORE:
         return []
     return [

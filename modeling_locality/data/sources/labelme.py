@@ -17,7 +17,7 @@ from ...transforms.masks import read_mask
 from ..classes.class_files import read_class_names, require_one_spelling
 from ..decoding.shapes import Canvas, checked_points, require_few_shapes, require_pixel_coordinates
 from ..options import DataOptions
-from ..records import CLASSES_KEY, GUESS_KEY, Source, class_name, find_split_name, shapes_digest, sort_names
+from ..records import CLASSES_KEY, GUESS_KEY, Source, class_name, find_split_name, guess_digest, sort_names
 from .drawn_masks import FORMAT_ERRORS, DrawnMasks
 from .listing import FileFinder, Listing, Parts, folded, not_found, shown, stem
 
@@ -113,7 +113,7 @@ def read_labelme(listing: Listing, options: DataOptions) -> Source | None:
                 raise UserError(f"{shown(parts)}: {not_found(written, found)}")
             if found[0] in drawn.photos:
                 raise UserError(f"{shown(parts)} is a second label file for {shown(found[0])}")
-            if content.get(GUESS_KEY) == shapes_digest(content["shapes"]):  # also after it was copied or moved
+            if content.get(GUESS_KEY) == guess_digest(content["shapes"], content.get("flags")):
                 drawn.guesses.add(parts)
             if is_clicked:
                 drawn.clicked.add(found[0])
