@@ -109,6 +109,14 @@ def test_a_run_of_format_3_and_its_export_give_the_masks_and_the_score_that_they
     assert scores["mean_iou"] == pytest.approx(read_json(tmp_path / "finished/all_results.json")["eval_mean_iou"], 0.01)
 
 
+def test_a_run_that_starts_from_a_stored_one_is_scored_on_no_photo_that_it_trained_on(blank_plots, unpack, tmp_path):
+    unpack(3)
+    (tmp_path / "further.yaml").write_text("task: segmentation\nlocality_images: 0")
+    run = train("further.yaml", model="finished", data="masks", max_steps=1, holdout_fraction=0.3, output_dir="further")
+    assert run.results["eval_samples"] == 1
+    assert seen_photos("further").held_out == seen_photos("finished", "masks").held_out
+
+
 def as_format_1(run, num_trained):
     """Make a cut run of format 1 that held out a tenth of `data`. The stored ones have a test split."""
     record = read_json(run / "run.json")

@@ -17,7 +17,7 @@ from ..core.run_record import DATA_VERSION, Conditions, Holdout, RunRecord, Seen
 from ..core.storage import read_record, write_record, write_text
 from ..data.loading import Data
 from ..data.sources.finding import stamp_files
-from ..tasks.settings import Settings
+from ..tasks.settings import RunOptions, Settings
 from ..tasks.task import SupervisedTask
 from ..training.checkpoints import (
     last_complete_checkpoint,
@@ -70,12 +70,11 @@ class RunFolder:
     def settings_for_data(self) -> Settings:
         """Return the settings, with the photos whose labels the starting model has learnt. Those are never scored."""
         model = self.settings.run.model
-        task = self.recipe.task
-        if not model or self._is_old or not isinstance(task, SupervisedTask):  # an old run keeps its holdout
+        if not model or self._is_old or not isinstance(self.recipe.task, SupervisedTask):  # old runs keep their holdout
             return self.settings
         earlier = _read_run(run_of(model))
-        if not earlier or Recipe.of(earlier["recipe"]).task is not task:  # pretraining sees no labels, for instance
-            return self.settings
+        if not earlier or earlier["recipe"].get("task", RunOptions.task) != self.recipe.value("task"):
+            return self.settings  # another task has not learnt these labels
         seen = SeenPhotos(trained=seen_photos(model, self.settings.data.data).trained)
         return replace(self.settings, data=replace(self.settings.data, seen=seen))
 
