@@ -77,7 +77,7 @@ def test_one_mask_trains_within_a_time_and_is_never_taken_for_held_out(cli, tmp_
     twice = shutil.copytree(data, tmp_path / "twice")
     for folder, suffix in (("images", "jpg"), ("masks", "png")):
         shutil.copy(data / f"{folder}/train/0.{suffix}", twice / f"{folder}/train/1.{suffix}")
-    assert "none of it can be held out" in cli("evaluate", run, "--data", twice, "--holdout_fraction", 0.5, status=2)
+    assert "none can be held out" in cli("evaluate", run, "--data", twice, "--holdout_fraction", 0.5, status=2)
     assert "leaves nothing to score" in cli("evaluate", run, "--data", data, "--holdout_fraction", 0, status=2)
     other = mask_folders(tmp_path / "other", train=1, val=2)
     assert "training images" not in cli("evaluate", run, "--data", other, "--output_dir", tmp_path / "scores")
