@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import segmentation_models_pytorch as smp
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -30,8 +29,11 @@ def _class_map(logits: Tensor, image: Tensor) -> Tensor:
 
 class UNet:
     def __init__(self, data: Data) -> None:
+        import segmentation_models_pytorch as smp  # only a benchmark that builds the U-Net needs it
+
         self.data, classes = data, len(data.class_names)
         self.model = smp.Unet("tu-resnet18", classes=classes).to(memory_format=torch.channels_last)
+        self.dice = smp.losses.DiceLoss("multiclass", ignore_index=IGNORE)
         self.collator = SegmentationCollator(
             classes, crop_size=CROP_SIZE, rescale_range=(0.75, 1.35), ignore_index=None
         )
@@ -43,7 +45,7 @@ class UNet:
 
     def train(self, deadline: float, learning_rate: float) -> int:
         """Train with cross-entropy and Dice until `time.monotonic` reaches the deadline. Return the steps taken."""
-        rows, dice = list(self.data.rows["train"]), smp.losses.DiceLoss("multiclass", ignore_index=IGNORE)
+        rows = list(self.data.rows["train"])
         optimizer = torch.optim.AdamW(self.model.parameters(), learning_rate, weight_decay=0.05, fused=True)
         start, steps = time.monotonic(), 0
         while True:
@@ -54,7 +56,7 @@ class UNet:
                 optimizer.param_groups[0]["lr"] = learning_rate * min(progress / WARMUP, 1) * (1 - progress)
                 batch = self.collator([rows[index] for index in indices])
                 logits = self._logits(batch["pixel_values"])
-                (F.cross_entropy(logits, batch["labels"]) + dice(logits, batch["labels"])).backward()
+                (F.cross_entropy(logits, batch["labels"]) + self.dice(logits, batch["labels"])).backward()
                 optimizer.step()
                 optimizer.zero_grad()
                 steps += 1
