@@ -110,6 +110,8 @@ def test_no_argument_is_left_out():
 
 @pytest.mark.parametrize("fields", SAME, ids=lambda fields: next(iter(fields)))
 def test_the_same_result(tmp_path, fields):
+    if "activation_checkpointing" in fields and not hasattr(TrainingArguments, "activation_checkpointing"):
+        pytest.skip("This version of transformers has no such argument.")
     is_rounded = any("16" in name for name in fields)  # the stock Trainer also rounds the loss
     assert_same(tmp_path, tiny(), fields, tolerance=1e-2 if is_rounded else 1e-5)
 

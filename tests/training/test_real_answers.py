@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -165,6 +166,7 @@ def test_private_refuses_a_public_repository_before_any_work(hub, push, train, t
     assert hub.commits["user/name"]
 
 
+@pytest.mark.skipif(huggingface_hub.__version__.startswith("1."), reason="It checks cards only at the real Hub.")
 def test_a_wrong_licence_is_named(hub, push, train, tmp_path):
     assert "must be one of" in push("--license", "MIT", status=2)
     assert "must be one of" in train("--license", "MIT", status=2)

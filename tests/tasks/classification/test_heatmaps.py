@@ -48,7 +48,8 @@ def keys(tmp_path_factory):
         name = list(COLORS)[seed % 3]
         write_image(root / "data" / ("train" if seed < 24 else "val") / name / f"{seed}.png", part(seed, name)[0])
     torch.manual_seed(0)
-    source = save(ml.LocalityViTModel(tiny_config()), root / "source")
+    # A random backbone keeps a patch's colour only if it has as many features as the patch has values, which is 48.
+    source = save(ml.LocalityViTModel(tiny_config(hidden_size=64)), root / "source")
     return {"model": source, "data": root / "data", "bf16": False, "crop_size": [32, 48]}
 
 
