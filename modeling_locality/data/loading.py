@@ -146,13 +146,13 @@ def _seen_photos(surveys: dict[str, Survey], options: DataOptions) -> SeenPhotos
 
 def _trained_on(scored: Survey, trained: frozenset[str], must_be_unseen: bool, source: Source) -> set[int]:
     """Return the indices of the photos to leave out of the score. If that would be all of them, it is none."""
-    names = {index: photo.name for index, photo in scored.photos.items() if photo.is_among(trained)}
-    if not names:
+    indices = scored.indices_among(trained)
+    if not indices:
         return set()
-    if len(names) < len(scored.photos):
-        listed = some(sorted(names.values()), 3)
-        source.notices.append(f"{len(names)} photos are left out of the score, since they are trained on: {listed}.")
-        return set(names)
+    if len(indices) < len(scored.photos):
+        listed = some(sorted(scored.photos[index].name for index in indices), 3)
+        source.notices.append(f"{len(indices)} photos are left out of the score, since they are trained on: {listed}.")
+        return indices
     if must_be_unseen:
         raise UserError("All of this holdout was trained on, so none of it can be held out now. Give other data.")
     source.notices.append("Every scored photo is also trained on, so the score is of training images, and is too high.")

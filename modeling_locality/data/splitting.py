@@ -162,8 +162,7 @@ def _hold_out(records: Records, fraction: float, source: Source, options: DataOp
 
 def _swap_trained(held: list[int], records: Sequence[Record], options: DataOptions) -> list[int]:
     """Return the holdout with other photos in place of those that the model has already trained on."""
-    photos = Surveyor(options, "photo")(records, "the holdout").photos
-    trained = {index for index, photo in photos.items() if photo.is_among(options.seen.trained)}
+    trained = Surveyor(options, "photo")(records, "the holdout").indices_among(options.seen.trained)
     unseen = [index for index in dict.fromkeys(held + _hash_order(records)) if index not in trained]
     if not unseen:
         raise UserError(f"The model has already trained on all these photos, so none can be held out. {_TRAIN_ON_ALL}")
@@ -197,12 +196,10 @@ def _recorded_holdout(source: Source, options: DataOptions) -> dict[str, Records
         if name in source.unlabelled or split_role(name) in SCORED_ROLES:
             continue
         labelled = only_labelled(cast(Sequence[Record], records))
-        photos = surveyor(labelled, name).photos
-        held = [
-            index for index, photo in photos.items() if photo.is_among(seen.held_out) and not labelled[index].is_guess
-        ]
-        trained = {index for index, photo in photos.items() if photo.is_among(seen.trained)}
-        has_unseen = any(index not in trained and not labelled[index].is_guess for index in photos)
+        survey = surveyor(labelled, name)
+        held = [index for index in survey.indices_among(seen.held_out) if not labelled[index].is_guess]
+        trained = survey.indices_among(seen.trained)
+        has_unseen = any(index not in trained and not labelled[index].is_guess for index in survey.photos)
         if has_unseen and trained.issuperset(held):  # one compared model has trained on all that another held out
             continue
         if held and trained:

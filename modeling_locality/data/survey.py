@@ -87,6 +87,10 @@ class Survey:
     def photo_hashes(self) -> frozenset[str]:
         return frozenset(itertools.chain.from_iterable((photo.file, photo.pixels) for photo in self.photos.values()))
 
+    def indices_among(self, hashes: Container[str]) -> set[int]:
+        """Return the indices of the records whose photo has one of these hashes."""
+        return {index for index, photo in self.photos.items() if photo.is_among(hashes)}
+
 
 def shared_photos(surveys: Mapping[str, Survey]) -> list[str]:
     notices = []
